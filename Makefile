@@ -1,0 +1,33 @@
+PYTHON ?= python3
+CORES ?= 4
+BIN := .venv/bin
+# Standard TensorRT and spconv come only where there is a GPU to use them.
+EXTRAS ?= dev$(shell nvidia-smi -L >/dev/null 2>&1 && echo ,gpu)
+# The release that the tests run on. Any from 2.11 works: make install TORCH=torch==2.11.0
+TORCH ?= torch==2.13.0
+INSTALLED := .venv/.installed
+
+.PHONY: install engines test lint
+
+install: $(INSTALLED)
+
+$(INSTALLED): pyproject.toml
+	test -x $(BIN)/python || $(PYTHON) -m venv .venv
+	$(BIN)/python -m pip install --quiet '$(TORCH)'
+	$(BIN)/python -m pip install --quiet '$(TORCH)' --editable '.[$(EXTRAS)]'
+	@# The stubs require one exact release of TensorRT, which type checking does not need.
+	$(BIN)/python -m pip install --quiet --no-deps tensorrt-stubs
+	touch $@
+
+engines: install
+	$(BIN)/snakemake --cores $(CORES) engines
+
+test: install
+	$(BIN)/python -m pytest --numprocesses 2 --dist worksteal
+
+lint: install
+	$(BIN)/ruff check .
+	$(BIN)/ruff format --check .
+	$(BIN)/mypy
+	$(BIN)/snakefmt --check Snakefile workflow
+	$(BIN)/lint-imports

@@ -1,0 +1,12 @@
+"""From each selected model's checkpoint to verified TensorRT engines: `snakemake --cores 4 engines`."""
+
+
+include: "workflow/rules/common.smk"
+include: "workflow/rules/targets.smk"
+include: "workflow/rules/plan.smk"
+include: "workflow/rules/export.smk"
+include: "workflow/rules/precision.smk"
+include: "workflow/rules/engine.smk"
+include: "workflow/rules/verify.smk"
+include: "workflow/rules/report.smk"
+include: "workflow/rules/benchmark.smk"

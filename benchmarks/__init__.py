@@ -1,0 +1,1 @@
+"""Speed and memory, against the alternatives. docs/performance.md has the method and the figures."""

@@ -1,0 +1,101 @@
+"""What is timed: the shipped configs, deployed by the workflow, and the frames that they are given."""
+
+import subprocess
+import sys
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any
+
+import torch
+import yaml
+
+from stagecast.cli import packaged_project
+from stagecast.config.files import config_file, read_yaml
+from stagecast.lidar.kitti import KittiFrames
+from stagecast.lidar.readers import BinFrames
+from stagecast.lidar.simulator import SimulatedScenes
+
+NODE_PILLARS = 40_000
+SHARES = (1.0, 0.97, 0.94, 0.91, 0.88)
+
+
+@dataclass(frozen=True)
+class Case:
+    config: str
+    family: str  # the module here that has its baselines
+    args: dict[str, Any] = field(default_factory=dict)
+    stages: dict[str, Any] | None = None
+    other_frames: bool = False  # also on frames that nothing was tuned to
+    engines_only: bool = False
+
+
+_NODE_SHAPE = dict.fromkeys(("min", "opt", "max"), (NODE_PILLARS, 32, 11))
+CASES = {
+    "centerpoint_nuscenes": Case("centerpoint_nuscenes", "centerpoint", other_frames=True),
+    "centerpoint_120m": Case("centerpoint_120m", "centerpoint"),
+    "centerpoint_autoware": Case(
+        "centerpoint_nuscenes",
+        "centerpoint",
+        args={"layout": "autoware", "max_pillars": NODE_PILLARS},
+        stages={"pts_voxel_encoder_centerpoint": {"input_shapes": {"input_features": _NODE_SHAPE}}},
+        engines_only=True,
+    ),
+}
+
+
+@dataclass(frozen=True)
+class Frames:
+    """Real frames under `folder`, laid out as docs/performance.md says; without them, simulated ones."""
+
+    folder: Path
+
+    @property
+    def sweeps(self) -> Path:
+        return self.folder / "nuscenes" / "ten_sweeps"
+
+    @property
+    def are_real(self) -> bool:
+        return self.sweeps.is_dir()
+
+    def main(self) -> list[torch.Tensor]:
+        simulated = SimulatedScenes(extent=51.2, azimuth_steps=1080, sweeps=10)
+        return _thinned((BinFrames(self.sweeps) if self.are_real else simulated)[0]["points"])
+
+    def others(self) -> dict[str, list[torch.Tensor]]:
+        generator = torch.Generator().manual_seed(0)
+        tenfold = self.main()[0].repeat(10, 1)
+        tenfold[:, :3] += 0.02 * torch.randn(len(tenfold), 3, generator=generator)
+        sets = {"ten times the points": _thinned(tenfold)}
+        if self.are_real:
+            key_frame = BinFrames(self.folder / "nuscenes" / "key_frame", ["x", "y", "z", "intensity", "ring"])
+            sets["key frame"] = _thinned(key_frame[0]["points"])
+            sets["KITTI"] = [sample["points"] for sample in KittiFrames(self.folder / "kitti")[:8]]
+        return sets
+
+
+def _thinned(points: torch.Tensor) -> list[torch.Tensor]:
+    """The frame, and the frame less some of its points, so that no two calls in a row have one size."""
+    draws = torch.rand(len(points), generator=torch.Generator().manual_seed(0))
+    return [points[draws < share] for share in SHARES]
+
+
+def deploy(names: list[str], frames: Frames, work: Path) -> None:
+    """Run the workflow on the cases' configs, in fp16. It fails if verification does."""
+    (work / "config" / "models").mkdir(parents=True, exist_ok=True)
+    for name in names:
+        case = CASES[name]
+        config = read_yaml(packaged_project() / config_file(case.config))
+        config["model"]["args"] |= case.args
+        config["precisions"] = ["fp16"]
+        if case.stages is not None:
+            config["stages"] = case.stages
+            config.get("verification", {}).get("tolerance", {}).pop("fp32", None)
+        if frames.are_real:
+            config["data"] = {"format": "bin", "path": str(frames.sweeps.resolve())}
+        (work / config_file(name)).write_text(yaml.safe_dump(config))
+    command = [sys.executable, "-m", "stagecast", "run", "--cores", "all", "--quiet", "all", "--config"]
+    subprocess.run([*command, f"select={','.join(names)}", "jobs_per_gpu=6", "--", "engines"], cwd=work, check=True)
+
+
+def variant_of(name: str, work: Path) -> Path:
+    return work / "results" / name / "fp16"

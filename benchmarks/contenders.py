@@ -1,0 +1,69 @@
+"""The three ways to get from points on the device to predictions on the host."""
+
+import importlib
+import statistics
+from collections.abc import Callable
+from dataclasses import dataclass
+from pathlib import Path
+from types import ModuleType
+from typing import Any
+
+import torch
+
+import stagecast
+from benchmarks.cases import CASES, variant_of
+from benchmarks.engines import CUDA
+from stagecast.pipeline.staged import StagedPipeline
+from stagecast.pipeline.timing import elapsed_ms, time_stages
+
+NAMES = ("plain", "torch_compile", "stagecast")
+
+
+@dataclass(frozen=True)
+class Contender:
+    model: Any
+    predict: Callable[[torch.Tensor], Any]
+    stage_times: Callable[[torch.Tensor], dict[str, float]]
+    pipeline: StagedPipeline | None = None
+
+
+def family_of(case: str) -> ModuleType:
+    return importlib.import_module(f"benchmarks.{CASES[case].family}")
+
+
+def plain_folder(case: str, work: Path) -> Path:
+    return work / "plain" / case
+
+
+def open_contender(name: str, case: str, work: Path, points: torch.Tensor, compile_mode: str) -> Contender:
+    if name == "stagecast":
+        pipeline = stagecast.load(variant_of(case, work))
+        return Contender(
+            pipeline.model,
+            lambda points: pipeline({"points": points}),
+            lambda points: time_stages(pipeline, {"points": points}, 30),
+            pipeline,
+        )
+    model, family = stagecast.load(variant_of(case, work), "pytorch", "cuda").model, family_of(case)
+    steps = (
+        family.plain(model, points, plain_folder(case, work))
+        if name == "plain"
+        else family.torch_compile(model, compile_mode)
+    )
+
+    def predict(value: Any) -> Any:
+        for _, step in steps:
+            value = step(value)
+        predictions = {key: tensor.to("cpu", non_blocking=True) for key, tensor in value.items()}
+        torch.cuda.synchronize()
+        return predictions
+
+    def stage_times(points: torch.Tensor) -> dict[str, float]:
+        times: dict[str, list[float]] = {label: [] for label, _ in steps}
+        for _ in range(30):
+            values = [points]
+            for label, step in steps:
+                times[label].append(elapsed_ms(lambda step=step, values=values: values.append(step(values[-1])), CUDA))
+        return {label: statistics.median(each) for label, each in times.items()}
+
+    return Contender(model, predict, stage_times)

@@ -1,0 +1,180 @@
+"""Points on the device to predictions on the host: stagecast, a plain TensorRT deployment and torch.compile."""
+
+import argparse
+import json
+import shutil
+from functools import partial
+from pathlib import Path
+from typing import Any
+
+import torch
+from tabulate import tabulate
+
+import stagecast
+from benchmarks import memory
+from benchmarks.cases import CASES, Frames, deploy, variant_of
+from benchmarks.contenders import NAMES, Contender, family_of, open_contender, plain_folder
+from benchmarks.engines import CUDA, kernel_times
+from stagecast.backends.pytorch import true_fp32
+from stagecast.config.schema import Verification
+from stagecast.pipeline.timing import summarize, time_frames
+from stagecast.report.schema import Report
+from stagecast.verify.gates import Gates
+from stagecast.verify.measurements import Check, Role
+from stagecast.verify.pipeline_checks import add_frame
+
+ROUNDS, CALLS = 4, 250
+TENFOLD = "ten times the points"
+Results = dict[str, dict[str, Any]]
+
+
+def race(contenders: dict[str, Contender], clouds: list[torch.Tensor]) -> dict[str, dict[str, float]]:
+    """The contenders take turns, so that a change in the machine's speed reaches them all."""
+    times: dict[str, list[float]] = {name: [] for name in contenders}
+    for _ in range(ROUNDS):
+        for name, contender in contenders.items():
+            times[name] += time_frames(contender.predict, clouds, CUDA, CALLS, seconds=0.5)
+    return {name: summarize(each) for name, each in times.items()}
+
+
+def disagreements(contender: Contender, clouds: list[torch.Tensor], report: Report, reference: Any) -> list[str]:
+    """Where the contender breaks the deployment's own gates, against the model's fp32 forward pass."""
+    check = Check(subject="benchmark", role=Role.BACKEND, ref="forward", test="contender")
+    for cloud, expected in zip(clouds, reference, strict=True):
+        check.detections += filter(None, [add_frame(check, expected, contender.predict(cloud))])
+    settings = Verification(**report.provenance["verification"])
+    selection = getattr(contender.model, "box_selection", stagecast.BoxSelection())
+    return [str(each) for each in Gates(settings, "fp16", selection, {}, {}).judge(check) if each.status != "held"]
+
+
+def run_case(case: str, frames: Frames, options: argparse.Namespace) -> Results:
+    work, family = options.work, family_of(case)
+    clouds = [cloud.cuda() for cloud in frames.main()]
+    engine_times = partial(family.engine_times, points=clouds[0], folder=plain_folder(case, work))
+    if CASES[case].engines_only:
+        engines = engine_times(stagecast.load(variant_of(case, work)))
+        totals = {name: sum(each[name] for each in engines.values()) for name in ("plain", "stagecast")}
+        return {name: {"median_ms": total, "engines_ms": engines} for name, total in totals.items()}
+
+    opened = partial(open_contender, case=case, work=work, points=clouds[0])
+    contenders = {name: opened(name, compile_mode="") for name in options.contenders if name != "torch_compile"}
+    mode = ""
+    if "torch_compile" in options.contenders:
+        compiled = {mode: opened("torch_compile", compile_mode=mode) for mode in options.compile_modes}
+        by_mode = race(compiled, clouds)
+        mode = min(by_mode, key=lambda name: by_mode[name]["median_ms"])
+        contenders["torch_compile"] = compiled[mode]
+
+    results: Results = dict(race(contenders, clouds))
+    report = Report.read(variant_of(case, work) / "report.json")
+    with true_fp32():
+        model = stagecast.load(variant_of(case, work), "pytorch", "cuda").model
+        reference = [{name: tensor.cpu() for name, tensor in model(cloud).items()} for cloud in clouds]
+    for name, contender in contenders.items():
+        results[name] |= {
+            "disagreements": disagreements(contender, clouds, report, reference),
+            "stages_ms": contender.stage_times(clouds[0]),
+            "on": {},
+        }
+    if mode:
+        results["torch_compile"] |= {"mode": mode, "modes": by_mode}
+    ours = contenders["stagecast"]
+    results["stagecast"] |= {"engines_ms": engine_times(ours.pipeline), "target": report.target}
+    for label, others in frames.others().items() if CASES[case].other_frames else ():
+        for name, timing in race(contenders, [cloud.cuda() for cloud in others]).items():
+            results[name]["on"][label] = timing
+
+    if hasattr(family, "without_nms"):
+        contenders["stagecast"] = opened("stagecast", compile_mode="")  # the first has NMS in its CUDA graphs
+        for contender in contenders.values():
+            family.without_nms(contender.model)
+        for name, timing in race(contenders, clouds).items():
+            results[name]["on"]["without NMS"] = timing
+    options.profiles[case] = partial(kernel_times, partial(ours.predict, clouds[0]))
+    return results
+
+
+def add_memory(results: dict[str, Results], frames: Frames, work: Path) -> None:
+    running = []
+    for case in (case for case in results if not CASES[case].engines_only):
+        for name, result in results[case].items():
+            start = partial(memory.start_measuring, name, case, work, frames, mode=result.get("mode", ""))
+            is_long = name == "stagecast" and CASES[case].other_frames
+            running.append((result, start(frame_set=memory.MAIN, calls=10_000 if is_long else 100)))
+            if is_long:
+                running.append((result["on"][TENFOLD], start(frame_set=TENFOLD, calls=100)))
+    for result, process in running:
+        result["memory"] = memory.result_of(process)
+
+
+def show(results: dict[str, Results]) -> None:
+    rows = []
+    for case, by_name in results.items():
+        for label in ["", *by_name["stagecast"].get("on", {})]:
+            timings = {name: result["on"][label] if label else result for name, result in by_name.items()}
+            for name, timing in timings.items():
+                ratio = timing["median_ms"] / timings["stagecast"]["median_ms"]
+                peak = timing.get("memory", {}).get("peak_mib")
+                rows.append([case, label, name, timing["median_ms"], timing.get("p99_ms"), ratio, peak])
+    print(
+        tabulate(
+            rows,
+            ["model", "frames", "contender", "median ms", "p99 ms", "x stagecast", "peak MiB"],
+            floatfmt=".3f",
+        )
+    )
+    for case, by_name in results.items():
+        details = {f"{name} stages": result.get("stages_ms", {}) for name, result in by_name.items()}
+        for title, times in (details | by_name["stagecast"]["engines_ms"]).items():
+            if times:
+                print(f"{case}, {title}: " + ", ".join(f"{name} {ms:.3f}" for name, ms in times.items()))
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--json", type=Path, help="write {model: {contender: {median_ms, p99_ms, ...}}} here")
+    parser.add_argument("--models", nargs="+", choices=CASES, default=list(CASES))
+    parser.add_argument("--against", nargs="*", choices=NAMES[:2], default=NAMES[:2])
+    parser.add_argument("--compile-modes", nargs="+", default=["reduce-overhead", "max-autotune"])
+    parser.add_argument("--data", type=Path, default=Path("../shared/data"), help="real frames; else simulated")
+    parser.add_argument("--work", type=Path, default=Path(".stagecast/benchmark"))
+    parser.add_argument("--no-memory", action="store_true")
+    options = parser.parse_args()
+    if not torch.cuda.is_available():
+        parser.exit(1, "This benchmark needs a GPU.\n")
+    options.contenders, options.profiles = [*options.against, "stagecast"], {}
+
+    frames = Frames(options.data)
+    deploy(options.models, frames, options.work)
+    shutil.rmtree(options.work / "plain", ignore_errors=True)
+    torch.backends.cudnn.benchmark = True
+    results = {}
+
+    def save() -> None:
+        if options.json:
+            options.json.write_text(json.dumps(results, indent=1))
+
+    with torch.no_grad():
+        for case in options.models:
+            results[case] = run_case(case, frames, options)
+            save()
+        # Last, because the profiler slows every later launch.
+        for case, profile in options.profiles.items():
+            results[case]["stagecast"]["kernels_ms"] = profile()
+    if not options.no_memory:
+        add_memory(results, frames, options.work)
+    save()
+    print(f"{torch.cuda.get_device_name()}, {'real' if frames.are_real else 'simulated'} frames")
+    show(results)
+    wrong = {
+        f"{case}, {name}": each["disagreements"]
+        for case in results
+        for name, each in results[case].items()
+        if each.get("disagreements")
+    }
+    if wrong:
+        parser.exit(1, f"These contenders disagree with the model: {wrong}\n")
+
+
+if __name__ == "__main__":
+    main()

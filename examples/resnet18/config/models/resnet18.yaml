@@ -1,0 +1,7 @@
+# Fetch the weights first: hf download timm/resnet18.a1_in1k model.safetensors --local-dir weights
+model: {target: "resnet:ResNet18"}
+checkpoint: weights/model.safetensors
+data: {target: "resnet:photos"}
+precisions: [fp32, fp16]
+verification:
+  tolerance: {fp32: 0.03, fp16: 0.06}

@@ -1,0 +1,44 @@
+"""From a multi-stage PyTorch checkpoint to verified TensorRT engines."""
+
+from __future__ import annotations
+
+from typing import TYPE_CHECKING, Any
+
+from stagecast.errors import StagecastError
+from stagecast.stages import (
+    Backend,
+    BoxSelection,
+    Capacity,
+    GraphStage,
+    Padded,
+    StageContext,
+    TorchStage,
+    artifact_path,
+    validate_stages,
+)
+
+if TYPE_CHECKING:
+    from stagecast.pipeline.deployment import load
+
+__all__ = [
+    "Backend",
+    "BoxSelection",
+    "Capacity",
+    "GraphStage",
+    "Padded",
+    "StageContext",
+    "StagecastError",
+    "TorchStage",
+    "artifact_path",
+    "load",
+    "validate_stages",
+]
+
+
+def __getattr__(name: str) -> Any:
+    # `load` needs torch, which the Snakefile and the command line must not pay for.
+    if name == "load":
+        from stagecast.pipeline.deployment import load
+
+        return load
+    raise AttributeError(f"module 'stagecast' has no attribute {name!r}")

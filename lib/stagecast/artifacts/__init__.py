@@ -1,0 +1,1 @@
+"""Files and their identity: paths, content keys, atomic writes, the store, provenance."""

@@ -1,0 +1,1 @@
+"""Builders and runners for PyTorch, ONNX Runtime and TensorRT."""

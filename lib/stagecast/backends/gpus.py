@@ -1,0 +1,38 @@
+"""The machine's CUDA devices, asked of the driver so that planning needs no torch."""
+
+import ctypes
+from dataclasses import dataclass
+from functools import cache
+
+_MAJOR, _MINOR = 75, 76  # CUdevice_attribute: the compute capability
+
+
+@dataclass(frozen=True)
+class Gpu:
+    name: str
+    capability: tuple[int, int]
+    driver: int  # the CUDA version that the driver implements, as in 13000
+
+
+@cache
+def visible_gpus() -> tuple[Gpu, ...]:
+    try:
+        driver = ctypes.CDLL("libcuda.so.1")
+    except OSError:
+        return ()
+    if driver.cuInit(0) != 0:  # a driver with no device, or none visible
+        return ()
+
+    def ask(function: str, *arguments: int) -> int:
+        value = ctypes.c_int()
+        if status := getattr(driver, function)(ctypes.byref(value), *arguments):
+            raise OSError(f"the CUDA driver failed {function} with status {status}")
+        return value.value
+
+    def describe(index: int) -> Gpu:
+        device, name = ask("cuDeviceGet", index), ctypes.create_string_buffer(256)
+        driver.cuDeviceGetName(name, len(name), device)
+        major, minor = (ask("cuDeviceGetAttribute", attribute, device) for attribute in (_MAJOR, _MINOR))
+        return Gpu(name.value.decode(), (major, minor), ask("cuDriverGetVersion"))
+
+    return tuple(describe(index) for index in range(ask("cuDeviceGetCount")))

@@ -1,0 +1,1 @@
+"""The typed schema of a project's config files, and their reader."""

@@ -1,0 +1,52 @@
+"""Pillars in their defining form: padded, of any number, in eager PyTorch."""
+
+from typing import NamedTuple
+
+import torch
+
+from stagecast.lidar.grid import VoxelGrid
+
+DECORATIONS = 6  # offsets to the pillar's mean and to its centre
+
+
+class Pillars(NamedTuple):
+    points: torch.Tensor  # [pillars, slots, features], zero past `sizes`
+    sizes: torch.Tensor  # [pillars]
+    cells: torch.Tensor  # [pillars], y * width + x, ascending
+
+
+def voxelize(points: torch.Tensor, grid: VoxelGrid, slots: int) -> Pillars:
+    """Group points by cell, keeping the first `slots` of each in input order."""
+    coordinates, inside = grid.locate(points)
+    kept = inside.nonzero()[:, 0]
+    point_cells, order = (coordinates[:, 1] * grid.shape[0] + coordinates[:, 0])[kept].sort(stable=True)
+    cells, pillar, counts = point_cells.unique_consecutive(return_inverse=True, return_counts=True)
+    rank = torch.arange(len(order), device=points.device) - (counts.cumsum(0) - counts)[pillar]
+    # Points past the cap land in a spare slot, which saves a second compaction.
+    padded = points.new_zeros(len(cells), slots + 1, points.shape[1])
+    padded[pillar, rank.clamp(max=slots)] = points[kept[order]]
+    return Pillars(padded[:, :slots], counts.clamp(max=slots), cells)
+
+
+def decorate(pillars: Pillars, grid: VoxelGrid) -> torch.Tensor:
+    """Append to each point its offsets to its pillar's mean and centre. Padded rows stay zero."""
+    points, sizes, cells = pillars
+    xyz = points[..., :3]
+    mean = xyz.sum(dim=1, keepdim=True) / sizes[:, None, None]
+    width = grid.shape[0]
+    origin, size = points.new_tensor([grid.origin, grid.voxel_size])
+    center = (torch.stack([cells % width, cells // width, torch.zeros_like(cells)], dim=1) + 0.5) * size + origin
+    features = torch.cat([points, xyz - mean, xyz - center[:, None]], dim=2)
+    return features * filled_slots(sizes, points.shape[1])[..., None]
+
+
+def filled_slots(sizes: torch.Tensor, slots: int) -> torch.Tensor:
+    return torch.arange(slots, device=sizes.device, dtype=sizes.dtype) < sizes[:, None]
+
+
+def scatter(features: torch.Tensor, cells: torch.Tensor, grid: VoxelGrid) -> torch.Tensor:
+    """One row of features per pillar, as a [1, channels, y, x] canvas."""
+    width, height, _ = grid.shape
+    canvas = features.new_zeros(features.shape[1], height * width)
+    canvas[:, cells] = features.t()
+    return canvas.view(1, -1, height, width)

@@ -1,0 +1,1 @@
+"""What config names, as objects: the model, its weights and its frames."""

@@ -1,0 +1,106 @@
+"""Samples from a configured source, and their seeded split into parts."""
+
+from __future__ import annotations
+
+import random
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import torch
+
+from stagecast.config.schema import Data, Source
+from stagecast.errors import DataError
+from stagecast.loading import targets
+
+LABELS = "labels"
+Sample = dict[str, Any]
+
+READERS = {"bin": "stagecast.lidar.readers:BinFrames", "kitti": "stagecast.lidar.kitti:KittiFrames"}
+
+
+def open_source(source: Source, project: Path) -> Sequence[Any]:
+    if source.target:
+        torch.manual_seed(0)  # a target that draws random samples gives the same ones each run
+        frames = targets.call(source.target, source.args, project)
+    else:
+        folder = project / Path(str(source.path)).expanduser()
+        frames = targets.call(READERS[str(source.format)], {"path": folder, **source.reader_options()}, project)
+    if isinstance(frames, Mapping | torch.Tensor) or not isinstance(frames, Iterable | torch.utils.data.Dataset):
+        raise DataError(
+            f"data: '{source.target}' gave a {type(frames).__name__}; expected a sequence of "
+            "{name: tensor} samples, such as a list or a Dataset."
+        )
+    sequence: Any = frames
+    if not (hasattr(frames, "__len__") and hasattr(frames, "__getitem__")):
+        sequence = list(sequence)
+    if len(sequence) == 0:
+        raise DataError(f"data: '{source.target}' gave no samples. At least one is needed.")
+    return sequence
+
+
+def model_inputs(sample: Any) -> dict[str, torch.Tensor]:
+    """A sample's tensors, without its labels."""
+    if not isinstance(sample, Mapping):
+        raise DataError(f"a sample is a {type(sample).__name__}; expected a mapping {{name: tensor}}.")
+    inputs = {}
+    for name, value in sample.items():
+        if name == LABELS:
+            continue
+        if isinstance(value, np.ndarray | np.generic | int | float):
+            value = torch.tensor(value)
+        if not isinstance(value, torch.Tensor):
+            raise DataError(
+                f"sample entry '{name}' is a {type(value).__name__}; expected a tensor. "
+                f"What the model does not read belongs under '{LABELS}'."
+            )
+        inputs[name] = value
+    return inputs
+
+
+@dataclass(frozen=True)
+class Part:
+    """Some frames of a source, read one at a time."""
+
+    source: Sequence[Any]
+    indices: list[int]
+
+    def __len__(self) -> int:
+        return len(self.indices)
+
+    def __iter__(self) -> Iterator[Sample]:
+        return (self.source[index] for index in self.indices)
+
+
+@dataclass(frozen=True)
+class Split:
+    calibrate: Part
+    verify: Part
+    evaluate: Part
+    reused: bool  # too few frames to keep verification apart from calibration
+
+
+def split_frames(data: Data, project: Path) -> Split:
+    pool = open_source(data.all, project) if data.all else []
+    remaining = _shuffled(len(pool), data.seed)
+
+    def draw(own: Source | None, most: int | None, leave: int = 0) -> Part:
+        if own:
+            frames = open_source(own, project)
+            return Part(frames, sorted(_shuffled(len(frames), data.seed)[:most]))
+        taken = remaining[: len(remaining) - leave][:most]
+        del remaining[: len(taken)]
+        return Part(pool, sorted(taken))
+
+    for_calibration = 0 if data.calibrate else min(data.calibration_frames, len(pool) // 2)
+    verify = draw(data.verify, data.verification_frames, leave=for_calibration)
+    calibrate = draw(data.calibrate, data.calibration_frames)
+    evaluate = draw(data.evaluate, None)
+    reused = not calibrate or (data.calibrate is not None and data.calibrate == data.verify)
+    return Split(calibrate or verify, verify, evaluate or verify, reused)
+
+
+def _shuffled(count: int, seed: int) -> list[int]:
+    return random.Random(seed).sample(range(count), count)

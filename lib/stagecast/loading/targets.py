@@ -1,0 +1,43 @@
+"""Calling a `module:attribute` target with the project folder on the path."""
+
+import importlib
+import inspect
+import sys
+from collections.abc import Mapping
+from functools import reduce
+from pathlib import Path
+from typing import Any
+
+from stagecast.errors import ConfigError, choices
+
+
+def resolve(target: str, project: Path) -> Any:
+    folder = str(project.resolve())
+    if folder not in sys.path:
+        sys.path.insert(0, folder)
+    module_name, attribute = target.split(":")
+    try:
+        module = importlib.import_module(module_name)
+    except ModuleNotFoundError as error:
+        raise ConfigError(f"target '{target}': {error}. Put the module in {folder}, or install its package.") from error
+    try:
+        return reduce(getattr, attribute.split("."), module)
+    except AttributeError:
+        public = [name for name, value in vars(module).items() if callable(value) and name[0] != "_"]
+        raise ConfigError(
+            f"target '{target}': {module.__file__} has no '{attribute}'. {choices(attribute, public)}"
+        ) from None
+
+
+def call(target: str, args: Mapping[str, Any], project: Path) -> Any:
+    function = resolve(target, project)
+    if not callable(function):
+        raise ConfigError(f"target '{target}' is a {type(function).__name__}. Name a function or a class.")
+    signature = inspect.signature(function)
+    try:
+        signature.bind(**args)
+    except TypeError as error:
+        unknown = [name for name in args if name not in signature.parameters]
+        problem = f"unknown key args.{unknown[0]}. {choices(unknown[0], signature.parameters)}" if unknown else ""
+        raise ConfigError(f"target '{target}': {problem or error}") from None
+    return function(**args)

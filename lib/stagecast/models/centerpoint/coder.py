@@ -1,0 +1,89 @@
+"""Between boxes and head maps, in eager PyTorch: the definition of decoding, and the loss."""
+
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+
+import torch
+from torch.nn import functional
+
+from stagecast.errors import DataError
+from stagecast.lidar.boxes import circle_nms
+from stagecast.models.centerpoint.head import HeadMaps
+from stagecast.models.losses import box_loss, focal_loss, gaussian_heatmap
+
+BOX_LOSS_WEIGHT = 0.25
+Boxes = dict[str, torch.Tensor]
+
+
+@dataclass(frozen=True)
+class BoxCoder:
+    origin: tuple[float, float]
+    cell_size: tuple[float, float]  # of the head's maps, in metres
+    score_threshold: float
+    proposals_per_class: int
+    nms_radius: float  # 0 turns suppression off
+    max_boxes: int
+
+    def decode(self, maps: HeadMaps) -> Boxes:
+        """One frame's `boxes`, `scores` and `labels`, best first; `proposals` is each one's heatmap index."""
+        return self.select(self.candidates(maps))
+
+    def select(self, candidates: Boxes) -> Boxes:
+        keep = candidates["scores"] > self.score_threshold
+        if self.nms_radius:
+            keep &= circle_nms(candidates["boxes"][:, :2], self.nms_radius)
+        rows = keep.nonzero()[: self.max_boxes, 0]
+        return {name: values[rows] for name, values in candidates.items()}
+
+    def candidates(self, maps: HeadMaps) -> Boxes:
+        """The best local maxima of each class, sorted by falling score."""
+        logits = maps.heatmap[0].float()
+        _, height, width = logits.shape
+        peaks = logits.masked_fill(logits < functional.max_pool2d(logits, 3, 1, 1), -torch.inf)
+        best, cells = peaks.flatten(1).topk(min(self.proposals_per_class, height * width))
+        ranked, order = best.flatten().sort(descending=True, stable=True)
+        labels, cells = order // cells.shape[1], cells.flatten()[order]
+
+        x, y = cells % width, cells // width
+        values = torch.cat(maps[1:], dim=1)[0, :, y, x].float()
+        boxes = [
+            (x + values[0]) * self.cell_size[0] + self.origin[0],
+            (y + values[1]) * self.cell_size[1] + self.origin[1],
+            values[2],
+            *values[3:6].exp(),
+            torch.atan2(values[6], values[7]),
+            *values[8:],
+        ]
+        return {
+            "boxes": torch.stack(boxes, dim=1),
+            "scores": ranked.sigmoid(),
+            "labels": labels,
+            "proposals": labels * (height * width) + cells,
+        }
+
+    def loss(self, maps: HeadMaps, labels: Sequence[Mapping[str, torch.Tensor]]) -> torch.Tensor:
+        regressions = torch.cat(maps[1:], dim=1)
+        class_count, height, width = shape = maps.heatmap.shape[1:]
+        origin, cell_size, limits = regressions.new_tensor([self.origin, self.cell_size, (width, height)])
+        heatmaps, predicted, targets = [], [], []
+        for regression, frame in zip(regressions, labels, strict=True):
+            boxes, classes = frame["boxes"].to(origin.device), frame["classes"].to(origin.device)
+            if (classes >= class_count).any():
+                raise DataError(f"a label has class {int(classes.max())}; the model has {class_count} classes.")
+            position = (boxes[:, :2] - origin) / cell_size
+            inside = ~((position < 0) | (position >= limits)).any(dim=1)
+            boxes, classes, position = boxes[inside], classes[inside], position[inside]
+            cells, yaw = position.long(), boxes[:, 6:7]
+            heatmaps.append(gaussian_heatmap(cells, boxes[:, 3:5] / cell_size, classes, shape))
+            predicted.append(regression[:, cells[:, 1], cells[:, 0]].t())
+            columns = [
+                position - cells,
+                boxes[:, 2:3],
+                boxes[:, 3:6].log(),
+                yaw.sin(),
+                yaw.cos(),
+                boxes[:, 7:9],
+            ]
+            targets.append(torch.cat(columns, dim=1))
+        box_term = box_loss(torch.cat(predicted), torch.cat(targets))
+        return focal_loss(maps.heatmap, torch.stack(heatmaps)) + BOX_LOSS_WEIGHT * box_term

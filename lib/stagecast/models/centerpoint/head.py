@@ -1,0 +1,34 @@
+"""The centre head: one map of class logits, and maps of the box at each cell."""
+
+from typing import NamedTuple
+
+import torch
+from torch import nn
+
+from stagecast.models.layers import conv3x3
+
+HEATMAP_BIAS = -2.19  # every cell starts at a score of 0.1
+
+
+class HeadMaps(NamedTuple):
+    """Each [batch, channels, y, x]. Autoware's node binds them by position, so the order is fixed."""
+
+    heatmap: torch.Tensor  # class logits
+    reg: torch.Tensor  # x, y of the centre within the cell
+    height: torch.Tensor  # z of the centre
+    dim: torch.Tensor  # log length, width, height
+    rot: torch.Tensor  # sin, cos of yaw
+    vel: torch.Tensor  # vx, vy
+
+
+class CenterHead(nn.Module):
+    def __init__(self, in_channels: int, channels: int, classes: int) -> None:
+        super().__init__()
+        self.shared_conv = conv3x3(in_channels, channels)
+        for name, width in zip(HeadMaps._fields, (classes, 2, 1, 3, 2, 2), strict=True):
+            self.add_module(name, nn.Sequential(conv3x3(channels, channels), nn.Conv2d(channels, width, 1)))
+        nn.init.constant_(self.get_parameter("heatmap.1.bias"), HEATMAP_BIAS)
+
+    def forward(self, x: torch.Tensor) -> HeadMaps:
+        shared = self.shared_conv(x)
+        return HeadMaps(*(getattr(self, name)(shared) for name in HeadMaps._fields))

@@ -1,0 +1,109 @@
+"""The CenterPoint network, its plain forward pass and its loss."""
+
+import math
+from collections.abc import Mapping, Sequence
+from types import MappingProxyType
+from typing import Any
+
+import torch
+from torch import nn
+
+from stagecast import BoxSelection, Padded
+from stagecast.errors import ConfigError, InputError, choices
+from stagecast.lidar import pillars
+from stagecast.lidar.grid import VoxelGrid
+from stagecast.models.centerpoint.coder import BoxCoder, Boxes
+from stagecast.models.centerpoint.encoder import PillarEncoder
+from stagecast.models.centerpoint.head import CenterHead, HeadMaps
+from stagecast.models.centerpoint.layouts import LAYOUTS
+from stagecast.models.layers import SecondBackbone, SecondNeck
+from stagecast.stages import Stage
+
+CLASSES = ("car", "truck", "bus", "bicycle", "pedestrian", "traffic_cone", "barrier")
+
+
+class CenterPoint(nn.Module):
+    """The defaults are the nuScenes model. docs/centerpoint.md explains the arguments."""
+
+    # A NaN point lies in no cell, so a frame can be padded to a bucket's size with them.
+    input_padding = MappingProxyType({"points": math.nan})
+
+    def __init__(
+        self,
+        classes: Sequence[str] = CLASSES,
+        point_range: Sequence[float] = (-51.2, -51.2, -5.0, 51.2, 51.2, 3.0),
+        voxel_size: Sequence[float] = (0.2, 0.2, 8.0),
+        point_features: int = 5,
+        points_per_pillar: int = 32,
+        max_pillars: int = 96_000,
+        max_points: int = 4_194_304,
+        encoder_channels: Sequence[int] = (32, 32),
+        backbone_channels: Sequence[int] = (64, 128, 256),
+        backbone_depths: Sequence[int] = (3, 5, 5),
+        backbone_strides: Sequence[int] = (2, 2, 2),
+        neck_channels: int = 128,
+        neck_scales: Sequence[float] = (0.5, 1, 2),
+        head_channels: int = 64,
+        score_threshold: float = 0.1,
+        proposals_per_class: int = 100,
+        nms_radius: float = 1.0,
+        max_boxes: int = 100,
+        layout: str = "points",
+    ) -> None:
+        super().__init__()
+        if layout not in LAYOUTS:
+            raise ConfigError(f"CenterPoint has no layout '{layout}'. {choices(layout, LAYOUTS)}")
+        self.grid = VoxelGrid(tuple(point_range), tuple(voxel_size))
+        width, height, depth = self.grid.shape
+        total_stride = math.prod(backbone_strides)
+        if depth != 1 or width % total_stride or height % total_stride:
+            raise ConfigError(
+                f"point_range and voxel_size give {width} x {height} x {depth} cells. Pillars need one cell "
+                f"in z, and the backbone needs multiples of {total_stride} in x and y."
+            )
+        self.classes = tuple(classes)
+        self.layout = layout
+        self.point_features = point_features
+        self.points_per_pillar = points_per_pillar
+        self.max_pillars = max_pillars
+        self.max_points = max_points
+
+        self.pts_voxel_encoder = PillarEncoder(point_features + pillars.DECORATIONS, encoder_channels)
+        self.pts_backbone = SecondBackbone(encoder_channels[-1], backbone_channels, backbone_depths, backbone_strides)
+        self.pts_neck = SecondNeck(backbone_channels, neck_channels, neck_scales)
+        self.bbox_head = CenterHead(self.pts_neck.out_channels, head_channels, len(classes))
+
+        stride = backbone_strides[0] / neck_scales[0]
+        cell_size = (voxel_size[0] * stride, voxel_size[1] * stride)
+        origin = (point_range[0], point_range[1])
+        self.coder = BoxCoder(origin, cell_size, score_threshold, proposals_per_class, nms_radius, max_boxes)
+        # A rival is a neighbour in the 3x3 peak filter, or a box within the suppression radius.
+        self.box_selection = BoxSelection(score_threshold, max_boxes, nms_radius + math.hypot(*cell_size))
+
+    def checked(self, points: torch.Tensor) -> torch.Tensor:
+        if points.ndim != 2 or points.shape[1] != self.point_features:
+            raise InputError(f"points has shape {list(points.shape)}; expected [N, {self.point_features}].")
+        return points.float()
+
+    def head_maps(self, clouds: Sequence[torch.Tensor]) -> HeadMaps:
+        grouped = [pillars.voxelize(self.checked(cloud), self.grid, self.points_per_pillar) for cloud in clouds]
+        features = self.pts_voxel_encoder(torch.cat([pillars.decorate(each, self.grid) for each in grouped]))
+        per_cloud = features[:, 0].split([len(each.cells) for each in grouped])
+        canvases = [pillars.scatter(rows, each.cells, self.grid) for rows, each in zip(per_cloud, grouped, strict=True)]
+        return self.bbox_head(self.pts_neck(self.pts_backbone(torch.cat(canvases))))
+
+    def forward(self, points: torch.Tensor) -> Boxes:
+        boxes = self.coder.decode(self.head_maps([points]))
+        # An empty canvas still gives the head's biases, which are not detections.
+        has_points = self.grid.locate(points.float())[1].any()
+        return boxes if has_points else {name: values[:0] for name, values in boxes.items()}
+
+    def loss(self, samples: Sequence[Mapping[str, Any]]) -> torch.Tensor:
+        maps = self.head_maps([sample["points"] for sample in samples])
+        return self.coder.loss(maps, [sample["labels"] for sample in samples])
+
+    def build_stages(self) -> list[Stage]:
+        return LAYOUTS[self.layout](self)
+
+    def assemble_predictions(self, fields: Mapping[str, torch.Tensor]) -> Padded:
+        return Padded({name: fields[name] for name in ("boxes", "scores", "labels", "proposals")}, fields["box_count"])

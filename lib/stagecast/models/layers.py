@@ -1,0 +1,63 @@
+"""The bird's-eye backbone and neck that detectors share. Attribute names follow autoware-ml's weights."""
+
+from collections.abc import Sequence
+
+import torch
+from torch import nn
+
+NORM_EPSILON = 1e-3
+
+
+class ConvBlock(nn.Module):
+    def __init__(self, conv: nn.Conv2d | nn.ConvTranspose2d) -> None:
+        super().__init__()
+        self.conv = conv
+        self.norm = nn.BatchNorm2d(conv.out_channels, eps=NORM_EPSILON)
+
+    def forward(self, x: torch.Tensor) -> torch.Tensor:
+        return self.norm(self.conv(x)).relu()
+
+
+def conv3x3(in_channels: int, out_channels: int, stride: int = 1) -> ConvBlock:
+    return ConvBlock(nn.Conv2d(in_channels, out_channels, 3, stride, padding=1, bias=False))
+
+
+class SecondBackbone(nn.Module):
+    """Levels of one strided 3x3 convolution and `depth` plain ones."""
+
+    def __init__(
+        self, in_channels: int, channels: Sequence[int], depths: Sequence[int], strides: Sequence[int]
+    ) -> None:
+        super().__init__()
+        self.blocks = nn.ModuleList(
+            nn.Sequential(conv3x3(before, width, stride), *(conv3x3(width, width) for _ in range(depth)))
+            for before, width, depth, stride in zip(
+                [in_channels, *channels[:-1]], channels, depths, strides, strict=True
+            )
+        )
+
+    def forward(self, x: torch.Tensor) -> list[torch.Tensor]:
+        levels = []
+        for block in self.blocks:
+            x = block(x)
+            levels.append(x)
+        return levels
+
+
+class SecondNeck(nn.Module):
+    """Brings every level to one resolution and concatenates them. A scale below 1 shrinks a level."""
+
+    def __init__(self, in_channels: Sequence[int], channels: int, scales: Sequence[float]) -> None:
+        super().__init__()
+        self.out_channels = channels * len(scales)
+        self.blocks = nn.ModuleList(
+            ConvBlock(
+                nn.ConvTranspose2d(width, channels, round(scale), round(scale), bias=False)
+                if scale >= 1
+                else nn.Conv2d(width, channels, round(1 / scale), round(1 / scale), bias=False)
+            )
+            for width, scale in zip(in_channels, scales, strict=True)
+        )
+
+    def forward(self, levels: Sequence[torch.Tensor]) -> torch.Tensor:
+        return torch.cat([block(level) for block, level in zip(self.blocks, levels, strict=True)], dim=1)

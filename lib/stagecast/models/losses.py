@@ -1,0 +1,45 @@
+"""Loss terms that centre-based detectors share."""
+
+import torch
+from torch.nn import functional
+
+
+def gaussian_heatmap(
+    centers: torch.Tensor, extents: torch.Tensor, classes: torch.Tensor, shape: torch.Size
+) -> torch.Tensor:
+    """A [classes, y, x] target with a peak of 1 at each integer (x, y) centre. Extents are in cells."""
+    heatmap = extents.new_zeros(shape)
+    radius = _gaussian_radius(extents).floor().clamp(min=2)[:, None, None]
+    dx = torch.arange(shape[2], device=centers.device) - centers[:, 0, None, None]
+    dy = torch.arange(shape[1], device=centers.device)[:, None] - centers[:, 1, None, None]
+    sigma = (2 * radius + 1) / 6
+    bumps = torch.exp(-(dx**2 + dy**2) / (2 * sigma**2)) * ((dx.abs() <= radius) & (dy.abs() <= radius))
+    return heatmap.scatter_reduce_(0, classes[:, None, None].expand_as(bumps), bumps, "amax")
+
+
+def _gaussian_radius(extents: torch.Tensor, overlap: float = 0.1) -> torch.Tensor:
+    """How far a box can move along both axes and still overlap its place by this much."""
+    total, area = extents.sum(dim=1), extents.prod(dim=1)
+    return (total - (total**2 - 4 * area * (1 - overlap) / (1 + overlap)).sqrt()) / 2
+
+
+def focal_loss(logits: torch.Tensor, heatmap: torch.Tensor) -> torch.Tensor:
+    """CornerNet's penalty-reduced focal loss, per object."""
+    is_center = heatmap == 1
+    probability = logits.sigmoid()
+    at_centers = (1 - probability) ** 2 * functional.logsigmoid(logits)
+    elsewhere = (1 - heatmap) ** 4 * probability**2 * functional.logsigmoid(-logits)
+    return -torch.where(is_center, at_centers, elsewhere).sum() / is_center.sum().clamp(min=1)
+
+
+def box_loss(predicted: torch.Tensor, target: torch.Tensor, velocity_weight: float = 0.2) -> torch.Tensor:
+    """L1 loss per object over rows that end in vx, vy.
+
+    An untracked object's velocity is not finite and is left out. Non-finite geometry is a fault in the
+    labels, and is left to show in the loss.
+    """
+    tracked = target[:, -2:].isfinite()
+    # NaN * 0 is NaN, so the target is zeroed as well as masked.
+    target = torch.cat([target[:, :-2], torch.where(tracked, target[:, -2:], 0)], dim=1)
+    weights = torch.cat([torch.ones_like(target[:, :-2]), tracked * velocity_weight], dim=1)
+    return ((predicted - target).abs() * weights).sum() / max(len(target), 1)

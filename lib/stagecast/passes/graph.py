@@ -1,0 +1,131 @@
+"""What every pass needs of onnx-graphsurgeon."""
+
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+import onnx
+import onnx_graphsurgeon as gs
+
+# Larger constants are weights, whose values say nothing about shapes.
+SHAPE_CONSTANT_SIZE = 256
+IR_VERSION = 10
+
+
+def import_graph(model: onnx.ModelProto) -> gs.Graph:
+    """The model as a graph whose constants are all initializers and whose tensors have types."""
+    graph = gs.import_onnx(model)
+    for node in graph.nodes:
+        if node.op == "Constant" and node.outputs[0] not in graph.outputs:
+            ((kind, value),) = node.attrs.items()
+            plain_type = np.float32 if "float" in kind else np.int64
+            values = value.values if kind == "value" else np.array(value, plain_type)
+            node.outputs.pop().to_constant(values)
+    return refresh(graph)
+
+
+def export_graph(graph: gs.Graph) -> onnx.ModelProto:
+    model: onnx.ModelProto = gs.export_onnx(graph.cleanup().toposort())
+    model.ir_version = IR_VERSION
+    model.producer_name, model.producer_version = "stagecast", ""
+    return model
+
+
+def refresh(graph: gs.Graph) -> gs.Graph:
+    """Drop what is unused, sort, and infer the types and shapes that are not yet known."""
+    graph.cleanup().toposort()
+    skeleton = graph.copy()
+    for tensor in skeleton.tensors().values():
+        if isinstance(tensor, gs.Constant) and np.prod(tensor.shape) > SHAPE_CONSTANT_SIZE:
+            skeleton.inputs.append(gs.Variable(tensor.name, tensor.dtype, tensor.shape))
+            replace_reads(tensor, skeleton.inputs[-1])
+    inferred = gs.import_onnx(onnx.shape_inference.infer_shapes(export_graph(skeleton), data_prop=True)).tensors()
+    for name, tensor in graph.tensors().items():
+        if isinstance(tensor, gs.Variable) and name in inferred:
+            tensor.dtype = inferred[name].dtype if tensor.dtype is None else tensor.dtype
+            tensor.shape = inferred[name].shape if tensor.shape is None else tensor.shape
+    return graph
+
+
+def element_type(tensor: gs.Tensor) -> int:
+    """The ONNX type of a tensor; graphsurgeon holds it as a NumPy type or as ONNX's number."""
+    if tensor.dtype is None or isinstance(tensor.dtype, int):
+        return tensor.dtype or onnx.TensorProto.UNDEFINED
+    return onnx.helper.np_dtype_to_tensor_dtype(np.dtype(tensor.dtype))
+
+
+def values_of(tensor: gs.Tensor) -> np.ndarray | None:
+    return tensor.values if isinstance(tensor, gs.Constant) else None
+
+
+def producer(tensor: gs.Tensor, *ops: str) -> gs.Node | None:
+    """The node that writes a tensor, if it is one of `ops`."""
+    return next((node for node in tensor.inputs if node.op in ops), None)
+
+
+def is_private(graph: gs.Graph, tensor: gs.Tensor) -> bool:
+    """Whether exactly one node input sees the tensor, so that a rewrite may change its meaning."""
+    return len(tensor.outputs) == 1 and not is_output(graph, tensor)
+
+
+def is_output(graph: gs.Graph, tensor: gs.Tensor) -> bool:
+    return any(tensor is output for output in graph.outputs)
+
+
+def constant_weights(node: gs.Node) -> tuple[np.ndarray, np.ndarray | None] | None:
+    """The weight and bias of a Conv, ConvTranspose, Gemm or MatMul, if they are constants."""
+    if not all(isinstance(tensor, gs.Constant) for tensor in node.inputs[1:]):
+        return None
+    return node.inputs[1].values, node.inputs[2].values if len(node.inputs) > 2 else None
+
+
+def add_node(
+    graph: gs.Graph,
+    op: str,
+    name: str,
+    inputs: Sequence[Any],
+    outputs: int | Sequence[gs.Tensor] = 1,
+    **attributes: Any,
+) -> Any:
+    """Append a node and return its output, or a list of several.
+
+    Arrays among `inputs` become constants, and lists int64 constants. Tensors given as `outputs` are
+    taken from the nodes that wrote them.
+    """
+    taken, stem, number = {node.name for node in graph.nodes}, name, 1
+    while name in taken:
+        name = f"{stem}_{(number := number + 1)}"
+    tensors = [
+        item if isinstance(item, gs.Tensor) else gs.Constant(f"{name}:in{slot}", _as_array(item))
+        for slot, item in enumerate(inputs)
+    ]
+    if isinstance(outputs, int):
+        outputs = [gs.Variable(f"{name}:{slot}") for slot in range(outputs)]
+    results = list(outputs)
+    for tensor in results:
+        tensor.inputs.clear()
+    graph.nodes.append(gs.Node(op, name, attributes, tensors, results))
+    return results[0] if len(results) == 1 else results
+
+
+def remove_node(node: gs.Node) -> None:
+    node.inputs.clear()
+    node.outputs.clear()
+
+
+def replace_reads(old: gs.Tensor, new: gs.Tensor) -> None:
+    for node in list(old.outputs):
+        node.inputs = [new if tensor is old else tensor for tensor in node.inputs]
+
+
+def replace_write(old: gs.Tensor, new: gs.Tensor) -> None:
+    writer = old.inputs[0]
+    writer.outputs = [new if tensor is old else tensor for tensor in writer.outputs]
+
+
+def has_subgraph(node: gs.Node) -> bool:
+    return any(isinstance(value, gs.Graph) for value in node.attrs.values())
+
+
+def _as_array(item: Any) -> np.ndarray:
+    return np.array(item, np.int64) if isinstance(item, list) else np.array(item, order="C", copy=None)

@@ -1,0 +1,40 @@
+"""The order in which rewrites run on an exported graph."""
+
+from collections import Counter
+from collections.abc import Callable, Sequence
+
+import onnx_graphsurgeon as gs
+
+from stagecast.passes.fold_batchnorm import fold_batchnorm
+from stagecast.passes.graph import has_subgraph, refresh
+from stagecast.passes.hoist_maximum import hoist_maximum
+from stagecast.passes.merge_convolutions import merge_convolutions
+from stagecast.passes.pointwise_deconvolution import pointwise_deconvolution
+from stagecast.passes.remove_redundant import remove_redundant
+from stagecast.passes.split_broadcast_matmul import split_broadcast_matmul
+from stagecast.passes.two_level_topk import two_level_topk
+
+Rewrite = Callable[[gs.Graph], int]
+
+FOLDING: tuple[Rewrite, ...] = (remove_redundant, fold_batchnorm, remove_redundant)
+SPEED: tuple[Rewrite, ...] = (
+    pointwise_deconvolution,
+    merge_convolutions,
+    two_level_topk,
+    split_broadcast_matmul,
+    hoist_maximum,
+    remove_redundant,
+)
+
+
+def apply_rewrites(graph: gs.Graph, rewrites: Sequence[Rewrite]) -> Counter[str]:
+    """How often each rewrite fired."""
+    fired: Counter[str] = Counter()
+    # A subgraph reads the outer tensors by name, unseen by the checks for other readers.
+    if any(map(has_subgraph, graph.nodes)):
+        return fired
+    for rewrite in rewrites:
+        if count := rewrite(graph):
+            fired[rewrite.__name__] += count
+            refresh(graph)
+    return fired

@@ -1,0 +1,1 @@
+"""What the Snakefile knows before any job runs. Nothing here imports torch."""

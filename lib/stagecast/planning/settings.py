@@ -1,0 +1,106 @@
+"""Each step's settings: exactly the config, versions and outside files that its result depends on.
+
+They are both Snakemake's rerun trigger and part of the store's key. A step sees no other config, so it
+cannot depend on something that would not rerun it.
+"""
+
+from functools import cached_property
+from pathlib import Path
+from typing import Any
+
+from stagecast.artifacts.hashing import file_hash
+from stagecast.artifacts.provenance import framework_hash, tool_versions
+from stagecast.backends.gpus import visible_gpus
+from stagecast.backends.target import Target, resolve_target
+from stagecast.backends.tensorrt_library import existing_plugin
+from stagecast.config.schema import ModelConfig
+
+Settings = dict[str, Any]
+# The overrides that change a stage's declaration; the other options act on later steps.
+_DECLARING = {"dynamic_axes", "half_borders", "channels_last"}
+
+
+class StepSettings:
+    """One method per step, named after it, which takes the step's wildcards."""
+
+    def __init__(self, config: ModelConfig) -> None:
+        self.config = config
+        self.target: Target = resolve_target(config.tensorrt)
+        self._plugins = [existing_plugin(Path(path).expanduser()) for path in config.tensorrt.plugin_libraries]
+
+    def of(self, step: str, wildcards: dict[str, str]) -> Settings:
+        own = {name: value for name, value in wildcards.items() if name in ("precision", "stage")}
+        return {"framework": framework_hash(), **getattr(self, step)(**own)}
+
+    def plan(self) -> Settings:
+        overrides = {
+            name: each.model_dump(include=_DECLARING, exclude_defaults=True)
+            for name, each in self.config.stages.items()
+        }
+        return {
+            **self.config.model_dump(include={"model", "checkpoint", "data"}),
+            "checkpoint_hash": self._checkpoint_hash,
+            "stages": {name: given for name, given in overrides.items() if given},
+            "tools": tool_versions(),
+        }
+
+    def export(self, stage: str) -> Settings:
+        return {"model": self.config.model, "onnx": self.config.onnx, "tools": tool_versions()}
+
+    def precision(self, precision: str, stage: str) -> Settings:
+        name = self.config.stage_precision(stage, precision)
+        keep_fp32 = self.config.stage(stage).keep_fp32 if name != "fp32" else []
+        return {"precision": name, "keep_fp32": keep_fp32, "tools": tool_versions()}
+
+    def engine(self, precision: str, stage: str) -> Settings:
+        shapes = self.config.stage(stage).input_shapes
+        return {
+            **self._tensorrt,
+            "workspace_size": int(self.config.tensorrt.workspace_size),
+            "input_shapes": shapes,
+        }
+
+    def verify_stage(self, precision: str, stage: str) -> Settings:
+        accelerated = self.config.stage(stage).accelerated
+        return {**self.verify_pipeline(precision), "model": self.config.model, "accelerated": accelerated}
+
+    def manifest(self, precision: str) -> Settings:
+        config = self.config.model_dump(exclude={"precisions", "verification", "fit"})
+        return {
+            **self._tensorrt,
+            "config": config,
+            "checkpoint_hash": self._checkpoint_hash,
+            "tools": tool_versions(),
+        }
+
+    def verify_pipeline(self, precision: str) -> Settings:
+        return {**self.benchmark(precision), "scenarios": self.config.verification.scenarios}
+
+    def benchmark(self, precision: str) -> Settings:
+        # A card that config names may be a cluster's, whose driver the submitting host cannot see.
+        drivers = [] if self.config.tensorrt.gpu else [gpu.driver for gpu in visible_gpus()[:1]]
+        return {
+            **self._tensorrt,
+            "cuda_graphs": self.config.tensorrt.cuda_graphs,
+            "driver": drivers,
+            "tools": tool_versions(),
+        }
+
+    def report(self, precision: str) -> Settings:
+        return {"target": self.target, "verification": self.config.verification}
+
+    def gate(self, precision: str) -> Settings:
+        return {}
+
+    @cached_property
+    def _tensorrt(self) -> Settings:
+        return {
+            "target": self.target,
+            "plugin_libraries": [str(path) for path in self._plugins],
+            "plugin_hashes": [file_hash(path) for path in self._plugins],
+        }
+
+    @cached_property
+    def _checkpoint_hash(self) -> str | None:
+        path = self.config.checkpoint.path
+        return file_hash(Path(path).expanduser()) if path and Path(path).expanduser().is_file() else None

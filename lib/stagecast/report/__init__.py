@@ -1,0 +1,1 @@
+"""The verdict on a variant, and the forms in which it is shown."""

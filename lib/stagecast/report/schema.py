@@ -1,0 +1,50 @@
+"""report.json. docs/results.md describes it."""
+
+from typing import Any, Literal
+
+from pydantic import BaseModel
+
+from stagecast.records import Record
+from stagecast.verify.gates import Finding
+from stagecast.verify.measurements import Role
+
+Verdict = Literal["passed", "partial", "failed"]
+
+
+class JudgedCheck(BaseModel):
+    subject: str
+    role: Role
+    ref: str
+    test: str
+    status: Literal["held", "failed", "skipped"]
+    executed_by: dict[str, str]
+    frames: int
+    error: str | None
+    findings: list[Finding]
+
+
+class StageSummary(BaseModel):
+    name: str
+    kind: Literal["graph", "torch"]
+    precision: str = "fp32"
+    engine: str | None = None  # "executed", or else the build's status
+    accelerated: bool = False
+    rewrites: dict[str, int] = {}
+    islands: dict[str, list[str]] = {}
+
+
+class Report(Record):
+    verdict: Verdict
+    model: str
+    precision: str
+    target: str
+    failures: list[str]
+    suggestion: str | None
+    not_checked: list[str]
+    caveats: dict[str, str]
+    fallbacks: list[str]
+    notes: list[str]
+    stages: list[StageSummary]
+    checks: list[JudgedCheck]
+    files: dict[str, str]  # the hashes of what the verdict is about
+    provenance: dict[str, Any]

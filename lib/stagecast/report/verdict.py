@@ -1,0 +1,147 @@
+"""From measurements and gates to a verdict."""
+
+from collections.abc import Mapping
+
+from stagecast.config.schema import Verification
+from stagecast.records import Manifest, Plan
+from stagecast.report.schema import JudgedCheck, Report, StageSummary, Verdict
+from stagecast.stages import Backend
+from stagecast.verify.gates import Gates, suggest_yaml
+from stagecast.verify.measurements import PIPELINE, Check, Measurements, Role
+
+_BLAME = {
+    Role.REPEAT: "the model itself gives different results on the same input. It is random or keeps state in "
+    "eval mode, which no backend can match",
+    Role.STAGES: "the stages, run in PyTorch, do not give what forward() gives. The fault is in build_stages() "
+    "or assemble_predictions()",
+}
+
+
+def judge(plan: Plan, manifest: Manifest, measured: Mapping[str, Measurements], settings: Verification) -> Report:
+    """`measured` holds each graph's measurements and the pipeline's, in order."""
+    caveats = plan.caveats | {name: why for graph in plan.graphs.values() for name, why in graph.caveats.items()}
+    aliases = {key: output for graph in plan.graphs.values() for output, key in graph.output_fields.items()}
+    gates = Gates(settings, manifest.precision, plan.box_selection, caveats, aliases)
+    raw = [check for measurements in measured.values() for check in measurements.checks]
+    checks = [_judge_check(check, gates) for check in raw]
+    executed = {check.subject for check in checks if _ran_engines(check)}
+
+    failures = _failures(list(zip(raw, checks, strict=True)), manifest)
+    not_checked = _not_checked(manifest, measured, checks, executed)
+    unexecuted = [
+        name for name, graph in manifest.graphs.items() if graph.build.status != "fallback" and name not in executed
+    ]
+    verdict: Verdict = "passed"
+    if unexecuted or PIPELINE not in executed or len(executed) == 1:
+        statuses = {graph.build.status for graph in manifest.graphs.values()}
+        is_excused = manifest.target.is_portable or "needs_plugin" in statuses or statuses == {"fallback"}
+        verdict = "partial"
+        if not is_excused and not failures:
+            failures.append(f"{', '.join(unexecuted) or PIPELINE}: not executed on {manifest.target.gpu}")
+
+    is_model_at_fault = any(check.role in _BLAME and check.status == "failed" for check in checks)
+    findings = [finding for check in checks for finding in check.findings]
+    return Report(
+        verdict="failed" if failures else verdict,
+        model=manifest.model,
+        precision=manifest.precision,
+        target=manifest.target.name,
+        failures=failures,
+        suggestion=None if is_model_at_fault else suggest_yaml(findings, manifest.precision),
+        not_checked=not_checked,
+        caveats=caveats,
+        fallbacks=[
+            f"{name}: PyTorch runs it in place of {backend}"
+            for name, graph in plan.graphs.items()
+            for backend in graph.fallback_backends
+        ],
+        notes=_notes(plan, manifest, raw),
+        stages=[_summarize(name, manifest, executed) for name in plan.stages],
+        checks=checks,
+        files=manifest.files,
+        provenance=manifest.provenance | {"frames": plan.frames, "verification": settings.model_dump(mode="json")},
+    )
+
+
+def _judge_check(check: Check, gates: Gates) -> JudgedCheck:
+    findings = gates.judge(check)
+    statuses = {finding.status for finding in findings}
+    return JudgedCheck(
+        **check.model_dump(include={"subject", "role", "ref", "test", "executed_by", "frames", "error"}),
+        status="failed" if check.error or "failed" in statuses else "held" if "held" in statuses else "skipped",
+        findings=findings,
+    )
+
+
+def _ran_engines(check: JudgedCheck) -> bool:
+    return check.role is Role.BACKEND and check.test.startswith(Backend.TENSORRT) and not check.error
+
+
+def _failures(checks: list[tuple[Check, JudgedCheck]], manifest: Manifest) -> list[str]:
+    blamed, others = [], []
+    for raw, check in checks:
+        problems = [check.error] if check.error else [str(each) for each in check.findings if each.status == "failed"]
+        if check.status != "failed":
+            continue
+        detail = "; ".join(filter(None, [*problems, raw.hint]))
+        if check.role in _BLAME and not check.error:
+            blamed.append((check.role, f"{check.subject}: {_BLAME[check.role]}. {detail}"))
+        else:
+            others.append(f"{check.subject}, {check.test} against {check.ref}: {detail}")
+    # A random model differs from everything, and saying so of each backend would mislead.
+    if random := [text for role, text in blamed if role is Role.REPEAT]:
+        return random
+    builds = [
+        f"{name}: {graph.build.reason}" for name, graph in manifest.graphs.items() if graph.build.status == "failed"
+    ]
+    if not any(check.status == "held" and check.role in (Role.BACKEND, Role.PROBE) for _, check in checks):
+        others = others or ["nothing was compared: every output is empty or has a caveat"] * any(
+            check.role is Role.BACKEND and check.findings for _, check in checks
+        )
+    return [*(text for _, text in blamed), *builds, *others]
+
+
+def _not_checked(
+    manifest: Manifest, measured: Mapping[str, Measurements], checks: list[JudgedCheck], executed: set[str]
+) -> list[str]:
+    items = []
+    if manifest.target.is_portable and not executed:
+        items.append("the engines were built but not executed: the target is portable (no GPU)")
+    for name, graph in manifest.graphs.items():
+        if graph.build.status == "needs_plugin":
+            items.append(f"{name}: no engine was built. {graph.build.reason}")
+        if graph.accelerated and not any(c.subject == name and c.role is Role.ACCELERATED for c in checks):
+            items.append(f"{name}: its accelerated module was not executed")
+    everywhere = set(measured[PIPELINE].not_run)
+    for subject, measurements in measured.items():
+        items += [text if text in everywhere else f"{subject}: {text}" for text in measurements.not_run]
+    for check in checks:
+        items += [
+            f"{check.subject}: {each}"
+            for each in check.findings
+            if each.status == "skipped" and each.name == each.output
+        ]
+    return list(dict.fromkeys(items))
+
+
+def _notes(plan: Plan, manifest: Manifest, checks: list[Check]) -> list[str]:
+    notes = [*plan.notes, *(note for check in checks for note in check.notes)]
+    for name, graph in manifest.graphs.items():
+        notes += [f"{name}: {note}" for note in graph.graph.notes]
+        notes += filter(None, [graph.build.support_warning])
+        if graph.build.status == "built" and (graph.graph.precision == "fp32" or graph.graph.islands):
+            notes.append("TensorRT may compute fp32 convolutions and products in TF32; the reference does not")
+    return list(dict.fromkeys(notes))
+
+
+def _summarize(name: str, manifest: Manifest, executed: set[str]) -> StageSummary:
+    if name not in manifest.graphs:
+        return StageSummary(name=name, kind="torch")
+    deployed = manifest.graphs[name]
+    return StageSummary(
+        name=name,
+        kind="graph",
+        engine="executed" if name in executed else deployed.build.status,
+        accelerated=deployed.accelerated,
+        **deployed.graph.model_dump(include={"precision", "rewrites", "islands"}),
+    )

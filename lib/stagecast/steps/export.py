@@ -1,0 +1,34 @@
+"""A stage's module to fp32 ONNX."""
+
+from pathlib import Path
+
+from stagecast.artifacts.paths import frame_files, graph_record
+from stagecast.artifacts.receipts import withdraw_proof
+from stagecast.backends.signature import Signature
+from stagecast.config.schema import Onnx
+from stagecast.records import GraphRecord
+from stagecast.steps.job import Job
+
+
+def export(job: Job) -> None:
+    withdraw_proof(job.model)
+    planned, options = job.plan.graphs[job.stage], Onnx(**job.settings["onnx"])
+    destination = job.paths.exported(job.stage)
+
+    def write(folder: Path) -> bool:
+        import safetensors.torch
+
+        from stagecast.export.exporter import export_stage
+        from stagecast.passes.files import save_model
+        from stagecast.steps.planned_model import planned_graph
+
+        example = safetensors.torch.load_file(frame_files(job.paths.recorded("calibrate", job.stage))[planned.example])
+        model, rewrites = export_stage(planned_graph(job), example, options)
+        GraphRecord(signature=Signature.of(model), rewrites=rewrites).write(graph_record(folder / destination.name))
+        save_model(model, folder / destination.name)
+        return True
+
+    declaration = planned.model_dump(include={"inputs", "outputs", "dynamic_axes", "input_types", "weights"})
+    # Tracing can bake in the example's values; the other exporter sees only its shapes.
+    example = planned.shapes_seen[planned.example] if options.dynamo else planned.calibration_frames
+    job.cached([declaration, example, job.plan.code], destination.parent, write)

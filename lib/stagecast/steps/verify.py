@@ -1,0 +1,67 @@
+"""Measuring a stage, and then the whole pipeline."""
+
+from pathlib import Path
+
+from stagecast.artifacts.hashing import files_hash
+from stagecast.artifacts.paths import frame_files, onnx_files
+from stagecast.artifacts.receipts import withdraw_proof
+from stagecast.config.schema import Scenario
+from stagecast.records import Manifest
+from stagecast.steps.job import Job
+from stagecast.steps.manifest import deployed_graph
+from stagecast.verify.measurements import Measurements
+
+
+def verify_stage(job: Job) -> None:
+    variant = job.variant
+    deployed = deployed_graph(variant, job.stage, job.settings["accelerated"])
+    destination = variant.stage_checks(job.stage)
+
+    def write(folder: Path) -> bool:
+        with job.gpu():
+            from stagecast.pipeline.runners import RunnerFactory
+            from stagecast.steps.planned_model import planned_graph
+            from stagecast.verify.stage_checks import StageVerifier
+
+            plugins = [Path(path) for path in job.settings["plugin_libraries"]]
+            factory = RunnerFactory(job.model, variant, job.target, plugins, job.settings["cuda_graphs"])
+            frames = frame_files(job.paths.recorded("verify", job.stage))
+            measured = StageVerifier(planned_graph(job), deployed, factory, frames).measure(_scenarios(job))
+        return _store(measured, folder / destination.name)
+
+    _withdraw_verdict(job)
+    artifacts = files_hash([*onnx_files(variant.onnx(job.stage)), variant.engine(job.stage)])
+    job.cached([artifacts, deployed, job.plan.graphs[job.stage], job.plan.code], destination.parent, write)
+
+
+def verify_pipeline(job: Job) -> None:
+    destination = job.variant.pipeline_checks
+
+    def write(folder: Path) -> bool:
+        with job.gpu():
+            import safetensors.torch
+
+            from stagecast.pipeline.deployment import PipelineCache
+            from stagecast.verify.pipeline_checks import PipelineVerifier
+
+            samples = [safetensors.torch.load_file(path) for path in frame_files(job.paths.recorded("verify"))]
+            verifier = PipelineVerifier(PipelineCache(job.variant), samples, job.plan.predictions)
+            measured = verifier.measure(_scenarios(job))
+        return _store(measured, folder / destination.name)
+
+    _withdraw_verdict(job)
+    job.cached([Manifest.read(job.variant.manifest).identity(), job.plan.samples], destination.parent, write)
+
+
+def _scenarios(job: Job) -> list[Scenario] | None:
+    configured = job.settings["scenarios"]
+    return configured and [Scenario(**each) for each in configured]
+
+
+def _withdraw_verdict(job: Job) -> None:
+    withdraw_proof(job.model, job.wildcards["precision"], job.variant.target, keep_manifest=True)
+
+
+def _store(measured: Measurements, path: Path) -> bool:
+    measured.write(path)
+    return not any(check.error for check in measured.checks)

@@ -1,0 +1,82 @@
+"""How far two results differ. It measures; the report judges."""
+
+from collections.abc import Mapping
+from typing import Any
+
+import numpy as np
+import torch
+
+from stagecast.backends.runner import kind_of
+from stagecast.errors import DeclarationError
+from stagecast.verify.measurements import BOX_KEYS, Detections, Difference
+
+_COMPARABLE = torch.Tensor | np.ndarray | np.generic | int | float
+
+
+def compare(reference: Any, test: Any, name: str = "output") -> dict[str, Difference]:
+    """A difference for each tensor, named `name`, `name[0]`, `name[0][1]` and so on."""
+    for value in (reference, test):
+        if not isinstance(value, _COMPARABLE | list | tuple):
+            raise DeclarationError(
+                f"'{name}' is a {type(value).__name__}, which cannot be compared. Return tensors, or lists "
+                "and tuples of them; only the predictions themselves may be a mapping."
+            )
+    is_sequence = [isinstance(value, list | tuple) for value in (reference, test)]
+    if not any(is_sequence):
+        return {name: _compare_tensors(torch.as_tensor(reference), torch.as_tensor(test), name)}
+    if not all(is_sequence) or len(reference) != len(test):
+        forms = [f"{len(v)} items" if s else "one tensor" for v, s in zip((reference, test), is_sequence, strict=True)]
+        return {name: Difference(fault=f"{forms[1]}, but the reference has {forms[0]}")}
+    differences: dict[str, Difference] = {}
+    for index, pair in enumerate(zip(reference, test, strict=True)):
+        differences |= compare(*pair, name=f"{name}[{index}]")
+    return differences
+
+
+def compare_named(reference: Mapping[str, Any], test: Mapping[str, Any]) -> dict[str, Difference]:
+    differences: dict[str, Difference] = {}
+    for name in {**reference, **test}:
+        if name in reference and name in test:
+            differences |= compare(reference[name], test[name], name)
+        else:
+            differences[name] = Difference(fault="missing" if name in reference else "not in the reference")
+    return differences
+
+
+def _compare_tensors(reference: torch.Tensor, test: torch.Tensor, name: str) -> Difference:
+    if reference.is_complex():
+        raise DeclarationError(f"'{name}' is complex, which cannot be compared. Use torch.view_as_real.")
+    if reference.shape != test.shape:
+        return Difference(fault=f"shape {list(test.shape)}, but the reference has {list(reference.shape)}")
+    if kind_of(reference.dtype) != kind_of(test.dtype):
+        return Difference(fault=f"type {test.dtype}, but the reference has {reference.dtype}")
+    result = Difference(is_float=reference.is_floating_point(), elements=reference.numel())
+    if not result.elements:
+        return result
+    test = test.to(reference.device)
+    # Counted in the tensors' own types: float64 cannot tell large integers apart.
+    unequal = (reference != test) & ~(reference.isnan() & test.isnan())
+    reference, test = reference.double(), test.double()
+    finite = reference.isfinite() & test.isfinite()
+    if broken := int((unequal & ~finite).sum()):
+        result.fault = f"{broken:,} of {result.elements:,} values are NaN or infinite on one side only"
+    elif reference.isnan().all():
+        result.fault = "all NaN, in the reference too"
+    gaps = torch.where(finite, (reference - test).abs(), 0)
+    result.unequal, result.max_abs, result.sum_abs = int(unequal.sum()), float(gaps.max()), float(gaps.sum())
+    result.scale = float(torch.where(reference.isfinite(), reference.abs(), 0).max())
+    return result
+
+
+def are_detections(predictions: Mapping[str, Any]) -> bool:
+    boxes, scores, labels = (predictions.get(key) for key in BOX_KEYS)
+    if not (isinstance(boxes, torch.Tensor) and isinstance(scores, torch.Tensor) and isinstance(labels, torch.Tensor)):
+        return False
+    return boxes.ndim == 2 and boxes.shape[1] in (7, 9) and scores.shape == labels.shape == boxes.shape[:1]
+
+
+def as_detections(predictions: Mapping[str, Any]) -> Detections | None:
+    """None if a value is not finite."""
+    if not (predictions["boxes"].isfinite().all() and predictions["scores"].isfinite().all()):
+        return None
+    return Detections(**{key: predictions[key].tolist() for key in Detections.model_fields if key in predictions})

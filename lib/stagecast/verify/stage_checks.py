@@ -1,0 +1,129 @@
+"""One graph against its module, on the reference's own inputs, so that a failure names its stage."""
+
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass
+from functools import partial
+from pathlib import Path
+
+import safetensors.torch
+import torch
+
+from stagecast.backends.onnx_runtime import ProbeRunner
+from stagecast.backends.pytorch import AcceleratedRunner, TorchRunner
+from stagecast.backends.runner import Runner, Tensors, usable_device
+from stagecast.config.schema import Endpoint, Scenario
+from stagecast.errors import describe
+from stagecast.pipeline.runners import RunnerFactory
+from stagecast.records import DeployedGraph
+from stagecast.stages import Backend, GraphStage
+from stagecast.verify.comparator import compare_named
+from stagecast.verify.measurements import Check, Measurements, Role
+from stagecast.verify.scenarios import choose_scenarios
+
+
+@dataclass(frozen=True)
+class Case:
+    inputs: Callable[[], Tensors]
+    label: str = ""  # empty for a recorded frame
+
+
+class StageVerifier:
+    def __init__(
+        self, stage: GraphStage, deployed: DeployedGraph, factory: RunnerFactory, frames: Sequence[Path]
+    ) -> None:
+        self._stage, self._deployed, self._factory = stage, deployed, factory
+        self._cases = [Case(partial(safetensors.torch.load_file, path)) for path in frames]
+        self._result = Measurements()
+        self._expected: dict[tuple[Endpoint, int], Tensors] = {}
+
+    def measure(self, configured: Sequence[Scenario] | None) -> Measurements:
+        stage, deployed, target = self._stage, self._deployed, self._factory.target
+        precision, built = deployed.graph.precision, deployed.build.status == "built"
+        scenarios, self._result.not_run = choose_scenarios(configured, target, [precision], built)
+        self._cases += self._edges_of_profile()
+        on_cpu = Endpoint(backend=Backend.PYTORCH, device="cpu")
+        self._check(Role.REPEAT, on_cpu, str(on_cpu), partial(self._open, on_cpu), self._cases[:1])
+
+        for scenario in scenarios:
+            ref, test = scenario.ref, scenario.test
+            if test.backend is Backend.TENSORRT and deployed.accelerated:
+                accelerated = partial(AcceleratedRunner, stage, precision, test.device)
+                self._check(Role.ACCELERATED, ref, f"accelerated/{test.device}", accelerated, self._cases)
+            if not {ref.backend, test.backend} & set(stage.torch_fallback_backends):
+                self._check(Role.BACKEND, ref, str(test), partial(self._open, test), self._cases)
+
+        runs_engine = any(each.test.backend is Backend.TENSORRT for each in scenarios) and built
+        if precision != "fp32" and not runs_engine and Backend.ONNX not in stage.torch_fallback_backends:
+            label = f"{self._factory.model}/{stage.name}"
+            probe = partial(ProbeRunner, label, self._factory.paths.onnx(stage.name), deployed.graph.signature)
+            self._check(Role.PROBE, on_cpu, "range probe", probe, [case for case in self._cases if not case.label])
+        return self._result
+
+    def _open(self, endpoint: Endpoint) -> Runner:
+        return self._factory.own(self._stage, self._deployed, endpoint.backend, usable_device(endpoint.device))
+
+    def _check(self, role: Role, ref: Endpoint, test: str, open_test: Callable[[], Runner], cases: list[Case]) -> None:
+        check = Check(subject=self._stage.name, role=role, ref=str(ref), test=test)
+        self._result.checks.append(check)
+        case = Case(dict)
+        try:
+            runner, reference = open_test(), self._open(ref)
+            check.executed_by = {self._stage.name: runner.executed_by}
+            for number, case in enumerate(cases):
+                inputs = case.inputs()
+                if (ref, number) not in self._expected:
+                    # Copies: a module may write to its inputs, and a runner reuses its outputs.
+                    outputs = reference(_copies(inputs))
+                    self._expected[ref, number] = _copies(self._valid_rows(outputs, inputs))
+                # A shape that comes twice is replayed as a CUDA graph, which must hold as well.
+                for _ in range(2 if runner.device.type == "cuda" and not case.label else 1):
+                    actual = self._valid_rows(runner(_copies(inputs)), inputs)
+                    differences = compare_named(self._expected[ref, number], actual)
+                    check.add({f"{name}{case.label}": each for name, each in differences.items()})
+                check.frames += not case.label
+            if isinstance(runner, ProbeRunner) and runner.first_overflow:
+                check.hint = f"the first tensor that is not finite is '{runner.first_overflow}'"
+        except Exception as error:  # whatever stops a check is its result
+            check.error = f"{case.label.strip(' @')}: " * bool(case.label) + describe(error)
+
+    def _valid_rows(self, outputs: Tensors, inputs: Tensors) -> Tensors:
+        """The outputs without the rows that only pad an axis to its capacity."""
+        counts: dict[int | str, int] = {
+            axis: int(inputs[each.count]) for axis, each in self._stage.capacities.items() if each.count in inputs
+        }
+        borders = self._deployed.graph.signature.outputs
+        return {
+            name: tensor[tuple(slice(counts.get(axis)) for axis in borders[name].shape[: tensor.ndim])]
+            for name, tensor in outputs.items()
+        }
+
+    def _edges_of_profile(self) -> Iterator[Case]:
+        """A frame cut or repeated to the profile's ends. A size that was traced as a constant shows here."""
+        profile = self._deployed.build.profile
+        source = max(self._cases, key=lambda case: min(tensor.numel() for tensor in case.inputs().values()))
+        for end, word in (("min", "smallest"), ("max", "largest")) if profile else ():
+            shapes = {name: getattr(limits, end) for name, limits in profile.items()}
+            case = Case(partial(self._resized, source, shapes), f" @ {word} shape")
+            try:
+                # On the CPU, where an index that the cut left out of range is an error and not a crash.
+                outputs = TorchRunner(self._stage, "cpu")(case.inputs())
+                if any(tensor.isnan().any() for tensor in outputs.values()):
+                    raise ValueError("it gives NaN")
+            except Exception as error:
+                cause = describe(error).splitlines()[0]
+                self._result.not_run.append(f"the {word} shape: the module refuses a resized frame ({cause})")
+            else:
+                yield case
+
+    def _resized(self, source: Case, shapes: dict[str, list[int]]) -> Tensors:
+        frame = source.inputs()
+        inputs = {name: frame[name] for name in self._stage.inputs}
+        for name, shape in shapes.items():
+            for axis, size in enumerate(shape):
+                if size != (present := inputs[name].shape[axis]):
+                    inputs[name] = inputs[name].index_select(axis, torch.arange(size) % present)
+        return inputs
+
+
+def _copies(tensors: Tensors) -> Tensors:
+    return {name: tensor.clone() for name, tensor in tensors.items()}

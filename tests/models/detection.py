@@ -1,0 +1,43 @@
+"""What the detectors' tests share."""
+
+import torch
+
+from stagecast.config.files import read_project
+from stagecast.loading.model import build_model
+from stagecast.verify.agreement import agree
+from stagecast.verify.comparator import as_detections
+from tests.support import ROOT
+
+VEHICLE_CLASSES = 2  # car and truck come first
+
+
+def shipped_model(name):
+    config = read_project(ROOT, {"select": name}).models[name]
+    weights = ROOT / config.checkpoint.path
+    assert weights.stat().st_size < 1.5 * 2**20
+    return build_model(config.model, ROOT, weights)
+
+
+@torch.no_grad()
+def vehicle_recall_and_precision(model, scenes):
+    """Best first, each detection claims the nearest vehicle within 1 m that is still free."""
+    hits = truths = detections = 0
+    for scene in scenes:
+        found = model(scene["points"])
+        free = scene["labels"]["boxes"][scene["labels"]["classes"] < VEHICLE_CLASSES, :2]
+        truths += len(free)
+        for center in found["boxes"][found["labels"] < VEHICLE_CLASSES, :2]:
+            detections += 1
+            distances = (free - center).norm(dim=1)
+            if len(free) and distances.min() <= 1:
+                hits += 1
+                free = free[torch.arange(len(free)) != distances.argmin()]
+    return hits / truths, hits / detections
+
+
+@torch.no_grad()
+def assert_same_boxes(model, points, actual):
+    result = agree([(as_detections(model(points)), as_detections(actual))], model.box_selection)
+    assert (result.lost, result.gained) == (0, 0)
+    assert result.ties <= 4
+    assert max(result.shifts.values()) < 0.1

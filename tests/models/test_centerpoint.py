@@ -1,0 +1,133 @@
+import dataclasses
+
+import onnx
+import pytest
+import torch
+
+from stagecast.errors import InputError
+from stagecast.lidar.pillar_rows import pillar_rows
+from stagecast.lidar.simulator import SimulatedScenes
+from stagecast.models.centerpoint import CenterPoint
+from stagecast.models.centerpoint.decode_kernels import decode_boxes
+from stagecast.models.centerpoint.head import HeadMaps
+from stagecast.models.centerpoint.layouts import RowEncoder, TritonRowEncoder
+from stagecast.models.losses import box_loss
+from tests.models.detection import assert_same_boxes, shipped_model, vehicle_recall_and_precision
+from tests.support import BACKENDS, DEVICE, assert_good, on_both, with_statistics
+
+SMALL = {"point_range": (-4.8, -3.2, -5, 4.8, 3.2, 3), "classes": "abc", "backbone_depths": (0, 0, 0)}
+DEMO = "centerpoint_demo"
+
+
+def test_the_demo_detects_vehicles_in_scenes_that_it_was_not_fitted_on():
+    recall, precision = vehicle_recall_and_precision(shipped_model(DEMO), SimulatedScenes(frames=50, seed=12345))
+    assert recall >= 0.8
+    assert precision >= 0.8
+
+
+def test_an_untracked_velocity_has_no_weight_and_no_gradient():
+    predicted, target = torch.zeros(2, 10, requires_grad=True), torch.ones(2, 10)
+    target[0, 8:] = torch.tensor([torch.nan, torch.inf])
+    loss = box_loss(predicted, target)
+    loss.backward()
+    assert loss.item() == pytest.approx((16 + 2 * 0.2) / 2)
+    assert predicted.grad[:, 8:].flatten().tolist() == pytest.approx([0, 0, -0.1, -0.1])
+    target[0, 0] = torch.nan
+    assert box_loss(predicted, target).isnan()
+
+
+def test_fit_lowers_the_loss_and_overwrites_nothing(project):
+    small = {"point_range": [-12.8, -12.8, -3, 12.8, 12.8, 5]}
+    data = {
+        "target": "stagecast.lidar.simulator:SimulatedScenes",
+        "args": {"frames": 4, "extent": 12.8, "azimuth_steps": 90},
+    }
+    project.use_shipped(DEMO, args=small, fit={"data": data, "steps": 60, "batch_size": 1})
+    lines = project.stagecast("fit", DEMO, "--output", "w.safetensors").splitlines()
+    first, last = (float(line.split()[-1]) for line in lines if line.startswith("step"))
+    assert last < 0.7 * first
+    assert "exists" in project.stagecast("fit", DEMO, "--output", "w.safetensors", succeeds=False)
+
+
+@on_both
+@pytest.mark.parametrize(("channels", "slots"), [((32, 32), 32), ((64,), 20), ((12, 20), 5)])
+@torch.no_grad()
+def test_the_encoder_kernel_gives_the_padded_result_whatever_the_unused_rows_hold(channels, slots):
+    model = with_statistics(CenterPoint(**SMALL, encoder_channels=channels, points_per_pillar=slots)).to(DEVICE)
+    points = torch.cat([torch.randn(60, 5), 0.1 * torch.randn(300, 5)])
+    features, starts, sizes, *_ = pillar_rows(points, model.grid, slots, 100, fixed=True)
+    clean = [each.to(DEVICE) for each in (features, starts, sizes)]
+    dirty = [torch.cat([clean[0], clean[0] * torch.nan]), *clean[1:]]
+    expected = RowEncoder(model.pts_voxel_encoder, slots)(*clean)
+    for encoder in (RowEncoder, TritonRowEncoder):
+        torch.testing.assert_close(encoder(model.pts_voxel_encoder, slots)(*dirty), expected, atol=1e-3, rtol=1e-3)
+
+
+@on_both
+@pytest.mark.parametrize(
+    ("threshold", "radius", "per_class"), [(0.1, 1.0, 10), (0.9, 1.0, 100), (0.1, 0, 7), (0.9999, 2.0, 10)]
+)
+def test_the_decode_kernels_give_the_eager_boxes(threshold, radius, per_class):
+    coder = dataclasses.replace(
+        CenterPoint(**SMALL).coder,
+        score_threshold=threshold,
+        nms_radius=radius,
+        proposals_per_class=per_class,
+        max_boxes=20,
+    )
+    maps = HeadMaps(*torch.randn(1, 31, 47, 13, device=DEVICE).permute(0, 3, 1, 2).split([3, 2, 1, 3, 2, 2], dim=1))
+    boxes, rows = decode_boxes(coder, maps, torch.tensor(1, device=DEVICE))
+    torch.testing.assert_close(
+        {name: values[:rows] for name, values in boxes.items()}, coder.decode(maps), atol=1e-5, rtol=1e-5
+    )
+
+
+@pytest.mark.parametrize("backend", BACKENDS[1:])
+@pytest.mark.parametrize("layout", ["points", "autoware"])
+def test_a_deployed_demo_gives_the_models_boxes_on_any_frame(project, backend, layout):
+    changes = {"stages": {}} if layout == "autoware" else {}
+    project.use_shipped(
+        DEMO,
+        args={"layout": layout, "max_pillars": 9000},
+        precisions=["fp16"],
+        onnx={"dynamo": False},
+        **changes,
+    )
+    assert_good(project.deploy(DEMO))
+    dense = SimulatedScenes(seed=9)[0]["points"]
+    model = shipped_model(DEMO)
+    for pipeline in (project.load(backend, DEMO), project.load("pytorch", DEMO, device=DEVICE)):
+        # The third has the first one's bucket, so it shows whatever that left in a buffer.
+        for points in (dense, dense[dense[:, 0] > 0], dense[dense[:, 1] > -12], dense[:1], dense.double()):
+            assert_same_boxes(model, points, pipeline({"points": points}))
+        for points in (dense[:0], dense + 1000):
+            assert pipeline({"points": points})["boxes"].shape == model(points)["boxes"].shape == (0, 9)
+        with pytest.raises(
+            InputError,
+            match=r"encoder\w*: this frame has [\d,]+ on axis 'pillars'; the model's capacity is 9,000",
+        ):
+            pipeline(
+                {"points": torch.rand(40_000, 5) * torch.tensor([38, 38, 1, 1, 0]) * torch.randn(40_000, 5).sign()}
+            )
+        with pytest.raises(InputError, match=r"expected \[N, 5\]"):
+            pipeline({"points": dense[:, :4]})
+
+    if layout == "autoware":
+        encoder, head = (
+            onnx.load(f"results/{DEMO}/fp16/pts_{name}_centerpoint.onnx").graph
+            for name in ("voxel_encoder", "backbone_neck_head")
+        )
+        borders = [*encoder.input, *encoder.output, *head.input, *head.output]
+        names = [
+            "input_features",
+            "pillar_features",
+            "spatial_features",
+            "heatmap",
+            "reg",
+            "height",
+            "dim",
+            "rot",
+            "vel",
+        ]
+        assert [each.name for each in borders] == names
+        assert {each.type.tensor_type.elem_type for each in borders} == {onnx.TensorProto.FLOAT}

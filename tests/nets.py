@@ -1,0 +1,214 @@
+"""Small models and samples that tests deploy."""
+
+import math
+
+import torch
+from torch import nn
+
+from stagecast import Capacity, GraphStage, TorchStage
+
+
+def rows():
+    return [{"x": torch.randn(count, 8)} for count in range(20, 100, 10)]
+
+
+def same_rows():
+    return [{"x": torch.randn(16, 8)} for _ in range(4)]
+
+
+def near_300():
+    return [{"x": torch.tensor([300, -300] * 4) + 20 * torch.randn(16, 8)} for _ in range(4)]
+
+
+def cells():
+    return [{"x": torch.randn(64, 8), "yx": torch.randint(1440, (64, 2)).float()} for _ in range(4)]
+
+
+def far_points():
+    centers = [100 + 10 * torch.rand(64, 8) for _ in range(4)]
+    return [{"xyz": each + 0.1 * torch.randn(64, 8), "centers": each} for each in centers]
+
+
+def long_rows():
+    return [{"x": torch.randn(5000)} for _ in range(2)]
+
+
+def tokens():
+    return [{"x": torch.randint(1000, (4, 16))} for _ in range(2)]
+
+
+def mlp(width=16):
+    return nn.Sequential(nn.Linear(8, width), nn.ReLU(), nn.Linear(width, 8))
+
+
+class OneGraph(nn.Module):
+    """`options` are fields of its GraphStage."""
+
+    def __init__(self, **options):
+        super().__init__()
+        self.body, self.options = self.make_body(), options
+
+    def make_body(self):
+        return mlp()
+
+    def build_stages(self):
+        return [
+            GraphStage(
+                "body",
+                self.body,
+                ("x",),
+                ("y",),
+                onnx_dynamic_axes={"x": {0: "rows"}, "y": {0: "rows"}},
+                **self.options,
+            )
+        ]
+
+
+class Overflowing(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.before, self.up, self.down, self.after = mlp(), nn.Linear(8, 16), nn.Linear(16, 8), mlp()
+        self.up.weight.data *= 3e5
+        self.down.weight.data /= 3e5
+
+    def forward(self, x):
+        return self.after(self.down(self.up(self.before(x)).relu()))
+
+
+class HandWrittenNorm(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.mix, self.after = nn.Linear(8, 8), mlp()
+        self.mix.weight.data = torch.eye(8)
+
+    def forward(self, x):
+        x = self.mix(x)
+        centered = x - x.mean(-1, keepdim=True)
+        return self.after(centered / (centered.pow(2).mean(-1, keepdim=True) + 1e-5).sqrt())
+
+
+class FloatIndex(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.body = mlp()
+
+    def forward(self, x, yx):
+        return {"features": self.body(x), "index": (yx[:, 0] * 1440 + yx[:, 1]).long()}
+
+
+class Offsets(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.body = mlp()
+
+    def forward(self, xyz, centers):
+        return centers + self.body(10 * (xyz - centers))
+
+
+class _BakedSize(nn.Linear):
+    def forward(self, x):
+        return super().forward(x.view(int(x.shape[0]), -1))
+
+
+class BakedSize(OneGraph):
+    def make_body(self):
+        return _BakedSize(8, 8)
+
+
+class Noisy(nn.Linear):
+    def __init__(self):
+        super().__init__(8, 8)
+
+    def forward(self, x):
+        return nn.functional.dropout(super().forward(x), 0.5)
+
+
+class Sorting(nn.Module):
+    def __init__(self, count):
+        super().__init__()
+        self.count = count
+
+    def forward(self, x):
+        return x.argsort() if self.count == len(x) else x.topk(self.count).values
+
+
+class WrongGlue(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.body = mlp()
+
+    def forward(self, x):
+        return self.body(x - 1)
+
+    def build_stages(self):
+        return [
+            TorchStage("shift", lambda context: {"shifted": context["x"] + 1}),
+            GraphStage("body", self.body, ("shifted",), ("y",), onnx_dynamic_axes={"shifted": {0: "rows"}}),
+        ]
+
+
+class TwoOutputs(nn.Module):
+    def __init__(self, **caveats):
+        super().__init__()
+        self.first, self.second, self.caveats = mlp(), mlp(), caveats
+
+    def forward(self, x):
+        return {"a": self.first(x), "b": self.second(x)}
+
+
+class Pooling(nn.Module):
+    """Fixed-shape glue on both sides of a graph. With `waits`, the second part needs the host."""
+
+    def __init__(self, waits=False):
+        super().__init__()
+        self.body, self.waits = mlp(), waits
+        self.input_padding = {"x": math.nan}
+
+    def forward(self, x):
+        return {"total": self.body(x).sum(0) / 100}
+
+    def build_stages(self):
+        def pool(context):
+            real = ~context["x"][:, :1].isnan()
+            kept = context["y"][real[:, 0]] if self.waits else torch.where(real, context["y"], 0)
+            return {"total": kept.sum(0) / 100}
+
+        return [
+            GraphStage(
+                "body",
+                self.body,
+                ("x",),
+                ("y",),
+                onnx_dynamic_axes={"x": {0: "rows"}, "y": {0: "rows"}},
+                capacities={"rows": Capacity(7000)},
+            ),
+            TorchStage("pool", pool),
+        ]
+
+    def assemble_predictions(self, fields):
+        return {"total": fields["total"]}
+
+
+def _use_a_plugin(model):
+    node = next(node for node in model.graph.node if node.op_type == "Relu")
+    node.op_type, node.domain = "FancyRelu", "acme"
+    model.opset_import.add(domain="acme", version=1)
+    return model
+
+
+def with_plugin(fallbacks=("onnx",)):
+    return OneGraph(onnx_transforms=[_use_a_plugin], torch_fallback_backends=fallbacks)
+
+
+class Huge(nn.Module):
+    """2.15 GiB of weights."""
+
+    def __init__(self):
+        super().__init__()
+        self.tables = nn.ModuleList(
+            nn.Embedding.from_pretrained(torch.full((4_500_000, 64), 0.25 + i)) for i in range(2)
+        )
+        self.head = nn.Linear(64, 8)
+
+    def forward(self, x):
+        return self.head(self.tables[0](x) * self.tables[1](x))

@@ -1,0 +1,202 @@
+"""What the tests share: a project folder to deploy, and graphs to run."""
+
+import importlib
+import json
+import os
+import shutil
+import subprocess
+import sys
+from pathlib import Path
+
+import numpy as np
+import onnx
+import onnxruntime
+import pytest
+import torch
+import yaml
+
+import stagecast
+from stagecast import GraphStage
+from stagecast.artifacts.hashing import canonical_json
+from stagecast.config.files import config_file, read_yaml
+from stagecast.config.schema import Onnx
+from stagecast.export.exporter import export_stage
+from stagecast.planning.workflow import Deployment
+from stagecast.report.schema import Report
+from stagecast.steps.job import Job
+
+ROOT = Path(__file__).resolve().parents[1]
+REAL_DATA = ROOT.parent / "shared" / "data"
+HAS_GPU = torch.cuda.is_available()
+DEVICE = "cuda" if HAS_GPU else "cpu"
+GOOD_VERDICT = "passed" if HAS_GPU else "partial"
+BACKENDS = ["pytorch", "onnx", pytest.param("tensorrt", marks=pytest.mark.gpu)]
+# Runs on the CPU everywhere, and `-m gpu` picks it up for real engines.
+on_both = pytest.mark.gpu if HAS_GPU else lambda test: test
+
+_STEP_MODULES = {"verify_stage": "verify", "verify_pipeline": "verify"}
+
+
+class Project:
+    def __init__(self, folder):
+        self.folder = folder
+
+    def write(self, name, text):
+        path = self.folder / name
+        path.parent.mkdir(parents=True, exist_ok=True)
+        path.write_text(text)
+        return path
+
+    def configure(self, name="net", **config):
+        self.write(config_file(name), yaml.safe_dump(config))
+
+    def edit(self, name="net", **changes):
+        self.configure(name, **read_yaml(self.folder / config_file(name)) | changes)
+
+    def use(self, model, samples="rows", args=None, **config):
+        """Configure a model of tests/nets.py. The tracing exporter is ten times quicker, so it is the default."""
+        defaults = {"checkpoint": {"seed": 0}, "precisions": ["fp16"], "onnx": {"dynamo": False}}
+        targets = {
+            "model": {"target": f"tests.nets:{model}", "args": args or {}},
+            "data": {"target": f"tests.nets:{samples}"},
+        }
+        self.configure(**targets | defaults | config)
+        return self
+
+    def use_shipped(self, name, **changes):
+        config = read_yaml(ROOT / config_file(name))
+        if isinstance(config["checkpoint"], str):
+            config["checkpoint"] = str(ROOT / config["checkpoint"])
+        config["model"]["args"] |= changes.pop("args", {})
+        self.configure(name, **config | changes)
+        return self
+
+    def copy_example(self, name):
+        shutil.copytree(
+            ROOT / "examples" / name,
+            self.folder,
+            dirs_exist_ok=True,
+            ignore=shutil.ignore_patterns("results", ".*"),
+        )
+        return self
+
+    def command(self, *arguments):
+        return [sys.executable, "-m", "stagecast", *map(str, arguments)]
+
+    def environment(self):
+        return os.environ | {"PYTHONPATH": os.pathsep.join([str(ROOT), *filter(None, [os.environ.get("PYTHONPATH")])])}
+
+    def stagecast(self, *arguments, succeeds=True):
+        result = subprocess.run(
+            self.command(*arguments),
+            cwd=self.folder,
+            env=self.environment(),
+            text=True,
+            stdout=subprocess.PIPE,
+            stderr=subprocess.STDOUT,
+        )
+        assert (result.returncode == 0) == succeeds, result.stdout
+        return result.stdout
+
+    def run(self, *arguments, succeeds=True):
+        """A real Snakemake run."""
+        return self.stagecast("run", "--cores", "4" if HAS_GPU else "2", *(arguments or ["engines"]), succeeds=succeeds)
+
+    def step(self, name, **wildcards):
+        """One real step in this process, which spares a test Snakemake and the import of torch."""
+        deployment = Deployment({})
+        settings = json.loads(canonical_json(deployment.steps[wildcards["model"]].of(name, wildcards)))
+        module = importlib.import_module(f"stagecast.steps.{_STEP_MODULES.get(name, name)}")
+        site = type(deployment.site)(deployment.site.store, cards=[], jobs_per_gpu=1)
+        getattr(module, name)(Job(name, wildcards, settings, site))
+        return deployment
+
+    def deploy(self, model="net", after_precision=None):
+        """Every step in order, in this process. Returns the last precision's report."""
+        deployment = self.step("plan", model=model)
+        graphs, steps = deployment.graphs(model), deployment.steps[model]
+        for stage in graphs:
+            self.step("export", model=model, stage=stage)
+        for precision in steps.config.precisions:
+            variant = {"model": model, "precision": precision, "target": steps.target.name}
+            for stage in graphs:
+                self.step("precision", model=model, precision=precision, stage=stage)
+                if after_precision:
+                    after_precision(self.folder / "results" / model / precision / f"{stage}.onnx")
+                self.step("engine", **variant, stage=stage)
+                self.step("verify_stage", **variant, stage=stage)
+            for name in ("manifest", "verify_pipeline", "report"):
+                self.step(name, **variant)
+        return self.report(model, precision)
+
+    def report(self, model="net", precision="fp16"):
+        return Report.read(self.folder / "results" / model / precision / "report.json")
+
+    def load(self, backend, model="net", precision="fp16", **options):
+        return stagecast.load(self.folder / "results" / model / precision, backend=backend, **options)
+
+
+def assert_good(report):
+    assert report.verdict == GOOD_VERDICT, (report.failures, report.suggestion)
+
+
+class Function(torch.nn.Module):
+    """A function of tensors as a module; keyword arguments become its submodules."""
+
+    def __init__(self, function, **layers):
+        super().__init__()
+        self.function = function
+        for name, layer in layers.items():
+            self.add_module(name, layer)
+
+    def forward(self, *inputs):
+        return self.function(self, *inputs)
+
+
+def stage_of(module, *inputs, **fields):
+    with torch.no_grad():
+        returned = module.eval()(*inputs)
+    count = len(returned) if isinstance(returned, tuple | list) else 1
+    names = [f"x{i}" for i in range(len(inputs))]
+    return GraphStage("graph", module, names, [f"y{i}" for i in range(count)], **fields), dict(
+        zip(names, inputs, strict=True)
+    )
+
+
+def exported(module, *inputs, dynamo=False, rewrites=False, **fields):
+    return export_stage(*stage_of(module, *inputs, **fields), Onnx(dynamo=dynamo, rewrites=rewrites))[0]
+
+
+def feeds_of(*inputs):
+    return {f"x{i}": tensor.numpy() for i, tensor in enumerate(inputs)}
+
+
+def run_onnx(model, *inputs):
+    onnx.checker.check_model(model, full_check=True)
+    options = onnxruntime.SessionOptions()
+    options.graph_optimization_level = onnxruntime.GraphOptimizationLevel.ORT_DISABLE_ALL
+    session = onnxruntime.InferenceSession(model.SerializeToString(), options, providers=["CPUExecutionProvider"])
+    return session.run(None, feeds_of(*inputs))
+
+
+def assert_computes(model, module, *inputs, tolerance=1e-4):
+    with torch.no_grad():
+        expected = module(*inputs)
+    expected = expected if isinstance(expected, tuple | list) else [expected]
+    for actual, wanted in zip(run_onnx(model, *inputs), expected, strict=True):
+        np.testing.assert_allclose(actual, wanted.numpy(), atol=tolerance, rtol=tolerance)
+
+
+def operators(model):
+    return [node.op_type for node in model.graph.node]
+
+
+def with_statistics(module):
+    """Give every BatchNorm values that folding could get wrong."""
+    for layer in module.modules():
+        if isinstance(layer, torch.nn.modules.batchnorm._BatchNorm):
+            layer.running_mean.normal_()
+            layer.running_var.uniform_(0.2, 2)
+            layer.weight.data.normal_()
+            layer.bias.data.normal_()
+    return module.eval()

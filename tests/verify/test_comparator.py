@@ -1,0 +1,50 @@
+import pytest
+import torch
+
+from stagecast.errors import DeclarationError
+from stagecast.verify.comparator import compare
+
+NAN, INF = float("nan"), float("inf")
+t = torch.tensor
+
+
+def test_it_recurses_through_lists_and_tuples():
+    found = compare([t([1.0, 2]), (t([3.0]), 4.0)], (t([1.5, 2]).half(), [t([3.0]), 2.0]))
+    assert {name: each.max_abs for name, each in found.items()} == {
+        "output[0]": 0.5,
+        "output[1][0]": 0,
+        "output[1][1]": 2,
+    }
+
+
+@pytest.mark.parametrize("container", [{"a": t(1.0)}, {1.0}, "text", None])
+def test_other_containers_are_refused(container):
+    with pytest.raises(DeclarationError, match=r"'output\[0\]' is a \w+, which cannot be compared"):
+        compare([container], [container])
+
+
+@pytest.mark.parametrize(
+    ("reference", "test", "fault"),
+    [
+        (torch.ones(2, 1), torch.ones(2), "shape"),
+        (t([1.0]), t([1]), "type"),
+        (t([True]), t([1]), "type"),
+        (t([1.0, 2]), t([1.0, NAN]), "NaN"),
+        (t([NAN, 2]), t([1.0, 2]), "NaN"),
+        (t([INF]), t([-INF]), "infinite"),
+        (t([NAN]), t([NAN]), "all NaN"),
+        ([t(1.0)], [t(1.0), t(1.0)], "2 items"),
+        ([t(1.0)], t([1.0]), "one tensor"),
+    ],
+)
+def test_faults_that_no_tolerance_excuses(reference, test, fault):
+    assert fault in compare(reference, test)["output"].fault
+
+
+def test_masks_in_the_same_places_agree():
+    found = compare(t([NAN, -INF, 2]), t([NAN, -INF, 2.5]))["output"]
+    assert (found.fault, found.max_abs, found.scale) == (None, 0.5, 2)
+
+
+def test_large_integers_are_compared_exactly():
+    assert compare(t([2**60]), t([2**60 + 1]))["output"].unequal == 1

@@ -1,0 +1,88 @@
+import re
+
+import onnx
+import pytest
+import yaml
+
+from tests.support import GOOD_VERDICT, HAS_GPU, assert_good, on_both
+
+
+def scale_weight(part, factor):
+    def tamper(path):
+        model = onnx.load(path)
+        tensor = next(each for each in model.graph.initializer if part in each.name)
+        values = onnx.numpy_helper.to_array(tensor)
+        tensor.raw_data = (values * values.dtype.type(factor)).tobytes()
+        onnx.save(model, path)
+
+    return tamper
+
+
+@on_both
+def test_a_failure_gives_yaml_that_passes_when_pasted(project):
+    report = project.use("OneGraph", verification={"tolerance": 1e-6}).deploy()
+    assert report.verdict == "failed"
+    assert report.failures[0].startswith("body, ")
+    gate, observed = map(float, re.search(r"y: (\S+)  # observed (\S+)", report.suggestion).groups())
+    assert gate == pytest.approx(observed * 1.25, rel=0.002)
+    project.edit(**yaml.safe_load(report.suggestion))
+    assert_good(project.deploy())
+
+
+@on_both
+def test_a_size_that_was_baked_in_is_caught_at_a_second_size(project):
+    report = project.use("BakedSize", "same_rows").deploy()
+    assert report.verdict == "failed"
+    assert all(text.startswith("body") for text in report.failures[:1])
+    assert any("shape" in text for text in report.failures)
+
+
+@on_both
+def test_a_random_model_is_blamed_and_no_backend_is(project):
+    report = project.use("Noisy").deploy()
+    assert report.verdict == "failed"
+    assert all("the model itself gives different results" in text for text in report.failures)
+    assert report.suggestion is None
+
+
+def test_glue_cannot_agree_with_itself(project):
+    report = project.use("WrongGlue").deploy()
+    assert report.verdict == "failed"
+    assert "do not give what forward() gives" in report.failures[0]
+
+
+def test_a_caveat_skips_one_output_loudly_and_the_rest_are_checked(project):
+    project.use("TwoOutputs", args={"a": "its order is arbitrary"})
+    report = project.deploy(after_precision=scale_weight("first.2.weight", -1))
+    assert_good(report)
+    assert "model: a: caveat: its order is arbitrary" in report.not_checked
+    report = project.deploy(after_precision=scale_weight("second.2.weight", -1))
+    assert report.verdict == "failed"
+    assert report.suggestion is None
+
+
+def test_caveats_on_everything_prove_nothing(project):
+    assert project.use("TwoOutputs", args={"a": "hm", "b": "hm"}).deploy().verdict == "failed"
+
+
+@on_both
+def test_a_configured_scenario_that_cannot_run_fails(project):
+    scenario = {
+        "ref": {"backend": "pytorch", "device": "cpu"},
+        "test": {"backend": "tensorrt", "device": "cuda:7" if HAS_GPU else "cuda"},
+    }
+    report = project.use("OneGraph", verification={"scenarios": [scenario]}).deploy()
+    assert report.verdict == "failed"
+    assert "CUDA devices" in report.failures[0]
+
+
+@on_both
+def test_scenarios_cannot_leave_the_engines_out(project):
+    scenario = {"ref": {"backend": "pytorch", "device": "cpu"}, "test": {"backend": "onnx", "device": "cpu"}}
+    report = project.use("OneGraph", verification={"scenarios": [scenario]}).deploy()
+    assert (report.verdict, report.stages[0].engine) == (GOOD_VERDICT, "executed" if HAS_GPU else "built")
+
+
+@on_both
+def test_a_model_with_no_engine_at_all_does_not_pass(project):
+    assert project.use("OneGraph", args={"torch_fallback_backends": ["tensorrt"]}).deploy().verdict == "partial"

@@ -1,0 +1,80 @@
+"""Real Snakemake runs, as a user starts them."""
+
+import json
+import shutil
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+import torch
+
+from tests.support import GOOD_VERDICT, HAS_GPU, ROOT, assert_good, on_both
+
+
+def test_the_demo_deploys_with_snakemake_in_a_copy_of_the_repository(project):
+    for name in ("workflow", "profiles", "config", "weights"):
+        shutil.copytree(ROOT / name, name)
+    shutil.copy(ROOT / "Snakefile", ".")
+    command = [sys.executable, "-m", "snakemake", "--cores", "4", "engines"]
+    first = subprocess.run(command, capture_output=True, text=True)
+    assert first.returncode == 0, first.stderr
+    for precision in ("fp32", "fp16"):
+        report = project.report("centerpoint_demo", precision)
+        assert_good(report)
+        for stage in ("pillar_encoder", "backbone_neck_head"):
+            assert Path("results/centerpoint_demo", precision, report.target, f"{stage}.engine").stat().st_size > 10_000
+    assert report.stages[3].rewrites["merge_convolutions"] == 1
+    assert f"fp16         {GOOD_VERDICT}" in first.stderr
+    assert HAS_GPU or "not run: the engines were built but not executed" in first.stderr
+    assert "Nothing to be done" in subprocess.run(command, capture_output=True, text=True).stderr
+
+
+@on_both
+def test_a_users_two_graphs_deploy_and_a_failure_keeps_its_report(project):
+    project.copy_example("two_graphs").run("engines", "benchmark")
+    report = project.report()
+    assert_good(report)
+    assert any("seeded" in note for note in report.notes)
+    timings = json.loads(Path("results/net/fp16", report.target, "benchmark.json").read_text())["timings"]
+    assert [row["backend"].split("/")[0] for row in timings] == ["pytorch", "onnx", "tensorrt"][: 2 + HAS_GPU]
+    pipeline = project.load("tensorrt" if HAS_GPU else "onnx")
+    model = project.load("pytorch").model
+    for x in (torch.randn(33, 8), -torch.rand(5, 8)):  # no row of the second reaches the head
+        torch.testing.assert_close(pipeline({"x": x}), model(x), atol=0.01, rtol=0)
+
+    project.edit(verification={"tolerance": {"fp16": 1e-6}})
+    output = project.run(succeeds=False)
+    assert "net/fp16 FAILED" in output
+    assert "# observed" in output
+    assert (project.report().verdict, project.report(precision="fp32").verdict) == ("failed", GOOD_VERDICT)
+    project.run(succeeds=False)
+
+
+def test_mistakes_stop_the_run_as_early_as_they_can_be_known(project):
+    output = project.use("OneGraph", precision=["fp16"]).run(succeeds=False)
+    assert "config/models/net.yaml: precision: unknown key. Did you mean 'precisions'?" in output
+    assert "Traceback" not in output
+    assert not Path("results").exists()
+
+    output = project.use("OneGraph", checkpoint="absent.pt").run(succeeds=False)
+    assert "checkpoint absent.pt does not exist" in "".join(output.splitlines()[-8:])
+
+    output = project.use("OneGraph", stages={"bodi": {"precision": "fp32"}}).run(succeeds=False)
+    assert "config/models/net.yaml: stages.bodi: the model has no such GraphStage. Did you mean 'body'?" in output
+    assert not list(Path("results").rglob("*.onnx"))
+
+
+def test_pretrained_resnet_deploys_and_knows_a_bell_tower(project):
+    from huggingface_hub import hf_hub_download
+
+    try:
+        weights = hf_hub_download("timm/resnet18.a1_in1k", "model.safetensors")
+    except OSError as error:
+        pytest.skip(f"the weights cannot be downloaded: {error}")
+    shutil.copy(weights, project.copy_example("resnet18").write("weights/model.safetensors", ""))
+    project.run()
+    assert_good(project.report("resnet18"))
+    pipeline = project.load("onnx", "resnet18")
+    temple = sys.modules["resnet"].photos()[0]
+    assert pipeline(temple)["logits"].argmax() == 442  # ImageNet's "bell cote"

@@ -1,0 +1,4 @@
+from stagecast.steps.benchmark import benchmark
+from stagecast.steps.job import run
+
+run(snakemake, benchmark)

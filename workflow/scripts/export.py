@@ -1,0 +1,4 @@
+from stagecast.steps.export import export
+from stagecast.steps.job import run
+
+run(snakemake, export)

@@ -154,7 +154,8 @@ def main() -> None:
         if options.json:
             options.json.write_text(json.dumps(results, indent=1))
 
-    with torch.no_grad():
+    # Off the default stream, on which each engine would cost the baselines two more waits.
+    with torch.no_grad(), torch.cuda.stream(torch.cuda.Stream()):
         for case in options.models:
             results[case] = run_case(case, frames, options)
             save()

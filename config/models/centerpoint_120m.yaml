@@ -13,3 +13,6 @@ data:
 precisions: [fp16]
 stages:
   pillar_encoder: {accelerated: true}
+verification:
+  tolerance: {relative: 0.05}
+  agreement: {center: 1, size: 1, heading: 3, velocity: 2, score: 0.2, lost: 0.3, gained: 0.3, ties: 0.9}

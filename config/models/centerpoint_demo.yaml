@@ -20,8 +20,11 @@ data:
 precisions: [fp32, fp16]
 stages:
   pillar_encoder: {accelerated: true}
+verification:
+  tolerance:
+    fp16: {pillar_features: 0.04, heatmap: 0.03, vel: 0.03}
 fit:
   data:
     target: stagecast.lidar.simulator:SimulatedScenes
     args: {frames: 8000, seed: 0}
-  steps: 1200
+  steps: 3000

@@ -137,15 +137,12 @@ def test_a_maximum_does_not_pass_an_addend_that_varies():
 
 
 @seeds
-def test_a_tiling_deconvolution_becomes_pointwise(seed):
+def test_a_short_maximum_is_unrolled(seed):
     draw = random.Random(seed)
-    size = draw.choice([1, 2, 4])
-    layers = [
-        nn.ConvTranspose2d(3, 5, size, size, bias=draw.random() < 0.5),
-        nn.ReLU() if seed % 2 else nn.Tanh(),
-    ]
-    fired, ops = rewritten(nn.Sequential(*layers, nn.ConvTranspose2d(5, 2, 3, 2)), torch.randn(2, 3, 4, 6))
-    assert (fired["pointwise_deconvolution"], ops.count("ConvTranspose")) == (1, 1)
+    shape = [draw.randint(2, 9) for _ in range(draw.randint(2, 4))]
+    axis, keepdim = draw.randrange(-len(shape), -1), draw.random() < 0.5
+    fired, ops = rewritten(Function(lambda self, x: (x.amax(axis, keepdim), x.amax(-1))), torch.randn(shape))
+    assert (fired["unroll_maximum"], ops.count("ReduceMax")) == (1, 1)
 
 
 @seeds

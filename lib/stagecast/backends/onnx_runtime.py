@@ -9,6 +9,7 @@ import torch
 from stagecast.backends.runner import GraphRunner, Tensors
 from stagecast.backends.signature import Signature
 from stagecast.errors import BackendError
+from stagecast.passes.sessions import session_options
 
 CUDA_PROVIDER = "CUDAExecutionProvider"
 
@@ -18,16 +19,14 @@ class OnnxRunner(GraphRunner):
 
     def __init__(self, label: str, path: Path, signature: Signature, device: torch.device | str) -> None:
         super().__init__(label, signature, device)
-        options = onnxruntime.SessionOptions()
-        options.log_severity_level = 4  # its errors come back as exceptions
-        # Spinning threads would starve the PyTorch glue between two graphs.
-        options.add_session_config_entry("session.intra_op.allow_spinning", "0")
         on_gpu = self.device.type == "cuda"
         provider = (
             (CUDA_PROVIDER, {"device_id": self.device.index, "use_tf32": 0}) if on_gpu else "CPUExecutionProvider"
         )
         try:
-            self._session = onnxruntime.InferenceSession(path, options, providers=[provider], enable_fallback=0)
+            self._session = onnxruntime.InferenceSession(
+                path, session_options(), providers=[provider], enable_fallback=0
+            )
         except Exception as error:  # its exceptions share no base class
             raise BackendError(f"{label}: ONNX Runtime cannot load {path} on {self.device}: {error}") from error
         # Without the provider it only logs a warning, and runs on the CPU.

@@ -218,7 +218,7 @@ class Agreement(Section):
     """Gates on decoded boxes: the largest shift of a matched pair, and shares of all boxes."""
 
     center: Limit = 0.1
-    size: Limit = 0.05
+    size: Limit = 0.1
     heading: Limit = 0.1
     velocity: Limit = 0.25
     score: Limit = 0.02

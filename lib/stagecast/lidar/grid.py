@@ -1,6 +1,7 @@
 """The voxel grid, and the one definition of which cell a point falls in."""
 
 from dataclasses import dataclass
+from functools import cache
 
 import torch
 
@@ -31,12 +32,18 @@ class VoxelGrid:
 
     def locate(self, points: torch.Tensor) -> tuple[torch.Tensor, torch.Tensor]:
         """Each point's (x, y, z) cell, and whether it is finite and inside the grid."""
-        origin, size, shape = points.new_tensor([self.origin, self.voxel_size, self.shape])
+        origin, size, shape = grid_tensors(self, points.device)
         # The divisor is a tensor: CUDA turns division by a number into a product with its reciprocal,
         # which moves points that lie on a cell border.
         cells = torch.floor((points[:, :3] - origin) / size)
-        inside = ((cells >= 0) & (cells < shape)).all(dim=1) & points.isfinite().all(dim=1)
+        inside = ((cells >= 0) & (cells < shape)).all(dim=1) & (points.abs().amax(dim=1) < torch.inf)
         return cells.long(), inside
 
     def _cell_counts(self) -> list[float]:
         return [(self.point_range[3 + axis] - self.origin[axis]) / self.voxel_size[axis] for axis in range(3)]
+
+
+@cache
+def grid_tensors(grid: VoxelGrid, device: torch.device) -> tuple[torch.Tensor, ...]:
+    """Origin, voxel size and shape, kept so that no frame waits for their copy to the device."""
+    return tuple(torch.tensor([grid.origin, grid.voxel_size, grid.shape], dtype=torch.float32, device=device))

@@ -4,7 +4,7 @@ from typing import NamedTuple
 
 import torch
 
-from stagecast.lidar.grid import VoxelGrid
+from stagecast.lidar.grid import VoxelGrid, grid_tensors
 
 DECORATIONS = 6  # offsets to the pillar's mean and to its centre
 
@@ -34,7 +34,7 @@ def decorate(pillars: Pillars, grid: VoxelGrid) -> torch.Tensor:
     xyz = points[..., :3]
     mean = xyz.sum(dim=1, keepdim=True) / sizes[:, None, None]
     width = grid.shape[0]
-    origin, size = points.new_tensor([grid.origin, grid.voxel_size])
+    origin, size, _ = grid_tensors(grid, points.device)
     center = (torch.stack([cells % width, cells // width, torch.zeros_like(cells)], dim=1) + 0.5) * size + origin
     features = torch.cat([points, xyz - mean, xyz - center[:, None]], dim=2)
     return features * filled_slots(sizes, points.shape[1])[..., None]

@@ -23,6 +23,7 @@ from stagecast.passes.graph import (
     replace_reads,
     replace_write,
 )
+from stagecast.passes.sessions import session_options
 
 FLOAT = onnx.TensorProto.FLOAT
 HALF_TYPES = {"fp16": onnx.TensorProto.FLOAT16, "bf16": onnx.TensorProto.BFLOAT16}
@@ -50,12 +51,10 @@ class RangeProbe:
             graph.outputs += [_reduce(graph, op, rounded) for op in ("ReduceMin", "ReduceMax")]
         self._input_types = {tensor.name: tensor.dtype for tensor in graph.inputs}
 
-        options = onnxruntime.SessionOptions()
+        options = session_options()
         # The optimizer would remove the very casts that do the rounding.
         options.graph_optimization_level = onnxruntime.GraphOptimizationLevel.ORT_DISABLE_ALL
-        options.log_severity_level = 4
         options.enable_cpu_mem_arena = False
-        options.add_session_config_entry("session.intra_op.allow_spinning", "0")
         self._folder = tempfile.TemporaryDirectory()
         save_model(export_graph(graph), path := Path(self._folder.name) / "probe.onnx")
         self._session = onnxruntime.InferenceSession(path, options, providers=["CPUExecutionProvider"])

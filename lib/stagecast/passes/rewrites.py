@@ -9,20 +9,20 @@ from stagecast.passes.fold_batchnorm import fold_batchnorm
 from stagecast.passes.graph import has_subgraph, refresh
 from stagecast.passes.hoist_maximum import hoist_maximum
 from stagecast.passes.merge_convolutions import merge_convolutions
-from stagecast.passes.pointwise_deconvolution import pointwise_deconvolution
 from stagecast.passes.remove_redundant import remove_redundant
 from stagecast.passes.split_broadcast_matmul import split_broadcast_matmul
 from stagecast.passes.two_level_topk import two_level_topk
+from stagecast.passes.unroll_maximum import unroll_maximum
 
 Rewrite = Callable[[gs.Graph], int]
 
 FOLDING: tuple[Rewrite, ...] = (remove_redundant, fold_batchnorm, remove_redundant)
 SPEED: tuple[Rewrite, ...] = (
-    pointwise_deconvolution,
     merge_convolutions,
     two_level_topk,
     split_broadcast_matmul,
     hoist_maximum,
+    unroll_maximum,
     remove_redundant,
 )
 

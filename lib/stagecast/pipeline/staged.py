@@ -2,19 +2,19 @@
 
 from __future__ import annotations
 
-import copy
 import warnings
 from collections.abc import Callable, Mapping, Sequence
 from functools import partial
 from typing import Any, NamedTuple
 
 import torch
-from torch.utils._pytree import tree_leaves, tree_map
+from torch.utils._pytree import tree_leaves
 
 from stagecast.backends.cuda_graphs import Recording, Replayer
 from stagecast.backends.runner import Runner, Tensors
 from stagecast.errors import DeclarationError, InputError
 from stagecast.loading.frames import model_inputs
+from stagecast.pipeline.transfer import to_host
 from stagecast.stages import GraphStage, Padded, Stage, StageContext, TorchStage, graph_stages
 
 ASSEMBLY = "assemble_predictions"
@@ -68,12 +68,9 @@ class StagedPipeline:
     def graph_count(self) -> int:
         return self._replayer.graph_count if self._replayer else 0
 
-    @torch.no_grad()
     def __call__(self, sample: Mapping[str, Any]) -> Any:
         inputs = model_inputs(sample)
-        if self.device.type != "cuda":
-            return self.finish(self.start(inputs), self.steps)
-        with torch.cuda.device(self.device):
+        with torch.no_grad(), torch.cuda.device(self.device.index if self.device.type == "cuda" else -1):
             if progress := self._replay(inputs):
                 return self.finish(StageContext(progress.context), self.steps[progress.steps_done :])
             return self.finish(self.start(inputs), self.steps)
@@ -86,10 +83,8 @@ class StagedPipeline:
         """Run these steps, then bring the predictions and the true counts to the host in one wait."""
         for step in steps:
             step.run(context)
-        counts = [_to_host(context[limit.count]) if limit.count else 0 for _, _, limit in self._limits]
-        predictions = tree_map(_to_host, context[_PREDICTIONS])
-        if self.device.type == "cuda":
-            torch.cuda.current_stream(self.device).synchronize()
+        counts = [context[limit.count] if limit.count else 0 for _, _, limit in self._limits]
+        predictions, counts = to_host((context[_PREDICTIONS], counts), self.device)
         for (stage, axis, capacity), count in zip(self._limits, counts, strict=True):
             self._check_capacity(stage, axis, capacity.limit, int(count))
         return predictions.trimmed() if isinstance(predictions, Padded) else predictions
@@ -176,9 +171,3 @@ class StagedPipeline:
         if any(isinstance(leaf, torch.Tensor) and not leaf.is_cuda for leaf in tree_leaves(dict(context))):
             return "leaves a tensor on the host"
         return None
-
-
-def _to_host(value: Any) -> Any:
-    if isinstance(value, torch.Tensor):
-        return value.to("cpu", non_blocking=True, copy=True)
-    return copy.deepcopy(value)  # an object of the model's own may hold reused buffers

@@ -15,6 +15,8 @@ from stagecast.verify.measurements import Detections
 
 MATCH_DISTANCE = 0.5  # metres, for boxes that do not say which proposal they are
 SMALLEST_SCORE_ERROR = 1e-6
+# A network that cannot tell a heading gives a sine and a cosine near 0, and rounding turns those anywhere.
+HEADING_QUANTILE = 0.95
 SHIFTS = ("center", "size", "heading", "velocity", "score")
 
 
@@ -51,11 +53,15 @@ class BoxAgreement:
 def agree(frames: Sequence[tuple[Detections, Detections]], selection: BoxSelection) -> BoxAgreement:
     result = BoxAgreement()
     paired = []
+    moved: dict[str, list[float]] = {name: [] for name in SHIFTS}
     for reference, test in ((_Boxes.of(first), _Boxes.of(second)) for first, second in frames):
         rows, columns = _match(reference, test)
         shifts = _shifts(reference, test, rows, columns)
-        result.shifts = {name: max(result.shifts[name], shifts[name]) for name in SHIFTS}
-        paired.append((reference, test, rows, columns, shifts["center"]))
+        for name in SHIFTS:
+            moved[name] += shifts[name].tolist()
+        paired.append((reference, test, rows, columns, float(shifts["center"].max(initial=0))))
+    for name, values in moved.items():
+        result.shifts[name] = float(np.quantile(values or [0], HEADING_QUANTILE if name == "heading" else 1))
 
     # Each of two rivals may be off by the error, in opposite directions.
     margin = 2 * max(result.shifts["score"], SMALLEST_SCORE_ERROR)
@@ -94,18 +100,17 @@ def _match(reference: _Boxes, test: _Boxes) -> tuple[np.ndarray, np.ndarray]:
     return np.array(list(pairs), int), np.array(list(pairs.values()), int)
 
 
-def _shifts(reference: _Boxes, test: _Boxes, rows: np.ndarray, columns: np.ndarray) -> dict[str, float]:
+def _shifts(reference: _Boxes, test: _Boxes, rows: np.ndarray, columns: np.ndarray) -> dict[str, np.ndarray]:
     """Metres, a share of the size, radians, metres a second, and score."""
     first, second = reference.boxes[rows], test.boxes[columns]
     gap = second - first
-    shifts = {
+    return {
         "center": np.linalg.norm(gap[:, :3], axis=1),
         "size": np.abs(gap[:, 3:6]) / np.maximum(np.abs(first[:, 3:6]), 1e-3),
         "heading": np.abs((gap[:, 6] + np.pi) % (2 * np.pi) - np.pi),
         "velocity": np.linalg.norm(gap[:, 7:], axis=1),
         "score": np.abs(test.scores[columns] - reference.scores[rows]),
     }
-    return {name: float(values.max(initial=0)) for name, values in shifts.items()}
 
 
 def _unexplained(

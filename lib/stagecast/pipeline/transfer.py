@@ -1,0 +1,38 @@
+"""Bringing results to the host."""
+
+import copy
+from typing import Any
+
+import torch
+from torch.utils._pytree import tree_flatten, tree_unflatten
+
+
+def to_host(results: Any, device: torch.device) -> Any:
+    """A copy of a nest of tensors that no later frame can change.
+
+    Tensors on the GPU travel as one block, since each transfer costs more than its bytes do. All the
+    Python work is queued before the one wait, while the device is still busy.
+    """
+    leaves, structure = tree_flatten(results)
+    on_gpu = [place for place, leaf in enumerate(leaves) if isinstance(leaf, torch.Tensor) and leaf.is_cuda]
+    # Objects of the model's own may hold reused buffers too.
+    copies = [leaf if place in on_gpu else _fresh(leaf) for place, leaf in enumerate(leaves)]
+    if on_gpu:
+        on_gpu.sort(key=lambda place: -leaves[place].element_size())  # keeps every part aligned
+        parts = [_as_bytes(leaves[place]) for place in on_gpu]
+        block = torch.cat(parts).to("cpu", non_blocking=True)
+        for place, part in zip(on_gpu, block.split([len(part) for part in parts]), strict=True):
+            copies[place] = part.view(leaves[place].dtype).view(leaves[place].shape)
+    copied = tree_unflatten(copies, structure)
+    if device.type == "cuda":
+        torch.cuda.current_stream(device).synchronize()
+    return copied
+
+
+def _as_bytes(tensor: torch.Tensor) -> torch.Tensor:
+    # A contiguous tensor of one element or none may have any stride, which a change of type refuses.
+    return tensor.contiguous().as_strided([tensor.numel()], [1]).view(torch.uint8)
+
+
+def _fresh(value: Any) -> Any:
+    return value.clone() if isinstance(value, torch.Tensor) else copy.deepcopy(value)

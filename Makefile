@@ -2,7 +2,7 @@ PYTHON ?= python3
 CORES ?= 4
 BIN := .venv/bin
 # Standard TensorRT and spconv come only where there is a GPU to use them.
-EXTRAS ?= dev$(shell nvidia-smi -L >/dev/null 2>&1 && echo ,gpu)
+EXTRAS ?= dev,$(shell nvidia-smi -L >/dev/null 2>&1 && echo gpu || echo cpu)
 # The release that the tests run on. Any from 2.11 works: make install TORCH=torch==2.11.0
 TORCH ?= torch==2.13.0
 INSTALLED := .venv/.installed

@@ -33,6 +33,7 @@ _NODE_SHAPE = dict.fromkeys(("min", "opt", "max"), (NODE_PILLARS, 32, 11))
 CASES = {
     "centerpoint_nuscenes": Case("centerpoint_nuscenes", "centerpoint", other_frames=True),
     "centerpoint_120m": Case("centerpoint_120m", "centerpoint"),
+    "bevfusion_nuscenes": Case("bevfusion_nuscenes", "bevfusion"),
     "centerpoint_autoware": Case(
         "centerpoint_nuscenes",
         "centerpoint",
@@ -89,7 +90,7 @@ def deploy(names: list[str], frames: Frames, work: Path) -> None:
         config["precisions"] = ["fp16"]
         if case.stages is not None:
             config["stages"] = case.stages
-            config.get("verification", {}).get("tolerance", {}).pop("fp32", None)
+        config["verification"]["scenarios"] = [{"ref": {"backend": "pytorch"}, "test": {"backend": "tensorrt"}}]
         if frames.are_real:
             config["data"] = {"format": "bin", "path": str(frames.sweeps.resolve())}
         (work / config_file(name)).write_text(yaml.safe_dump(config))

@@ -9,7 +9,8 @@ from typing import Any
 import torch
 
 from benchmarks.cases import NODE_PILLARS
-from benchmarks.engines import Tensors, arithmetic_floor_ms, device_ms, plain_engine
+from benchmarks.contenders import Step
+from benchmarks.engines import Tensors, arithmetic_floor_ms, engine_ms, plain_engine
 from stagecast import GraphStage
 from stagecast.backends.tensorrt_runner import TensorRTRunner
 from stagecast.config.schema import ShapeRange
@@ -20,7 +21,6 @@ from stagecast.models.centerpoint.layouts import autoware_layout, dense_network
 from stagecast.pipeline.staged import StagedPipeline
 from stagecast.stages import graph_stages
 
-Step = tuple[str, Callable[[Any], Any]]
 
 
 def without_nms(model: CenterPoint) -> None:
@@ -72,12 +72,9 @@ def engine_times(pipeline: StagedPipeline, points: torch.Tensor, folder: Path) -
     baselines = _plain_engines(model, points, folder, (NODE_PILLARS,) * 3 if is_node else (1, usual, model.max_pillars))
 
     def compare(stage: GraphStage, baseline: TensorRTRunner) -> dict[str, float]:
-        times = {}
-        for name, runner in (("plain", baseline), ("stagecast", pipeline.runners[stage.name])):
-            assert isinstance(runner, TensorRTRunner)
-            feeds = runner.prepare({name: context[name] for name in stage.inputs})
-            times[name] = device_ms(lambda runner=runner, feeds=feeds: runner.execute(feeds))
-        return times
+        ours = pipeline.runners[stage.name]
+        assert isinstance(ours, TensorRTRunner)
+        return {"plain": engine_ms(baseline, context), "stagecast": engine_ms(ours, context)}
 
     floor = arithmetic_floor_ms(dense.module, context["spatial_features"].float())
     times = {dense.name: {**compare(dense, baselines[1]), "arithmetic floor": floor}}

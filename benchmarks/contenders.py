@@ -16,6 +16,7 @@ from benchmarks.engines import CUDA
 from stagecast.pipeline.staged import StagedPipeline
 from stagecast.pipeline.timing import elapsed_ms, time_stages
 
+Step = tuple[str, Callable[[Any], Any]]
 NAMES = ("plain", "torch_compile", "stagecast")
 
 

@@ -29,7 +29,7 @@ def plain_engine(stage: GraphStage, example: Callable[[], Tensors], profile: Pro
         from stagecast.passes.precision import convert_precision
 
         inputs = {name: tensor.cpu() for name, tensor in example().items()}
-        exported, _ = export_stage(stage, inputs, Onnx(rewrites=False))
+        exported, _ = export_stage(stage, inputs, Onnx(rewrites=False, fuse_export_attention=False))
         model = convert_precision(exported, "fp16", [{name: t.numpy() for name, t in inputs.items()}]).model
         folder.mkdir(parents=True, exist_ok=True)
         save_model(model, path.with_suffix(".onnx"))
@@ -52,6 +52,11 @@ def device_ms(work: Callable[[], Any], repeats: int = 100) -> float:
         end.record()
     torch.cuda.synchronize()
     return statistics.median(start.elapsed_time(end) for start, end in events)
+
+
+def engine_ms(runner: TensorRTRunner, inputs: Tensors) -> float:
+    feeds = runner.prepare(inputs)
+    return device_ms(lambda: runner.execute(feeds))
 
 
 def arithmetic_floor_ms(module: torch.nn.Module, *inputs: torch.Tensor) -> float:

@@ -59,7 +59,7 @@ def run_case(case: str, frames: Frames, options: argparse.Namespace) -> Results:
     opened = partial(open_contender, case=case, work=work, points=clouds[0])
     contenders = {name: opened(name, compile_mode="") for name in options.contenders if name != "torch_compile"}
     mode = ""
-    if "torch_compile" in options.contenders:
+    if "torch_compile" in options.contenders and hasattr(family, "torch_compile"):
         compiled = {mode: opened("torch_compile", compile_mode=mode) for mode in options.compile_modes}
         by_mode = race(compiled, clouds)
         mode = min(by_mode, key=lambda name: by_mode[name]["median_ms"])

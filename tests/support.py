@@ -163,8 +163,10 @@ def stage_of(module, *inputs, **fields):
     )
 
 
-def exported(module, *inputs, dynamo=False, rewrites=False, **fields):
-    return export_stage(*stage_of(module, *inputs, **fields), Onnx(dynamo=dynamo, rewrites=rewrites))[0]
+def exported(module, *inputs, dynamo=False, rewrites=False, fused=True, **fields):
+    return export_stage(
+        *stage_of(module, *inputs, **fields), Onnx(dynamo=dynamo, rewrites=rewrites, fuse_export_attention=fused)
+    )[0]
 
 
 def feeds_of(*inputs):

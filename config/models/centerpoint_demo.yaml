@@ -27,4 +27,5 @@ fit:
   data:
     target: stagecast.lidar.simulator:SimulatedScenes
     args: {frames: 8000, seed: 0}
-  steps: 3000
+  steps: 1500
+  batch_size: 4

@@ -1,10 +1,13 @@
 """A small training loop, for demo checkpoints and for models that offer `loss(samples)`."""
 
+import itertools
 import random
 from collections.abc import Callable, Iterator
 from pathlib import Path
+from typing import Any
 
 import torch
+from torch.utils.data import DataLoader
 
 from stagecast.config.schema import ModelConfig
 from stagecast.errors import ConfigError, DataError
@@ -28,12 +31,15 @@ def fit(config: ModelConfig, project: Path, device: str, log: Callable[[str], No
 
     optimizer = torch.optim.AdamW(model.parameters(), weight_decay=0.01)
     schedule = torch.optim.lr_scheduler.OneCycleLR(optimizer, settings.learning_rate, settings.steps + 1)
-    order = _epochs(len(frames), settings.seed)
+    order = list(itertools.islice(_epochs(len(frames), settings.seed), settings.steps * settings.batch_size))
+    # On a GPU, reading or simulating a frame takes longer than the step that it feeds.
+    loader = DataLoader[Any](frames, None, sampler=order, collate_fn=dict, num_workers=0 if device == "cpu" else 2)  # type: ignore[arg-type]
+    samples = zip(order, loader, strict=True)
     recent = []
     for step in range(1, settings.steps + 1):
         batch = []
         for _ in range(settings.batch_size):
-            sample = frames[index := next(order)]
+            index, sample = next(samples)
             if LABELS not in sample:
                 raise DataError(f"frame {index} has no '{LABELS}', so nothing can be fitted to it.")
             inputs = {name: tensor.to(device) for name, tensor in model_inputs(sample).items()}

@@ -46,6 +46,8 @@ class GraphPlan(BaseModel):
     fallback_backends: list[str]
     half_borders: list[str]
     channels_last: list[str]
+    half_operators: list[str]
+    unordered_by: str | None
     has_accelerated: bool
     shapes_seen: list[dict[str, list[int]]]
     input_types: dict[str, str]

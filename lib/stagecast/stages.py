@@ -82,6 +82,8 @@ class GraphStage:
     caveats: Mapping[str, str] = field(default_factory=dict)
     half_borders: Sequence[str] = ()
     channels_last: Sequence[str] = ()
+    half_operators: Sequence[str] = ()
+    unordered_by: str | None = None
     accelerated: torch.nn.Module | None = None
 
     def __post_init__(self) -> None:
@@ -102,6 +104,7 @@ class GraphStage:
         axes = {name for named in self.onnx_dynamic_axes.values() for name in named.values()}
         self._check_among("output_fields", dict(self.output_fields), "an output", self.outputs)
         self._check_among("caveats", self.caveats, "an output", self.outputs)
+        self._check_among("unordered_by", filter(None, [self.unordered_by]), "an output", self.outputs)
         self._check_among("capacities", self.capacities, "a dynamic axis", axes)
         self._check_among("torch_fallback_backends", self.torch_fallback_backends, "a backend", Backend)
         for option in ("onnx_dynamic_axes", "half_borders", "channels_last"):

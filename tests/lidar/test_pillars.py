@@ -4,8 +4,9 @@ import torch
 
 from stagecast.lidar import pillars
 from stagecast.lidar.boxes import circle_nms
+from stagecast.lidar.gather_kernel import gather_rows
 from stagecast.lidar.grid import VoxelGrid
-from stagecast.lidar.pillar_kernels import gather_rows, group_points
+from stagecast.lidar.pillar_kernels import group_points
 from stagecast.lidar.pillar_rows import PillarRows, pad_rows, paint_canvas, pillar_rows
 from stagecast.lidar.readers import BinFrames
 from tests.support import DEVICE, on_both

@@ -27,6 +27,11 @@ def true_fp32() -> Iterator[None]:
             switch.fp32_precision = setting
 
 
+def autocast_dtype(device: torch.device) -> torch.dtype:
+    """The precision in which an accelerated module is asked to compute."""
+    return torch.get_autocast_dtype(device.type) if torch.is_autocast_enabled(device.type) else torch.float32
+
+
 def on_device(module: torch.nn.Module, device: torch.device) -> torch.nn.Module:
     """The module if it is there already, else a copy: moving it would move the caller's model."""
     if all(tensor.device == device for tensor in (*module.parameters(), *module.buffers())):

@@ -58,7 +58,8 @@ def build_engine(
 
 def _parse_failure(parser: tensorrt.OnnxParser, onnx_file: Path, has_plugins: bool) -> BackendError:
     errors: list[Any] = [parser.get_error(index) for index in range(parser.num_errors)]
-    lines = [f"node '{error.node_name()}' ({error.node_operator()}): {error.desc()}" for error in errors]
+    first = {(error.node_operator(), error.desc()): error.node_name() for error in reversed(errors)}
+    lines = [f"node '{node}' ({operator}): {problem}" for (operator, problem), node in reversed(first.items())]
     message = "\n  ".join([f"TensorRT cannot parse {onnx_file}.", *lines])
     unknown = [error for error in errors if re.search("plugin|no importer", error.desc(), re.IGNORECASE)]
     if unknown:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import json
 from collections.abc import Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
@@ -74,24 +75,14 @@ class TensorRTRunner(GraphRunner):
             replayed = self._replayer(inputs) if self._replayer and recording.get() is None else None
             return replayed or self._enqueue(inputs)
 
-    def layer_times(self, inputs: Tensors, repeats: int = 20) -> dict[str, float]:
-        """Milliseconds in each of the engine's layers, as TensorRT's profiler measures them."""
-        times: dict[str, float] = {}
-
-        class Profiler(self._library.module.IProfiler):  # type: ignore[misc, name-defined]
-            def report_layer_time(self, layer: str, milliseconds: float) -> None:
-                times[layer] = min(times.get(layer, milliseconds), milliseconds)
-
-        resources: dict[object, Any] = {}
-        token = recording.set(resources)
-        try:
-            self(inputs)
-            resources[self].context.profiler = Profiler()
-            for _ in range(repeats):
-                self(inputs)
-        finally:
-            recording.reset(token)
-        return times
+    def layer_names(self) -> list[str]:
+        inspector = self._library.check(self.engine.create_engine_inspector(), "inspect the engine")
+        layers = json.loads(inspector.get_engine_information(self._library.module.LayerInformationFormat.JSON))[
+            "Layers"
+        ]
+        return [
+            layer if isinstance(layer, str) else f"{layer['Name']} {layer.get('TacticName', '')}" for layer in layers
+        ]
 
     def _enqueue(self, inputs: Tensors) -> Tensors:
         bound, check = self._bound(), self._library.check

@@ -128,6 +128,7 @@ class Onnx(Section):
     opset_version: Annotated[int, Field(ge=18)] = 19
     dynamo: bool = True
     rewrites: bool = True
+    fuse_export_attention: bool = True
 
 
 class TensorRT(Section):

@@ -16,6 +16,7 @@ import torch
 
 from stagecast.config.schema import Onnx
 from stagecast.errors import ExportError, StagecastError
+from stagecast.export.attention import fuse_export_attention
 from stagecast.passes.graph import export_graph, import_graph
 from stagecast.passes.rewrites import FOLDING, SPEED, apply_rewrites
 from stagecast.stages import GraphStage
@@ -37,12 +38,14 @@ class _Positional(torch.nn.Module):
 
 def export_stage(stage: GraphStage, example: Tensors, options: Onnx) -> tuple[onnx.ModelProto, Counter[str]]:
     """The graph, and how often each rewrite fired."""
-    model = _trace(stage, example, options)
+    module = _Positional(stage).eval()
+    attention_layers = fuse_export_attention(module) if options.fuse_export_attention else 0
+    model = _trace(stage, module, example, options)
     _check_axes_stayed_dynamic(stage, model)
     _name_output_axes(stage, model)
     _name_nodes_after_modules(model)
     graph = import_graph(model)
-    fired = apply_rewrites(graph, FOLDING)
+    fired = Counter({fuse_export_attention.__name__: attention_layers}) + apply_rewrites(graph, FOLDING)
     for transform in stage.onnx_transforms:
         name = getattr(transform, "__name__", type(transform).__name__)
         transformed = transform(export_graph(graph))
@@ -60,19 +63,20 @@ def export_stage(stage: GraphStage, example: Tensors, options: Onnx) -> tuple[on
     return export_graph(graph), fired
 
 
-def _trace(stage: GraphStage, example: Tensors, options: Onnx) -> onnx.ModelProto:
+def _trace(stage: GraphStage, module: torch.nn.Module, example: Tensors, options: Onnx) -> onnx.ModelProto:
     axes = {name: dict(named) for name, named in stage.onnx_dynamic_axes.items()}
     inputs = tuple(_away_from_one(example[name], axes.get(name, {})) for name in stage.inputs)
     arguments: dict[str, Any] = {"dynamic_axes": axes}
     if options.dynamo:
         shapes = tuple(axes.get(name) or None for name in stage.inputs)
         arguments = {"dynamic_shapes": (shapes,) if any(shapes) else None}
-    logging.getLogger("torch.onnx").setLevel(logging.ERROR)
+    for chatty in ("torch.onnx", "onnxscript"):
+        logging.getLogger(chatty).setLevel(logging.ERROR)
     with tempfile.TemporaryDirectory() as folder, warnings.catch_warnings(action="ignore"):
         path = Path(folder) / "traced.onnx"
         try:
             torch.onnx.export(
-                _Positional(stage).eval(),
+                module,
                 inputs,
                 path,
                 input_names=list(stage.inputs),

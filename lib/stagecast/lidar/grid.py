@@ -5,7 +5,7 @@ from functools import cache
 
 import torch
 
-from stagecast.errors import ConfigError
+from stagecast.errors import ConfigError, InputError
 
 
 @dataclass(frozen=True)
@@ -47,3 +47,38 @@ class VoxelGrid:
 def grid_tensors(grid: VoxelGrid, device: torch.device) -> tuple[torch.Tensor, ...]:
     """Origin, voxel size and shape, kept so that no frame waits for their copy to the device."""
     return tuple(torch.tensor([grid.origin, grid.voxel_size, grid.shape], dtype=torch.float32, device=device))
+
+
+@cache
+def _key_strides(grid: VoxelGrid, device: torch.device) -> torch.Tensor:
+    width, _, depth = grid.shape
+    return torch.tensor([depth, width * depth, 1], device=device)
+
+
+def checked_points(points: torch.Tensor, features: int) -> torch.Tensor:
+    if points.ndim != 2 or points.shape[1] != features:
+        raise InputError(f"points has shape {list(points.shape)}; expected [N, {features}].")
+    return points.float()
+
+
+def first_points(points: torch.Tensor, grid: VoxelGrid, slots: int) -> tuple[torch.Tensor, ...]:
+    """Group points by cell, keeping the first `slots` of each in input order.
+
+    Returns them as [cells, slots, features], zero padded; their numbers; and the cells' indices in
+    (y, x, z) order, ascending.
+    """
+    coordinates, inside = grid.locate(points)
+    kept = inside.nonzero()[:, 0]
+    keys = (coordinates * _key_strides(grid, points.device)).sum(dim=1)
+    point_cells, order = keys[kept].sort(stable=True)
+    cells, pillar, counts = point_cells.unique_consecutive(return_inverse=True, return_counts=True)
+    rank = torch.arange(len(order), device=points.device) - (counts.cumsum(0) - counts)[pillar]
+    # Points past the cap land in a spare slot, which saves a second compaction.
+    padded = points.new_zeros(len(cells), slots + 1, points.shape[1])
+    padded[pillar, rank.clamp(max=slots)] = points[kept[order]]
+    return padded[:, :slots], counts.clamp(max=slots), cells
+
+
+def unless_empty(boxes: dict[str, torch.Tensor], points: torch.Tensor, grid: VoxelGrid) -> dict[str, torch.Tensor]:
+    """An empty grid still gives a head's biases, which are not detections."""
+    return boxes if grid.locate(points.float())[1].any() else {name: values[:0] for name, values in boxes.items()}

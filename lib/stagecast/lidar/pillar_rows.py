@@ -50,7 +50,7 @@ def pad_rows(point_features: torch.Tensor, starts: torch.Tensor, sizes: torch.Te
 def paint_canvas(features: torch.Tensor, cell_pillars: torch.Tensor, grid: VoxelGrid) -> torch.Tensor:
     """Each cell's pillar features or zeros, as [1, channels, y, x] in channels-last memory."""
     if features.is_cuda:
-        from stagecast.lidar.pillar_kernels import gather_rows
+        from stagecast.lidar.gather_kernel import gather_rows
 
         canvas = gather_rows(features, cell_pillars)
     else:

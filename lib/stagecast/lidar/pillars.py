@@ -4,7 +4,7 @@ from typing import NamedTuple
 
 import torch
 
-from stagecast.lidar.grid import VoxelGrid, grid_tensors
+from stagecast.lidar.grid import VoxelGrid, first_points, grid_tensors
 
 DECORATIONS = 6  # offsets to the pillar's mean and to its centre
 
@@ -16,16 +16,7 @@ class Pillars(NamedTuple):
 
 
 def voxelize(points: torch.Tensor, grid: VoxelGrid, slots: int) -> Pillars:
-    """Group points by cell, keeping the first `slots` of each in input order."""
-    coordinates, inside = grid.locate(points)
-    kept = inside.nonzero()[:, 0]
-    point_cells, order = (coordinates[:, 1] * grid.shape[0] + coordinates[:, 0])[kept].sort(stable=True)
-    cells, pillar, counts = point_cells.unique_consecutive(return_inverse=True, return_counts=True)
-    rank = torch.arange(len(order), device=points.device) - (counts.cumsum(0) - counts)[pillar]
-    # Points past the cap land in a spare slot, which saves a second compaction.
-    padded = points.new_zeros(len(cells), slots + 1, points.shape[1])
-    padded[pillar, rank.clamp(max=slots)] = points[kept[order]]
-    return Pillars(padded[:, :slots], counts.clamp(max=slots), cells)
+    return Pillars(*first_points(points, grid, slots))
 
 
 def decorate(pillars: Pillars, grid: VoxelGrid) -> torch.Tensor:

@@ -6,6 +6,8 @@ import torch
 from torch import nn
 
 NORM_EPSILON = 1e-3
+HEATMAP_BIAS = -2.19  # every cell starts at a score of 0.1
+CLASSES = ("car", "truck", "bus", "bicycle", "pedestrian", "traffic_cone", "barrier")
 
 
 class ConvBlock(nn.Module):

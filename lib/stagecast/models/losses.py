@@ -1,10 +1,39 @@
 """Loss terms that centre-based detectors share."""
 
+from collections.abc import Mapping
+
 import torch
 from torch.nn import functional
 
+from stagecast.errors import DataError
 
-def gaussian_heatmap(
+BOX_LOSS_WEIGHT = 0.25
+
+
+def encode_labels(
+    labels: Mapping[str, torch.Tensor],
+    origin: tuple[float, float],
+    cell_size: tuple[float, float],
+    logits: torch.Tensor,
+) -> tuple[torch.Tensor, torch.Tensor, torch.Tensor]:
+    """One frame's targets for [batch, classes, y, x] `logits`: the heatmap, and the objects on the map.
+
+    Those are classes, and rows of x, y in cells; z; log length, width, height; sin, cos; vx, vy.
+    """
+    class_count, height, width = logits.shape[1:]
+    corner, step, limits = logits.new_tensor([origin, cell_size, (width, height)])
+    boxes, classes = labels["boxes"].to(logits.device), labels["classes"].to(logits.device)
+    if (classes >= class_count).any():
+        raise DataError(f"a label has class {int(classes.max())}; the model has {class_count} classes.")
+    position = (boxes[:, :2] - corner) / step
+    inside = ~((position < 0) | (position >= limits)).any(dim=1)
+    boxes, classes, position = boxes[inside], classes[inside], position[inside]
+    yaw = boxes[:, 6:7]
+    rows = torch.cat([position, boxes[:, 2:3], boxes[:, 3:6].log(), yaw.sin(), yaw.cos(), boxes[:, 7:9]], dim=1)
+    return _gaussian_heatmap(position.long(), boxes[:, 3:5] / step, classes, logits.shape[1:]), classes, rows
+
+
+def _gaussian_heatmap(
     centers: torch.Tensor, extents: torch.Tensor, classes: torch.Tensor, shape: torch.Size
 ) -> torch.Tensor:
     """A [classes, y, x] target with a peak of 1 at each integer (x, y) centre. Extents are in cells."""

@@ -1,6 +1,6 @@
 """Which nodes stay in fp32, and why. docs/precision.md states the rules."""
 
-from collections.abc import Callable, Iterable, Mapping, Sequence
+from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
 from fnmatch import fnmatchcase
 
 import ml_dtypes
@@ -49,14 +49,14 @@ class Islands:
         self._limits = ml_dtypes.finfo(onnx.helper.tensor_dtype_to_np_dtype(half))
         self._nodes = [node for node in graph.nodes if float_tensors(node)]
 
-    def find(self, patterns: Sequence[str]) -> dict[str, str]:
+    def find(self, patterns: Sequence[str], half_operators: Collection[str] = ()) -> dict[str, str]:
         self._keep_configured(patterns)
         self._keep_overflow()
         self._keep_indices()
         self._keep_coordinates()
         self._keep_small_divisors()
         for node in self._nodes:
-            if not supports(node, self._half, self._graph.opset):
+            if node.op not in half_operators and not supports(node, self._half, self._graph.opset):
                 self._keep([node], f"{node.op} has no half-precision form in opset {self._graph.opset}")
             elif node.op == "ConvTranspose" and self._half == onnx.TensorProto.BFLOAT16:
                 self._keep([node], "TensorRT has no bf16 ConvTranspose")
@@ -104,7 +104,10 @@ class Islands:
         learned: set[str] = set()
 
         def is_coordinate(tensor: gs.Tensor) -> bool:
-            return tensor.name in large or (tensor.name not in learned and self._peak(tensor) >= COORDINATE_MAGNITUDE)
+            if tensor.name in large or tensor.name in learned:
+                return tensor.name in large
+            is_unmeasured = isinstance(tensor, gs.Variable) and tensor.name not in self._peaks
+            return element_type(tensor) == FLOAT and (is_unmeasured or self._peak(tensor) >= COORDINATE_MAGNITUDE)
 
         for node in self._graph.nodes:
             inputs = [tensor for tensor in node.inputs if element_type(tensor) == FLOAT]
@@ -143,7 +146,7 @@ class Islands:
         """A region with no layer in it gains less from half precision than its casts would cost."""
         sea = [node for node in self._nodes if node.name not in self.reasons and node.op not in TYPE_BLIND_OPS]
         unreached = {node.name: node for node in sea}
-        frontier = [node for node in sea if node.op in LAYER_OPS or _reads_table(node)]
+        frontier = [node for node in sea if node.op in LAYER_OPS or node.domain or _reads_table(node)]
         while frontier:
             if (node := frontier.pop()).name in unreached:
                 del unreached[node.name]
@@ -182,7 +185,7 @@ def _is_layer(node: gs.Node) -> bool:
     """A learned layer, as opposed to a product with a rotation or a projection matrix."""
     if node.op in ("MatMul", "Gemm") and (shape := node.inputs[1].shape):
         return not all(isinstance(size, int) and size <= 4 for size in shape[-2:])
-    return node.op in LAYER_OPS
+    return node.op in LAYER_OPS or bool(node.domain)
 
 
 def _reads_table(node: gs.Node) -> bool:

@@ -31,8 +31,12 @@ def convert_precision(
     frames: Iterable[Mapping[str, np.ndarray]],
     keep_fp32: Sequence[str] = (),
     half_borders: Collection[str] = (),
+    half_operators: Collection[str] = (),
 ) -> Converted:
-    """Convert an fp32 graph, with ranges measured on `frames`, which hold its inputs."""
+    """Convert an fp32 graph, with ranges measured on `frames`, which hold its inputs.
+
+    `half_operators` are the custom operators whose float inputs and outputs may all be half.
+    """
     if precision == "fp32":
         return Converted(model)
     if precision == "bf16":
@@ -51,7 +55,7 @@ def convert_precision(
             for name, peak in probe.run(frame).peaks.items():
                 peaks[name] = max(peaks[name], peak if np.isfinite(peak) else 0)
 
-    reasons = Islands(graph, HALF_TYPES[precision], peaks).find(keep_fp32)
+    reasons = Islands(graph, HALF_TYPES[precision], peaks).find(keep_fp32, half_operators)
     retype(graph, HALF_TYPES[precision], reasons, half_borders)
     remove_redundant(graph.toposort())
     islands = defaultdict(list)

@@ -71,7 +71,9 @@ def retype(graph: gs.Graph, half: int, islands: Collection[str], half_borders: C
         in_sea = node.name not in islands
         for slot, tensor in enumerate(node.inputs):
             if tensor.name in floats and node.op not in TYPE_BLIND_OPS:
-                as_half = in_sea and _allows(onnx.defs.get_schema(node.op, graph.opset).inputs, slot, half)
+                as_half = in_sea and (
+                    bool(node.domain) or _allows(onnx.defs.get_schema(node.op, graph.opset).inputs, slot, half)
+                )
                 node.inputs[slot] = in_type(tensor, half if as_half else FLOAT)
         if node.op == "Cast":
             # It writes the type that its readers want, so that no second Cast follows it.

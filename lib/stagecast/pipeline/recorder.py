@@ -2,6 +2,7 @@
 
 from collections import defaultdict
 from collections.abc import Sequence
+from functools import partial
 from typing import Any
 
 import torch
@@ -9,7 +10,8 @@ import torch
 from stagecast.backends.pytorch import TorchRunner
 from stagecast.backends.runner import Tensors
 from stagecast.errors import DeclarationError
-from stagecast.loading.model import batchnorm_layers
+from stagecast.loading.declaration import declared_stages
+from stagecast.loading.model import batchnorm_layers, call_forward, has_forward
 from stagecast.pipeline.staged import StagedPipeline
 from stagecast.stages import GraphStage, Stage, graph_stages
 
@@ -81,14 +83,15 @@ def _copy(graph: GraphStage, name: str, value: Any) -> torch.Tensor:
     return value.clone()
 
 
-def fit_batchnorm_statistics(model: torch.nn.Module, stages: Sequence[Stage], samples: Sequence[Tensors]) -> None:
+@torch.no_grad()
+def fit_batchnorm_statistics(model: torch.nn.Module, samples: Sequence[Tensors]) -> None:
     """Give seeded weights the statistics of real frames; without them a deep network's signal dies out."""
-    pipeline = Recorder(model, stages).pipeline
+    run = partial(call_forward, model) if has_forward(model) else Recorder(model, declared_stages(model) or ()).pipeline
     layers = batchnorm_layers(model)
     momenta = [layer.momentum for layer in layers]
     for layer in layers:
         layer.train().momentum = None  # the plain average over all frames
     for sample in samples if layers else ():
-        pipeline(sample)
+        run({name: tensor.clone() for name, tensor in sample.items()})
     for layer, momentum in zip(layers, momenta, strict=True):
         layer.eval().momentum = momentum

@@ -41,11 +41,11 @@ def plan(job: Job) -> None:
         samples = {part: [model_inputs(sample) for sample in getattr(split, part)] for part in PARTS}
 
     with watcher.watching("code"):
+        if checkpoint.path is None:
+            fit_batchnorm_statistics(model, samples["calibrate"])
         declared = declared_stages(model) or [infer_stage(model, [*samples["calibrate"], *samples["verify"]])]
         options = {name: StageOptions(**given) for name, given in job.settings["stages"].items()}
         stages = validate_stages(with_options(declared, options), samples["calibrate"][0])
-        if checkpoint.path is None:
-            fit_batchnorm_statistics(model, stages, samples["calibrate"])
     save_tensors(job.paths.weights, model.state_dict())
 
     recorder = Recorder(model, stages, job.model)
@@ -92,6 +92,8 @@ def _describe(job: Job, graph: GraphStage, recorder: Recorder, weights: Tensors)
         fallback_backends=[str(backend) for backend in graph.torch_fallback_backends],
         half_borders=list(graph.half_borders),
         channels_last=list(graph.channels_last),
+        half_operators=list(graph.half_operators),
+        unordered_by=graph.unordered_by,
         has_accelerated=graph.accelerated is not None,
         shapes_seen=shapes,
         example=example,

@@ -27,7 +27,9 @@ def precision(job: Job) -> None:
         from stagecast.passes.precision import convert_precision
 
         frames = map(safetensors.numpy.load_file, frame_files(job.paths.recorded("calibrate", job.stage)))
-        converted = convert_precision(onnx.load(source), name, frames, job.settings["keep_fp32"], planned.half_borders)
+        converted = convert_precision(
+            onnx.load(source), name, frames, job.settings["keep_fp32"], planned.half_borders, planned.half_operators
+        )
         model = converted.model
         if planned.channels_last:
             graph = import_graph(model)
@@ -44,7 +46,7 @@ def precision(job: Job) -> None:
         save_model(model, folder / destination.name)
         return True
 
-    borders = planned.model_dump(include={"half_borders", "channels_last", "weights"})
+    borders = planned.model_dump(include={"half_borders", "half_operators", "channels_last", "weights"})
     frames_used = planned.calibration_frames if name != "fp32" else None
     job.cached(
         [files_hash([*onnx_files(source), graph_record(source)]), borders, frames_used],

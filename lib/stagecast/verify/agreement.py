@@ -26,12 +26,19 @@ class _Boxes:
     scores: np.ndarray
     labels: np.ndarray
     proposals: np.ndarray | None
+    margins: np.ndarray  # NaN where the model gives none
 
     @classmethod
     def of(cls, found: Detections) -> "_Boxes":
         boxes = np.array([[*box, 0, 0][:9] for box in found.boxes]).reshape(-1, 9)
         proposals = None if found.proposals is None else np.array(found.proposals, int)
-        return cls(boxes, np.array(found.scores), np.array(found.labels, int), proposals)
+        return cls(
+            boxes,
+            np.array(found.scores),
+            np.array(found.labels, int),
+            proposals,
+            np.array(found.margins or [np.nan] * len(boxes)),
+        )
 
 
 @dataclass
@@ -54,9 +61,11 @@ def agree(frames: Sequence[tuple[Detections, Detections]], selection: BoxSelecti
     result = BoxAgreement()
     paired = []
     moved: dict[str, list[float]] = {name: [] for name in SHIFTS}
+    margin_error = SMALLEST_SCORE_ERROR
     for reference, test in ((_Boxes.of(first), _Boxes.of(second)) for first, second in frames):
         rows, columns = _match(reference, test)
         shifts = _shifts(reference, test, rows, columns)
+        margin_error = np.nanmax(np.abs(test.margins[columns] - reference.margins[rows]), initial=margin_error)
         for name in SHIFTS:
             moved[name] += shifts[name].tolist()
         paired.append((reference, test, rows, columns, float(shifts["center"].max(initial=0))))
@@ -64,11 +73,11 @@ def agree(frames: Sequence[tuple[Detections, Detections]], selection: BoxSelecti
         result.shifts[name] = float(np.quantile(values or [0], HEADING_QUANTILE if name == "heading" else 1))
 
     # Each of two rivals may be off by the error, in opposite directions.
-    margin = 2 * max(result.shifts["score"], SMALLEST_SCORE_ERROR)
+    slack = 2 * max(result.shifts["score"], SMALLEST_SCORE_ERROR), 2 * margin_error
     for reference, test, rows, columns, center in paired:
         only_reference = np.setdiff1d(np.arange(len(reference.scores)), rows)
         only_test = np.setdiff1d(np.arange(len(test.scores)), columns)
-        lost, gained = _unexplained(reference, test, only_reference, only_test, selection, margin)
+        lost, gained = _unexplained(reference, test, only_reference, only_test, selection, *slack)
         result.reference += len(reference.scores)
         result.matched += len(rows)
         result.lost += lost
@@ -119,20 +128,23 @@ def _unexplained(
     lost: np.ndarray,
     gained: np.ndarray,
     selection: BoxSelection,
-    margin: float,
+    slack: float,
+    margin_slack: float,
 ) -> tuple[int, int]:
-    def at_a_cut(scores: np.ndarray, other: _Boxes) -> np.ndarray:
+    def at_a_cut(side: _Boxes, rows: np.ndarray, other: _Boxes) -> np.ndarray:
         is_full = selection.max_boxes is not None and len(other.scores) >= selection.max_boxes
-        return scores <= (other.scores.min() if is_full else selection.score_threshold) + margin
+        lowest = other.scores.min() if is_full else selection.score_threshold
+        return (side.scores[rows] <= lowest + slack) | (side.margins[rows] <= margin_slack)
 
-    lost_scores, gained_scores = reference.scores[lost], test.scores[gained]
     near = _distances(reference.boxes[lost], test.boxes[gained]) <= selection.rival_distance
-    lead = lost_scores[:, None] - gained_scores
-    swapped = near & (np.abs(lead) <= margin)
-    lost_is_tie = at_a_cut(lost_scores, test) | swapped.any(axis=1)
-    gained_is_tie = at_a_cut(gained_scores, reference) | swapped.any(axis=0)
+    lead = reference.scores[lost, None] - test.scores[gained]
+    swapped = near & (
+        (np.abs(lead) <= slack) | (np.abs(reference.margins[lost, None] - test.margins[gained]) <= margin_slack)
+    )
+    lost_is_tie = at_a_cut(reference, lost, test) | swapped.any(axis=1)
+    gained_is_tie = at_a_cut(test, gained, reference) | swapped.any(axis=0)
     # The winner of a tie suppresses weaker neighbours that the loser had left alone.
     for _ in range(2):
-        lost_is_tie |= (near & (lead <= margin) & gained_is_tie).any(axis=1)
-        gained_is_tie |= (near & (lead >= -margin) & lost_is_tie[:, None]).any(axis=0)
+        lost_is_tie |= (near & (lead <= slack) & gained_is_tie).any(axis=1)
+        gained_is_tie |= (near & (lead >= -slack) & lost_is_tie[:, None]).any(axis=0)
     return int((~lost_is_tie).sum()), int((~gained_is_tie).sum())

@@ -43,6 +43,23 @@ def compare_named(reference: Mapping[str, Any], test: Mapping[str, Any]) -> dict
     return differences
 
 
+def compare_rows(
+    reference: Mapping[str, torch.Tensor], test: Mapping[str, torch.Tensor], key: str
+) -> dict[str, Difference]:
+    """Outputs whose last axis is in no fixed order, matched by the output `key`, which identifies each entry."""
+    differences = compare_named(reference, test)
+    if any(each.fault and each.fault.startswith(("shape", "type")) for each in differences.values()):
+        return differences
+    keys = [side[key].flatten().cpu().numpy() for side in (reference, test)]
+    _, *places = np.intersect1d(*keys, return_indices=True)
+    matched = [
+        {name: tensor[..., rows] for name, tensor in side.items()}
+        for side, rows in zip((reference, test), places, strict=True)
+    ]
+    unmatched = Difference(is_float=False, is_key=True, elements=len(keys[0]), unequal=len(keys[0]) - len(places[0]))
+    return compare_named(*matched) | {key: unmatched}
+
+
 def _compare_tensors(reference: torch.Tensor, test: torch.Tensor, name: str) -> Difference:
     if reference.is_complex():
         raise DeclarationError(f"'{name}' is complex, which cannot be compared. Use torch.view_as_real.")

@@ -77,6 +77,12 @@ class Gates:
             else:
                 finding.observed, finding.gate = difference.unequal / difference.elements, tolerance.mismatch
                 finding.detail = f"{difference.unequal:,} of {difference.elements:,} values differ"
+            if difference.is_key:
+                finding.gate, finding.detail = (
+                    self.settings.agreement.ties,
+                    f"{difference.unequal:,} of {difference.elements:,} entries were not selected on both sides",
+                )
+            assert finding.gate is not None
             finding.status = "held" if finding.observed <= finding.gate else "failed"
             finding.can_loosen = finding.observed < SIGNAL_SHARE * (difference.scale if difference.is_float else 0.2)
             if finding.status == "failed" and not finding.can_loosen:

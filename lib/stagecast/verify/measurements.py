@@ -16,6 +16,7 @@ class Difference(BaseModel):
     """One output against its reference, over all frames so far."""
 
     is_float: bool = True
+    is_key: bool = False  # `unequal` then counts the entries that only one side selected
     elements: int = 0
     unequal: int = 0
     max_abs: float = 0.0
@@ -26,6 +27,7 @@ class Difference(BaseModel):
     def joined(self, other: Difference) -> Difference:
         return Difference(
             is_float=self.is_float and other.is_float,
+            is_key=self.is_key,
             elements=self.elements + other.elements,
             unequal=self.unequal + other.unequal,
             max_abs=max(self.max_abs, other.max_abs),
@@ -42,6 +44,7 @@ class Detections(BaseModel):
     scores: list[float]
     labels: list[int]
     proposals: list[int] | None = None
+    margins: list[float] | None = None  # by how much each box's proposal made the cut
 
 
 class Role(StrEnum):

@@ -11,12 +11,13 @@ import torch
 from stagecast.backends.onnx_runtime import ProbeRunner
 from stagecast.backends.pytorch import AcceleratedRunner, TorchRunner
 from stagecast.backends.runner import Runner, Tensors, usable_device
+from stagecast.backends.tensorrt_runner import TensorRTRunner
 from stagecast.config.schema import Endpoint, Scenario
 from stagecast.errors import describe
 from stagecast.pipeline.runners import RunnerFactory
 from stagecast.records import DeployedGraph
 from stagecast.stages import Backend, GraphStage
-from stagecast.verify.comparator import compare_named
+from stagecast.verify.comparator import compare_named, compare_rows
 from stagecast.verify.measurements import Check, Measurements, Role
 from stagecast.verify.scenarios import choose_scenarios
 
@@ -65,7 +66,7 @@ class StageVerifier:
     def _check(self, role: Role, ref: Endpoint, test: str, open_test: Callable[[], Runner], cases: list[Case]) -> None:
         check = Check(subject=self._stage.name, role=role, ref=str(ref), test=test)
         self._result.checks.append(check)
-        case = Case(dict)
+        case, key = Case(dict), self._stage.unordered_by
         try:
             runner, reference = open_test(), self._open(ref)
             check.executed_by = {self._stage.name: runner.executed_by}
@@ -78,9 +79,19 @@ class StageVerifier:
                 # A shape that comes twice is replayed as a CUDA graph, which must hold as well.
                 for _ in range(2 if runner.device.type == "cuda" and not case.label else 1):
                     actual = self._valid_rows(runner(_copies(inputs)), inputs)
-                    differences = compare_named(self._expected[ref, number], actual)
+                    differences = (
+                        compare_rows(self._expected[ref, number], actual, key)
+                        if key
+                        else compare_named(self._expected[ref, number], actual)
+                    )
                     check.add({f"{name}{case.label}": each for name, each in differences.items()})
                 check.frames += not case.label
+            if isinstance(runner, TensorRTRunner) and (
+                written := self._deployed.graph.rewrites.get("fuse_export_attention")
+            ):
+                fused = sum("mha" in name.lower() for name in runner.layer_names())
+                outcome = "" if fused >= written else "; the others run as separate products, which is slower"
+                check.notes.append(f"{self._stage.name}: TensorRT fused {fused} of {written} attention layers{outcome}")
             if isinstance(runner, ProbeRunner) and runner.first_overflow:
                 check.hint = f"the first tensor that is not finite is '{runner.first_overflow}'"
         except Exception as error:  # whatever stops a check is its result
@@ -105,8 +116,9 @@ class StageVerifier:
             shapes = {name: getattr(limits, end) for name, limits in profile.items()}
             case = Case(partial(self._resized, source, shapes), f" @ {word} shape")
             try:
-                # On the CPU, where an index that the cut left out of range is an error and not a crash.
-                outputs = TorchRunner(self._stage, "cpu")(case.inputs())
+                # A cut can leave an index out of range, which is an error on the CPU but a crash on a GPU.
+                on_gpu = end == "max" and not self._factory.target.is_portable and torch.cuda.is_available()
+                outputs = TorchRunner(self._stage, "cuda" if on_gpu else "cpu")(case.inputs())
                 if any(tensor.isnan().any() for tensor in outputs.values()):
                     raise ValueError("it gives NaN")
             except Exception as error:

@@ -6,12 +6,10 @@ from dataclasses import dataclass
 import torch
 from torch.nn import functional
 
-from stagecast.errors import DataError
 from stagecast.lidar.boxes import circle_nms
 from stagecast.models.centerpoint.head import HeadMaps
-from stagecast.models.losses import box_loss, focal_loss, gaussian_heatmap
+from stagecast.models.losses import BOX_LOSS_WEIGHT, box_loss, encode_labels, focal_loss
 
-BOX_LOSS_WEIGHT = 0.25
 Boxes = dict[str, torch.Tensor]
 
 
@@ -63,27 +61,13 @@ class BoxCoder:
 
     def loss(self, maps: HeadMaps, labels: Sequence[Mapping[str, torch.Tensor]]) -> torch.Tensor:
         regressions = torch.cat(maps[1:], dim=1)
-        class_count, height, width = shape = maps.heatmap.shape[1:]
-        origin, cell_size, limits = regressions.new_tensor([self.origin, self.cell_size, (width, height)])
         heatmaps, predicted, targets = [], [], []
         for regression, frame in zip(regressions, labels, strict=True):
-            boxes, classes = frame["boxes"].to(origin.device), frame["classes"].to(origin.device)
-            if (classes >= class_count).any():
-                raise DataError(f"a label has class {int(classes.max())}; the model has {class_count} classes.")
-            position = (boxes[:, :2] - origin) / cell_size
-            inside = ~((position < 0) | (position >= limits)).any(dim=1)
-            boxes, classes, position = boxes[inside], classes[inside], position[inside]
-            cells, yaw = position.long(), boxes[:, 6:7]
-            heatmaps.append(gaussian_heatmap(cells, boxes[:, 3:5] / cell_size, classes, shape))
+            heatmap, _, target = encode_labels(frame, self.origin, self.cell_size, maps.heatmap)
+            cells = target[:, :2].long()
+            target[:, :2] -= cells
+            heatmaps.append(heatmap)
             predicted.append(regression[:, cells[:, 1], cells[:, 0]].t())
-            columns = [
-                position - cells,
-                boxes[:, 2:3],
-                boxes[:, 3:6].log(),
-                yaw.sin(),
-                yaw.cos(),
-                boxes[:, 7:9],
-            ]
-            targets.append(torch.cat(columns, dim=1))
+            targets.append(target)
         box_term = box_loss(torch.cat(predicted), torch.cat(targets))
         return focal_loss(maps.heatmap, torch.stack(heatmaps)) + BOX_LOSS_WEIGHT * box_term

@@ -12,6 +12,7 @@ import torch
 import triton
 import triton.language as tl
 
+from stagecast.lidar.nms_kernel import suppress
 from stagecast.models.centerpoint.coder import BoxCoder, Boxes
 from stagecast.models.centerpoint.head import HeadMaps
 
@@ -95,13 +96,16 @@ def _best_of_class(
 
 @triton.jit
 def _sort_candidates(
-    best: tl.tensor, reg: tl.tuple, ranked: tl.tensor, centers: tl.tensor, x0: tl.tensor, y0: tl.tensor, dx: tl.tensor,
-    dy: tl.tensor, HEIGHT: tl.constexpr, WIDTH: tl.constexpr, TOTAL: tl.constexpr, TILE: tl.constexpr,
-    BLOCK: tl.constexpr,
+    best: tl.tensor, points_seen: tl.tensor, reg: tl.tuple, ranked: tl.tensor, centers: tl.tensor,
+    candidates: tl.tensor, x0: tl.tensor, y0: tl.tensor, dx: tl.tensor, dy: tl.tensor, HEIGHT: tl.constexpr,
+    WIDTH: tl.constexpr, TOTAL: tl.constexpr, TILE: tl.constexpr, BLOCK: tl.constexpr,
 ) -> None:  # fmt: skip
     index, every = tl.program_id(0) * BLOCK + tl.arange(0, BLOCK), tl.arange(0, TILE)
     key = tl.load(best + index, index < TOTAL, other=0)
-    rank = tl.sum((tl.load(best + every, every < TOTAL, other=0)[None, :] > key[:, None]).to(tl.int32), 1)
+    rivals = tl.load(best + every, every < TOTAL, other=0)
+    rank = tl.sum((rivals[None, :] > key[:, None]).to(tl.int32), 1)
+    if tl.program_id(0) == 0:
+        tl.store(candidates, tl.where(tl.load(points_seen) > 0, tl.sum((rivals > 0).to(tl.int32)), 0))
     cell = _proposal(key) % (HEIGHT * WIDTH)
     y, x = cell // WIDTH, cell % WIDTH
     tl.store(ranked + rank, _proposal(key), key > 0)
@@ -122,28 +126,14 @@ def _atan2(y: tl.tensor, x: tl.tensor) -> tl.tensor:
 
 
 @triton.jit
-def _suppress_and_decode(
-    best: tl.tensor, ranked: tl.tensor, centers: tl.tensor, points_seen: tl.tensor, heatmap: tl.tuple, height: tl.tuple,
-    dim: tl.tuple, rot: tl.tuple, vel: tl.tuple, boxes: tl.tensor, scores: tl.tensor, labels: tl.tensor, proposals: tl.tensor,
-    rows: tl.tensor, reach: tl.tensor, HEIGHT: tl.constexpr, WIDTH: tl.constexpr, TOTAL: tl.constexpr,
-    TILE: tl.constexpr, MOST: tl.constexpr, MOST_TILE: tl.constexpr,
+def _decode_kept(
+    ranked: tl.tensor, centers: tl.tensor, kept_ranks: tl.tensor, count: tl.tensor, heatmap: tl.tuple, height: tl.tuple,
+    dim: tl.tuple, rot: tl.tuple, vel: tl.tuple, boxes: tl.tensor, scores: tl.tensor, labels: tl.tensor,
+    proposals: tl.tensor, HEIGHT: tl.constexpr, WIDTH: tl.constexpr, TOTAL: tl.constexpr, MOST_TILE: tl.constexpr,
 ) -> None:  # fmt: skip
-    index, slot = tl.arange(0, TILE), tl.arange(0, MOST_TILE)
-    candidates = tl.sum((tl.load(best + index, index < TOTAL, other=0) > 0).to(tl.int32))
-    alive = (index < candidates) & (tl.load(points_seen) > 0)
-    xs, ys = tl.load(centers + index, alive, other=0.0), tl.load(centers + TOTAL + index, alive, other=0.0)
-    kept = tl.zeros((MOST_TILE,), tl.int32)
-    count = 0
-    winner = tl.min(tl.where(alive, index, TILE))
-    while (winner < TILE) & (count < MOST):
-        kept = tl.where(slot == count, winner, kept)
-        count += 1
-        gap_x, gap_y = xs - tl.load(centers + winner), ys - tl.load(centers + TOTAL + winner)
-        alive &= (index > winner) & ~(gap_x * gap_x + gap_y * gap_y <= reach)
-        winner = tl.min(tl.where(alive, index, TILE))
-    tl.store(rows, count)
-
-    real = slot < count
+    slot = tl.arange(0, MOST_TILE)
+    real = slot < tl.load(count)
+    kept = tl.load(kept_ranks + slot, real, other=0)
     proposal = tl.load(ranked + kept, real, other=0)
     label, cell = proposal // (HEIGHT * WIDTH), proposal % (HEIGHT * WIDTH)
     y, x = cell // WIDTH, cell % WIDTH
@@ -180,7 +170,7 @@ def decode_boxes(coder: BoxCoder, maps: HeadMaps, points_seen: torch.Tensor) -> 
         empty(total),
         empty(total),
     )
-    ranked, centers, rows = empty(total, dtype=torch.int32), empty(2, total, dtype=torch.float32), empty()
+    ranked, centers, candidates = empty(total, dtype=torch.int32), empty(2, total, dtype=torch.float32), empty()
     result = {
         "boxes": empty(most, 9, dtype=torch.float32),
         "scores": empty(most, dtype=torch.float32),
@@ -196,10 +186,10 @@ def decode_boxes(coder: BoxCoder, maps: HeadMaps, points_seen: torch.Tensor) -> 
         num_warps=4 if tile(count) * group <= 2048 else 16,
     )  # fmt: skip
     _sort_candidates[(triton.cdiv(total, SORT_BLOCK),)](
-        best, reg, ranked, centers, *geometry, height, width, total, tile(total), SORT_BLOCK
+        best, points_seen, reg, ranked, centers, candidates, *geometry, height, width, total, tile(total), SORT_BLOCK
     )
-    _suppress_and_decode[(1,)](
-        best, ranked, centers, points_seen, heatmap, *regressions, *result.values(), rows,
-        float(coder.nms_radius**2 or -1), height, width, total, tile(total), most, tile(most),
-    )  # fmt: skip
+    kept, rows = suppress(centers, candidates, coder.nms_radius, most)
+    _decode_kept[(1,)](
+        ranked, centers, kept, rows, heatmap, *regressions, *result.values(), height, width, total, tile(most)
+    )
     return result, rows

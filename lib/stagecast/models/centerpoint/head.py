@@ -5,9 +5,7 @@ from typing import NamedTuple
 import torch
 from torch import nn
 
-from stagecast.models.layers import conv3x3
-
-HEATMAP_BIAS = -2.19  # every cell starts at a score of 0.1
+from stagecast.models.layers import HEATMAP_BIAS, conv3x3
 
 
 class HeadMaps(NamedTuple):

@@ -13,6 +13,8 @@ import torch
 from torch import nn
 
 from stagecast import Capacity, GraphStage, StageContext, TorchStage
+from stagecast.backends.pytorch import autocast_dtype
+from stagecast.lidar.grid import checked_points
 from stagecast.lidar.pillar_rows import pad_rows, paint_canvas, pillar_rows
 from stagecast.models.centerpoint.encoder import PillarEncoder
 from stagecast.models.centerpoint.head import HeadMaps
@@ -39,8 +41,7 @@ class TritonRowEncoder(RowEncoder):
     def forward(self, point_features: torch.Tensor, starts: torch.Tensor, sizes: torch.Tensor) -> torch.Tensor:
         from stagecast.models.centerpoint.encoder_kernel import encode_pillars
 
-        device = point_features.device.type
-        dtype = torch.get_autocast_dtype(device) if torch.is_autocast_enabled(device) else torch.float32
+        dtype = autocast_dtype(point_features.device)
         return encode_pillars(self.pts_voxel_encoder, point_features, starts, sizes, self.slots, dtype)
 
 
@@ -116,7 +117,7 @@ def _from_pillar_features(model: CenterPoint, graph_name: str, fast_borders: tup
 
 
 def _voxelize(model: CenterPoint, context: StageContext, fixed: bool = False) -> dict[str, torch.Tensor]:
-    points = model.checked(context["points"])
+    points = checked_points(context["points"], model.point_features)
     return pillar_rows(points, model.grid, model.points_per_pillar, model.max_pillars, fixed)._asdict()
 
 

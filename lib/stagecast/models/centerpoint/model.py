@@ -9,17 +9,15 @@ import torch
 from torch import nn
 
 from stagecast import BoxSelection, Padded
-from stagecast.errors import ConfigError, InputError, choices
+from stagecast.errors import ConfigError, choices
 from stagecast.lidar import pillars
-from stagecast.lidar.grid import VoxelGrid
+from stagecast.lidar.grid import VoxelGrid, checked_points, unless_empty
 from stagecast.models.centerpoint.coder import BoxCoder, Boxes
 from stagecast.models.centerpoint.encoder import PillarEncoder
 from stagecast.models.centerpoint.head import CenterHead, HeadMaps
 from stagecast.models.centerpoint.layouts import LAYOUTS
-from stagecast.models.layers import SecondBackbone, SecondNeck
+from stagecast.models.layers import CLASSES, SecondBackbone, SecondNeck
 from stagecast.stages import Stage
-
-CLASSES = ("car", "truck", "bus", "bicycle", "pedestrian", "traffic_cone", "barrier")
 
 
 class CenterPoint(nn.Module):
@@ -80,23 +78,18 @@ class CenterPoint(nn.Module):
         # A rival is a neighbour in the 3x3 peak filter, or a box within the suppression radius.
         self.box_selection = BoxSelection(score_threshold, max_boxes, nms_radius + math.hypot(*cell_size))
 
-    def checked(self, points: torch.Tensor) -> torch.Tensor:
-        if points.ndim != 2 or points.shape[1] != self.point_features:
-            raise InputError(f"points has shape {list(points.shape)}; expected [N, {self.point_features}].")
-        return points.float()
-
     def head_maps(self, clouds: Sequence[torch.Tensor]) -> HeadMaps:
-        grouped = [pillars.voxelize(self.checked(cloud), self.grid, self.points_per_pillar) for cloud in clouds]
+        grouped = [
+            pillars.voxelize(checked_points(cloud, self.point_features), self.grid, self.points_per_pillar)
+            for cloud in clouds
+        ]
         features = self.pts_voxel_encoder(torch.cat([pillars.decorate(each, self.grid) for each in grouped]))
         per_cloud = features[:, 0].split([len(each.cells) for each in grouped])
         canvases = [pillars.scatter(rows, each.cells, self.grid) for rows, each in zip(per_cloud, grouped, strict=True)]
         return self.bbox_head(self.pts_neck(self.pts_backbone(torch.cat(canvases))))
 
     def forward(self, points: torch.Tensor) -> Boxes:
-        boxes = self.coder.decode(self.head_maps([points]))
-        # An empty canvas still gives the head's biases, which are not detections.
-        has_points = self.grid.locate(points.float())[1].any()
-        return boxes if has_points else {name: values[:0] for name, values in boxes.items()}
+        return unless_empty(self.coder.decode(self.head_maps([points])), points, self.grid)
 
     def loss(self, samples: Sequence[Mapping[str, Any]]) -> torch.Tensor:
         maps = self.head_maps([sample["points"] for sample in samples])

@@ -1,0 +1,48 @@
+"""Running a sparse network on tables that a TorchStage supplies: in standard operators, or in Triton."""
+
+from collections.abc import Mapping
+from typing import Any
+
+import torch
+
+from stagecast.lidar.sparse import tables
+from stagecast.lidar.sparse.layout import Layout
+from stagecast.lidar.sparse.modules import Form, SparseConv3d, SparseTensor, level_after
+from stagecast.lidar.sparse.tables import Geometry
+
+
+class GivenTables(Form):
+    """Exports as Gather and Gemm."""
+
+    def __init__(self, layout: Layout, given: Mapping[str, torch.Tensor]) -> None:
+        super().__init__()
+        self._layout, self._given = layout, given
+
+    def begin(self, x: SparseTensor) -> None:
+        """The indices were checked when the tables were built."""
+
+    def neighbours(self, x: SparseTensor, geometry: Geometry) -> tuple[torch.Tensor, Any]:
+        return x.indices, self._given[self._layout.convolutions[x.level, geometry]]
+
+    def dense(self, x: SparseTensor) -> torch.Tensor:
+        return tables.look_up(x.features, self._given[self._layout.dense[x.level]])
+
+
+class TritonTables(GivenTables):
+    """An implicit GEMM that stops at each level's true count. Rows past it hold anything."""
+
+    def neighbours(self, x: SparseTensor, geometry: Geometry) -> tuple[torch.Tensor, Any]:
+        indices, table = super().neighbours(x, geometry)
+        return indices, (table, self._given[self._layout.count(level_after(x.level, geometry))])
+
+    def multiply(
+        self, conv: SparseConv3d, features: torch.Tensor, table: Any, residual: torch.Tensor | None, relu: bool
+    ) -> torch.Tensor:
+        from stagecast.lidar.sparse.gemm_kernel import implicit_gemm
+
+        return implicit_gemm(conv, features, *table, residual, relu)
+
+    def dense(self, x: SparseTensor) -> torch.Tensor:
+        from stagecast.lidar.gather_kernel import gather_rows
+
+        return gather_rows(x.features, self._given[self._layout.dense[x.level]])

@@ -1,0 +1,132 @@
+"""A sparse network as stages of a model."""
+
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+from torch import nn
+
+from stagecast import Backend, Capacity, GraphStage, StageContext, TorchStage
+from stagecast.errors import ConfigError, choices
+from stagecast.lidar.sparse.convert import deployable_copy
+from stagecast.lidar.sparse.forms import GivenTables, TritonTables
+from stagecast.lidar.sparse.layout import Layout
+from stagecast.lidar.sparse.modules import Form, level_after, using
+from stagecast.stages import Stage
+
+FORMS = ("standard", "plugin")
+
+
+class _OnTables(nn.Module):
+    def __init__(self, network: nn.Module, layout: Layout, names: Sequence[str], form: type[GivenTables]) -> None:
+        super().__init__()
+        self.network, self.layout, self.names, self.form = network, layout, names, form
+
+    def forward(self, features: torch.Tensor, *given: torch.Tensor) -> Any:
+        # The tables stand for the indices, of which a sparse tensor then needs only the shape.
+        indices = torch.empty_like(features[:, :1], dtype=torch.int32).expand(-1, 4)
+        with using(self.form(self.layout, dict(zip(self.names, given, strict=True)))):
+            return self.network(features, indices)
+
+
+class _WithPlugin(nn.Module):
+    def __init__(self, network: nn.Module, do_sort: bool) -> None:
+        super().__init__()
+        self.network, self.do_sort = network, do_sort
+
+    def forward(self, features: torch.Tensor, indices: torch.Tensor) -> Any:
+        from stagecast.lidar.sparse.plugin import PluginNodes
+
+        if torch.jit.is_tracing():
+            raise ConfigError("onnx.dynamo: the plugin form of sparse convolution needs it to be true.")
+        with using(PluginNodes(self.do_sort) if torch.onnx.is_in_onnx_export() else Form()):
+            return self.network(features, indices)
+
+
+def sparse_stages(
+    name: str,
+    network: nn.Module,
+    channels: int,
+    inputs: tuple[str, str],
+    outputs: Sequence[str],
+    capacities: Sequence[int],
+    count: str | None = None,
+    form: str = "standard",
+    do_sort: bool = True,
+    **fields: Any,
+) -> list[Stage]:
+    """Stages that run `network(features [N, channels], indices [N, 4])` on one frame.
+
+    `inputs` names those two in the context, and `count` their true number of rows if they are padded.
+    `capacities` are the most voxels at the input and after each strided convolution; the last one
+    serves for the rest. `fields` go to the GraphStage.
+    """
+    if form not in FORMS:
+        raise ConfigError(f"sparse convolution has no form '{form}'. {choices(form, FORMS)}")
+    device = next(network.parameters()).device
+    indices = torch.tensor([[0, 0, 0, 0], [0, 0, 0, 1]], dtype=torch.int32, device=device)
+    example = torch.ones(2, channels, device=device), indices
+    deployed = deployable_copy(network, example)
+    layout = Layout.of(name, deployed, example, capacities)
+    if form == "plugin":
+        return _plugin_stages(layout, _WithPlugin(deployed, do_sort), inputs, outputs, count, fields)
+
+    features = f"{name}_features"
+    axes = {table: {0: layout.axis(level_after(*use))} for use, table in layout.convolutions.items()}
+    given = [*axes, *layout.dense.values(), *map(layout.count, layout.limits)]
+
+    def build_tables(context: StageContext) -> dict[str, torch.Tensor]:
+        rows, indices = (context[each] for each in inputs)
+        true_count = context[count] if count else None
+        if not len(rows):
+            rows, indices, true_count = rows.new_zeros(1, channels), indices.new_zeros(1, 4), indices.new_zeros(())
+        return {features: rows, **layout.build(indices, true_count)}
+
+    return [
+        TorchStage(f"{name}_tables", build_tables),
+        GraphStage(
+            name,
+            _OnTables(deployed, layout, given, GivenTables),
+            inputs=(features, *given),
+            outputs=outputs,
+            onnx_dynamic_axes={features: {0: layout.axis(())}, **axes},
+            capacities={
+                layout.axis(level): Capacity(limit, layout.count(level)) for level, limit in layout.limits.items()
+            },
+            accelerated=_OnTables(deployed, layout, given, TritonTables),
+            **fields,
+        ),
+    ]
+
+
+def _plugin_stages(
+    layout: Layout,
+    module: nn.Module,
+    inputs: tuple[str, str],
+    outputs: Sequence[str],
+    count: str | None,
+    fields: dict[str, Any],
+) -> list[Stage]:
+    from stagecast.lidar.sparse.plugin import GEMM, fold_bias_and_relu
+
+    names, axis = (f"{layout.name}_features", f"{layout.name}_indices"), layout.axis(())
+
+    def real_voxels(context: StageContext) -> dict[str, torch.Tensor]:
+        rows = int(context[count]) if count else None
+        return {names[0]: context[inputs[0]][:rows], names[1]: context[inputs[1]][:rows].int()}
+
+    return [
+        TorchStage(f"{layout.name}_voxels", real_voxels),
+        GraphStage(
+            layout.name,
+            module,
+            inputs=names,
+            outputs=outputs,
+            onnx_dynamic_axes={each: {0: axis} for each in names},
+            capacities={axis: Capacity(layout.limits[()], count)},
+            torch_fallback_backends=(Backend.ONNX,),
+            onnx_transforms=(fold_bias_and_relu,),
+            half_operators=(GEMM,),
+            **fields,
+        ),
+    ]

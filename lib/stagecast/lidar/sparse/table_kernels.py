@@ -1,0 +1,171 @@
+"""Layout.build on the GPU: fixed shapes, no wait for the host, and the same tables as the eager form.
+
+A voxel is its key, the index of its cell. Table rows past a level's count are left unwritten.
+"""
+
+from __future__ import annotations
+
+import math
+from typing import NamedTuple
+
+import torch
+import triton
+import triton.language as tl
+
+from stagecast.lidar.occupancy import Occupancy, occupy, rank_of
+from stagecast.lidar.sparse.layout import Layout
+from stagecast.lidar.sparse.modules import Level, level_after
+from stagecast.lidar.sparse.tables import Geometry, Shape
+
+VOXEL_BLOCK, PAIR_BLOCK = 256, 1024
+_POINTWISE = Geometry((1, 1, 1), (1, 1, 1), (0, 0, 0), (1, 1, 1), submanifold=True)
+
+
+class _Voxels(NamedTuple):
+    keys: torch.Tensor
+    count: torch.Tensor
+    occupancy: Occupancy
+    rows: torch.Tensor | None  # by rank; None where rows are in ascending order already
+
+
+@triton.jit
+def _place_inputs(
+    indices: tl.tensor, count: tl.tensor, keys: tl.tensor, bits: tl.tensor, before: tl.tensor, rows: tl.tensor,
+    total: tl.tensor, SHAPE: tl.constexpr, BLOCK: tl.constexpr,
+) -> None:  # fmt: skip
+    """Run twice: to set the bits and then, given `rows`, to note which row each rank is."""
+    row = tl.program_id(0) * BLOCK + tl.arange(0, BLOCK)
+    present = row < tl.minimum(tl.load(count), total)
+    inside = present
+    key = tl.zeros((BLOCK,), tl.int32)
+    for axis in tl.static_range(3):
+        place = tl.load(indices + row * 4 + 1 + axis, present, other=0).to(tl.int32)
+        inside &= (place >= 0) & (place < SHAPE[axis])
+        key = key * SHAPE[axis] + place
+    if rows is None:
+        occupy(bits, key, inside)
+        tl.store(keys + row, tl.where(inside, key, 0), present)
+    else:
+        tl.store(rows + rank_of(bits, before, key, inside), row, inside)
+
+
+@triton.jit
+def _along(value: tl.tensor, SHAPE: tl.constexpr, AXIS: tl.constexpr) -> tl.tensor:
+    """One coordinate of a row-major index."""
+    if AXIS == 0:
+        return value // (SHAPE[1] * SHAPE[2])
+    elif AXIS == 1:
+        return value // SHAPE[2] % SHAPE[1]
+    else:
+        return value % SHAPE[2]
+
+
+@triton.jit
+def _spread(
+    keys: tl.tensor, count: tl.tensor, bits: tl.tensor, before: tl.tensor, output_keys: tl.tensor, total: tl.tensor,
+    capacity: tl.tensor, SHAPE: tl.constexpr, OUTPUT: tl.constexpr, KERNEL: tl.constexpr, STRIDE: tl.constexpr,
+    PADDING: tl.constexpr, DILATION: tl.constexpr, REACH: tl.constexpr, BLOCK: tl.constexpr,
+) -> None:  # fmt: skip
+    """Visit each output that an input reaches. Run twice: to set the bits, and to list the keys by rank."""
+    fan: tl.constexpr = REACH[0] * REACH[1] * REACH[2]
+    pairs = tl.minimum(tl.load(count), total) * fan
+    if tl.program_id(0) * BLOCK < pairs:
+        pair = tl.program_id(0) * BLOCK + tl.arange(0, BLOCK)
+        reached = pair < pairs
+        source = tl.load(keys + pair // fan, reached, other=0)
+        key = tl.zeros((BLOCK,), tl.int32)
+        for axis in tl.static_range(3):
+            padded = _along(source, SHAPE, axis) + PADDING[axis]
+            place = padded // STRIDE[axis] - _along(pair % fan, REACH, axis)
+            gap = padded - place * STRIDE[axis]
+            reached &= (place >= 0) & (place < OUTPUT[axis])
+            reached &= (gap % DILATION[axis] == 0) & (gap < KERNEL[axis] * DILATION[axis])
+            key = key * OUTPUT[axis] + place
+        if output_keys is None:
+            occupy(bits, key, reached)
+        else:
+            rank = rank_of(bits, before, key, reached)
+            tl.store(output_keys + rank, key, reached & (rank < capacity))
+
+
+@triton.jit
+def _fill_table(
+    output_keys: tl.tensor, count: tl.tensor, bits: tl.tensor, before: tl.tensor, rows: tl.tensor, table: tl.tensor,
+    total: tl.tensor, input_total: tl.tensor, SHAPE: tl.constexpr, OUTPUT: tl.constexpr, KERNEL: tl.constexpr,
+    STRIDE: tl.constexpr, PADDING: tl.constexpr, DILATION: tl.constexpr, BLOCK: tl.constexpr,
+) -> None:  # fmt: skip
+    """Without `output_keys`, the outputs are all the grid's cells."""
+    volume: tl.constexpr = KERNEL[0] * KERNEL[1] * KERNEL[2]
+    pairs = total * volume
+    if output_keys is not None:
+        pairs = tl.minimum(tl.load(count), total) * volume
+    if tl.program_id(0) * BLOCK < pairs:
+        pair = tl.program_id(0) * BLOCK + tl.arange(0, BLOCK)
+        inside = pair < pairs
+        target = pair // volume
+        if output_keys is not None:
+            target = tl.load(output_keys + target, inside, other=0)
+        key = tl.zeros((BLOCK,), tl.int32)
+        for axis in tl.static_range(3):
+            place = _along(target, OUTPUT, axis) * STRIDE[axis] - PADDING[axis]
+            place += _along(pair % volume, KERNEL, axis) * DILATION[axis]
+            inside &= (place >= 0) & (place < SHAPE[axis])
+            key = key * SHAPE[axis] + place
+        row = rank_of(bits, before, key, inside)
+        row = tl.where(row < input_total, row, -1)
+        if rows is not None:
+            row = tl.load(rows + row, row >= 0, other=-1)
+        tl.store(table + pair, row, pair < pairs)
+
+
+def build_tables(layout: Layout, indices: torch.Tensor, count: torch.Tensor | None) -> dict[str, torch.Tensor]:
+    levels: dict[Level, _Voxels] = {(): _input_voxels(indices, count, layout.input_shape)}
+    built = {}
+    for (level, geometry), name in layout.convolutions.items():
+        target, shape = level_after(level, geometry), layout.shape(level)
+        if target not in levels:
+            levels[target] = _output_voxels(levels[level], shape, geometry, layout.limits[target])
+        built[name] = _table(levels[level], shape, geometry, levels[target])
+    for level, name in layout.dense.items():
+        built[name] = _table(levels[level], layout.shape(level), _POINTWISE, None).view(-1)
+    return built | {layout.count(level): voxels.count for level, voxels in levels.items()}
+
+
+def _input_voxels(indices: torch.Tensor, count: torch.Tensor | None, shape: Shape) -> _Voxels:
+    total, indices = len(indices), indices.contiguous()
+    count = indices.new_full((1,), total, dtype=torch.int32) if count is None else count.int().view(1)
+    occupancy, keys, rows = (
+        Occupancy.empty(math.prod(shape), indices.device),
+        count.new_empty(total),
+        count.new_empty(total),
+    )
+    place = _place_inputs[(triton.cdiv(total, VOXEL_BLOCK),)]
+    place(indices, count, keys, *occupancy[:2], None, total, shape, VOXEL_BLOCK)
+    occupancy.count()
+    place(indices, count, keys, *occupancy[:2], rows, total, shape, VOXEL_BLOCK)
+    return _Voxels(keys, count, occupancy, rows)
+
+
+def _geometry_arguments(shape: Shape, geometry: Geometry) -> tuple[Shape, ...]:
+    return shape, geometry.output_shape(shape), geometry.kernel, geometry.stride, geometry.padding, geometry.dilation
+
+
+def _output_voxels(source: _Voxels, shape: Shape, geometry: Geometry, limit: int) -> _Voxels:
+    pairs = len(source.keys) * math.prod(geometry.reach)
+    keys = source.keys.new_empty(min(limit, pairs))
+    occupancy = Occupancy.empty(math.prod(geometry.output_shape(shape)), keys.device)
+    spread = _spread[(triton.cdiv(pairs, PAIR_BLOCK),)]
+    sizes = (len(source.keys), len(keys), *_geometry_arguments(shape, geometry), geometry.reach, PAIR_BLOCK)
+    spread(source.keys, source.count, *occupancy[:2], None, *sizes, num_warps=8)
+    occupancy.count()
+    spread(source.keys, source.count, *occupancy[:2], keys, *sizes, num_warps=8)
+    return _Voxels(keys, occupancy.total, occupancy, None)
+
+
+def _table(source: _Voxels, shape: Shape, geometry: Geometry, target: _Voxels | None) -> torch.Tensor:
+    table = source.keys.new_empty(len(target.keys) if target else math.prod(shape), geometry.volume)
+    _fill_table[(triton.cdiv(table.numel(), PAIR_BLOCK),)](
+        *(target[:2] if target else (None, None)), *source.occupancy[:2], source.rows, table, len(table), len(source.keys),
+        *_geometry_arguments(shape, geometry), PAIR_BLOCK, num_warps=8,
+    )  # fmt: skip
+    return table

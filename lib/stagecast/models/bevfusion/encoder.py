@@ -1,0 +1,76 @@
+"""From voxel means to a bird's-eye map, through sparse convolutions on a (y, x, z) grid."""
+
+import math
+from collections import OrderedDict
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+from torch import nn
+
+from stagecast.lidar.sparse import SparseConv3d, SparseModule, SparseSequential, SparseTensor, SubMConv3d
+from stagecast.models.layers import NORM_EPSILON
+
+OCTAVES = 5
+
+
+def _norm(channels: int) -> nn.BatchNorm1d:
+    return nn.BatchNorm1d(channels, eps=NORM_EPSILON)
+
+
+class ResidualBlock(SparseModule):
+    def __init__(self, channels: int, indice_key: str) -> None:
+        super().__init__()
+        self.conv1, self.bn1 = SubMConv3d(channels, channels, 3, bias=False, indice_key=indice_key), _norm(channels)
+        self.conv2, self.bn2 = SubMConv3d(channels, channels, 3, bias=False, indice_key=indice_key), _norm(channels)
+
+    def forward(self, x: SparseTensor) -> SparseTensor:
+        return self.conv2(self.conv1(x, self.bn1, relu=True), self.bn2, residual=x.features, relu=True)
+
+
+class SparseEncoder(nn.Module):
+    """`lowest` and `highest` bound each point feature, for the sine and cosine encoding."""
+
+    lowest: torch.Tensor
+    frequencies: torch.Tensor
+
+    def __init__(
+        self,
+        shape: Sequence[int],
+        lowest: Sequence[float],
+        highest: Sequence[float],
+        channels: Sequence[int],
+        blocks: int,
+    ) -> None:
+        super().__init__()
+        self.shape = tuple(shape)
+        low, high = torch.tensor([lowest, highest], dtype=torch.float32)[:, :, None]
+        self.register_buffer("lowest", low, persistent=False)
+        self.register_buffer("frequencies", math.pi * 2.0 ** torch.arange(OCTAVES) / (high - low), persistent=False)
+
+        def activated(conv: SparseConv3d) -> list[nn.Module]:
+            return [conv, _norm(len(conv.weight)), nn.ReLU()]
+
+        stem = SubMConv3d(2 * OCTAVES * len(lowest), channels[0], 3, bias=False, indice_key="subm1")
+        self.conv_input = SparseSequential(*activated(stem))
+        levels = OrderedDict[str, nn.Module]()
+        for number, width in enumerate(channels, start=1):
+            layers: list[nn.Module] = [ResidualBlock(width, f"subm{number}") for _ in range(blocks)]
+            if number < len(channels):
+                padding = (1, 1, 0) if number == len(channels) - 1 else 1
+                layers += activated(SparseConv3d(width, channels[number], 3, 2, padding, bias=False))
+            levels[f"encoder_layer{number}"] = SparseSequential(*layers)
+        self.encoder_layers = SparseSequential(levels)
+        self.conv_out = SparseSequential(
+            *activated(SparseConv3d(channels[-1], channels[-1], (1, 1, 3), (1, 1, 2), bias=False))
+        )
+
+        for conv in (module for module in self.modules() if isinstance(module, SparseConv3d)):
+            shape = conv.geometry.output_shape(shape)
+        self.out_channels, self.map_shape = channels[-1] * shape[2], (shape[0], shape[1])
+
+    def forward(self, means: torch.Tensor, indices: torch.Tensor, batch_size: int = 1) -> torch.Tensor:
+        angles = ((means[:, :, None] - self.lowest) * self.frequencies).flatten(1)
+        x: Any = SparseTensor(torch.cat([angles.cos(), angles.sin()], dim=1), indices, self.shape, batch_size)
+        grid = self.conv_out(self.encoder_layers(self.conv_input(x))).dense()
+        return grid.permute(0, 1, 4, 2, 3).flatten(1, 2)  # channel c * depth + z

@@ -1,0 +1,122 @@
+"""The TransFusion head: the heatmap's best peaks become queries, which attend to the map."""
+
+from collections.abc import Sequence
+from typing import NamedTuple
+
+import torch
+from torch import nn
+from torch.nn import functional
+
+from stagecast.models.layers import HEATMAP_BIAS, NORM_EPSILON, conv3x3
+
+BRANCHES = {"center": 2, "height": 1, "dim": 3, "rot": 2, "vel": 2}
+
+
+class Queries(NamedTuple):
+    """Proposals lie along the last axis, best heatmap score first."""
+
+    dense_heatmap: torch.Tensor  # [batch, classes, y, x] logits
+    boxes: torch.Tensor  # [batch, 10, K]: x, y in cells; z; log length, width, height; sin, cos; vx, vy
+    logits: torch.Tensor  # [batch, classes, K]
+    peak_scores: torch.Tensor  # [batch, K]
+    labels: torch.Tensor  # [batch, K]
+    proposals: torch.Tensor  # [batch, K], the index into the flattened heatmap
+
+
+def _pointwise(in_channels: int, hidden: int, out_channels: int) -> nn.Sequential:
+    return nn.Sequential(
+        nn.Conv1d(in_channels, hidden, 1, bias=False),
+        nn.BatchNorm1d(hidden, eps=NORM_EPSILON),
+        nn.ReLU(),
+        nn.Conv1d(hidden, out_channels, 1),
+    )
+
+
+class DecoderLayer(nn.Module):
+    """Post-norm, on [batch, tokens, channels]. Positions are added to queries, keys and values alike."""
+
+    def __init__(self, channels: int, heads: int, feedforward: int) -> None:
+        super().__init__()
+        self.self_attn, self.cross_attn = (nn.MultiheadAttention(channels, heads, batch_first=True) for _ in range(2))
+        self.ffn = nn.Sequential(nn.Linear(channels, feedforward), nn.ReLU(), nn.Linear(feedforward, channels))
+        self.norm1, self.norm2, self.norm3 = (nn.LayerNorm(channels) for _ in range(3))
+        self.query_pos_encoding, self.key_pos_encoding = (_pointwise(2, channels, channels) for _ in range(2))
+
+    def forward(
+        self, query: torch.Tensor, key: torch.Tensor, query_places: torch.Tensor, key_places: torch.Tensor
+    ) -> torch.Tensor:
+        position = self.query_pos_encoding(query_places).transpose(1, 2)
+        key = key + self.key_pos_encoding(key_places).transpose(1, 2)
+        placed = query + position
+        query = self.norm1(query + self.self_attn(placed, placed, placed, need_weights=False)[0])
+        query = self.norm2(query + self.cross_attn(query + position, key, key, need_weights=False)[0])
+        return self.norm3(query + self.ffn(query))
+
+
+class PredictionHead(nn.Module):
+    def __init__(self, channels: int, hidden: int, classes: int) -> None:
+        super().__init__()
+        widths = {**BRANCHES, "heatmap": classes}
+        self.heads = nn.ModuleDict({name: _pointwise(channels, hidden, width) for name, width in widths.items()})
+        nn.init.constant_(self.get_parameter("heads.heatmap.3.bias"), HEATMAP_BIAS)
+
+    def forward(self, x: torch.Tensor) -> dict[str, torch.Tensor]:
+        return {name: branch(x) for name, branch in self.heads.items()}
+
+
+class TransFusionHead(nn.Module):
+    """`filtered` says for each class whether only 3x3 maxima may be proposals."""
+
+    cell_centers: torch.Tensor
+    exempt: torch.Tensor
+
+    def __init__(
+        self,
+        in_channels: int,
+        map_shape: tuple[int, int],
+        filtered: Sequence[bool],
+        proposals: int,
+        channels: int,
+        heads: int,
+        feedforward: int,
+        branch_channels: int,
+        shared_conv_norm_act: bool,
+    ) -> None:
+        super().__init__()
+        classes, self.proposals = len(filtered), proposals
+        # mmdetection3d's weights need the bare convolution: a ReLU would cut off half of its signed output.
+        self.shared_conv = nn.Conv2d(in_channels, channels, 3, padding=1, bias=not shared_conv_norm_act)
+        self.shared_norm = nn.BatchNorm2d(channels, eps=NORM_EPSILON) if shared_conv_norm_act else None
+        self.heatmap_head = nn.Sequential(conv3x3(channels, channels), nn.Conv2d(channels, classes, 3, padding=1))
+        nn.init.constant_(self.get_parameter("heatmap_head.1.bias"), HEATMAP_BIAS)
+        self.class_encoding = nn.Conv1d(classes, channels, 1)
+        self.decoder = nn.ModuleList([DecoderLayer(channels, heads, feedforward)])
+        self.prediction_heads = nn.ModuleList([PredictionHead(channels, branch_channels, classes)])
+
+        y, x = torch.meshgrid(*(torch.arange(size) + 0.5 for size in map_shape), indexing="ij")
+        self.register_buffer("cell_centers", torch.stack([x, y]).flatten(1)[None], persistent=False)
+        exempt = torch.ones(classes, *map_shape, dtype=torch.bool)
+        exempt[torch.tensor(filtered), 1:-1, 1:-1] = False  # border cells lack some neighbours
+        self.register_buffer("exempt", exempt, persistent=False)
+
+    def forward(self, x: torch.Tensor) -> Queries:
+        features = self.shared_conv(x)
+        features = self.shared_norm(features).relu() if self.shared_norm else features
+        dense_heatmap = self.heatmap_head(features)
+        heat = dense_heatmap.detach().sigmoid()
+        peaks = torch.where(self.exempt | (heat >= functional.max_pool2d(heat, 3, 1, 1)), heat, 0)
+        peak_scores, proposals = peaks.flatten(1).topk(self.proposals)
+
+        cell_count = self.cell_centers.shape[2]
+        labels = proposals.div(cell_count, rounding_mode="trunc")
+        cells = proposals - labels * cell_count
+        tokens = features.flatten(2).transpose(1, 2)
+        query = tokens.gather(1, cells[:, :, None].expand(-1, -1, tokens.shape[2]))
+        query = query + functional.embedding(labels, self.class_encoding.weight[:, :, 0].t()) + self.class_encoding.bias
+        places = self.cell_centers[0].t()[cells].transpose(1, 2)
+        query = self.decoder[0](query, tokens, places, self.cell_centers)
+
+        branches = self.prediction_heads[0](query.transpose(1, 2))
+        branches["center"] = branches["center"] + places
+        boxes = torch.cat([branches[name] for name in BRANCHES], dim=1)
+        return Queries(dense_heatmap, boxes, branches["heatmap"], peak_scores, labels, proposals)

@@ -1,0 +1,146 @@
+"""The BEVFusion network, its plain forward pass, its loss and its stages."""
+
+import math
+from collections.abc import Mapping, Sequence
+from types import MappingProxyType
+from typing import Any
+
+import torch
+from torch import nn
+
+from stagecast import BoxSelection, GraphStage, Padded, StageContext, TorchStage
+from stagecast.lidar.grid import VoxelGrid, checked_points, unless_empty
+from stagecast.lidar.sparse import sparse_stages
+from stagecast.lidar.voxels import bounded_voxels, voxelize
+from stagecast.models.bevfusion.coder import Proposals, QueryCoder
+from stagecast.models.bevfusion.encoder import SparseEncoder
+from stagecast.models.bevfusion.head import Queries, TransFusionHead
+from stagecast.models.layers import CLASSES, SecondBackbone, SecondNeck
+from stagecast.stages import Stage
+
+POINT_FEATURES = 5
+PREDICTIONS = ("boxes", "scores", "labels", "proposals", "margins")
+
+
+class DenseNetwork(nn.Module):
+    def __init__(self, model: "BEVFusion") -> None:
+        super().__init__()
+        self.pts_backbone, self.pts_neck, self.bbox_head = model.pts_backbone, model.pts_neck, model.bbox_head
+
+    def forward(self, lidar_bev: torch.Tensor) -> Proposals:
+        return Proposals.of(self.bbox_head(self.pts_neck(self.pts_backbone(lidar_bev))))
+
+
+class BEVFusion(nn.Module):
+    """LiDAR only. The defaults are the nuScenes model. docs/bevfusion.md explains the arguments."""
+
+    # A NaN point lies in no cell, so a frame can be padded to a bucket's size with them.
+    input_padding = MappingProxyType({"points": math.nan})
+
+    def __init__(
+        self,
+        classes: Sequence[str] = CLASSES,
+        point_range: Sequence[float] = (-54.0, -54.0, -5.0, 54.0, 54.0, 3.0),
+        voxel_size: Sequence[float] = (0.075, 0.075, 0.2),
+        max_time_lag: float = 0.5,
+        points_per_voxel: int = 32,
+        max_voxels: Sequence[int] = (160_000, 256_000, 160_000, 80_000),
+        sparse_channels: Sequence[int] = (16, 32, 64, 128),
+        sparse_blocks: int = 2,
+        sparse_form: str = "standard",
+        do_sort: bool = True,
+        backbone_channels: Sequence[int] = (128, 256),
+        backbone_depths: Sequence[int] = (5, 5),
+        neck_channels: int = 256,
+        head_channels: int = 128,
+        attention_heads: int = 8,
+        feedforward_channels: int = 256,
+        branch_channels: int = 128,
+        shared_conv_norm_act: bool = True,
+        proposals: int = 200,
+        peak_classes: Sequence[str] | None = None,
+        score_threshold: float = 0.01,
+        nms_radius: float = 0.5,
+        nms_classes: int = 3,
+    ) -> None:
+        super().__init__()
+        self.grid = VoxelGrid(tuple(point_range), tuple(voxel_size))
+        self.classes, self.points_per_voxel, self.max_voxels = tuple(classes), points_per_voxel, tuple(max_voxels)
+        self.sparse_form, self.do_sort = sparse_form, do_sort
+        width, height, depth = self.grid.shape
+        bounds = [*point_range[:3], 0, 0], [*point_range[3:], 255, max_time_lag]
+        # One more cell in z, so that 40 cells come down to 2.
+        self.pts_middle_encoder = encoder = SparseEncoder(
+            (height, width, depth + 1), *bounds, sparse_channels, sparse_blocks
+        )
+        self.pts_backbone = SecondBackbone(encoder.out_channels, backbone_channels, backbone_depths, (1, 2))
+        self.pts_neck = SecondNeck(backbone_channels, neck_channels, (1, 2))
+        filtered = [peak_classes is None or name in peak_classes for name in classes]
+        sizes = (proposals, head_channels, attention_heads, feedforward_channels, branch_channels)
+        self.bbox_head = TransFusionHead(
+            self.pts_neck.out_channels, encoder.map_shape, filtered, *sizes, shared_conv_norm_act
+        )
+
+        stride = 2 ** (len(sparse_channels) - 1)
+        cell_size = (voxel_size[0] * stride, voxel_size[1] * stride)
+        self.coder = QueryCoder((point_range[0], point_range[1]), cell_size, score_threshold, nms_radius, nms_classes)
+        # A rival is a neighbour in the 3x3 peak filter, or a box within the suppression radius.
+        self.box_selection = BoxSelection(score_threshold, None, nms_radius + 2 * math.hypot(*cell_size))
+
+    def queries(self, clouds: Sequence[torch.Tensor]) -> Queries:
+        frames = [voxelize(checked_points(cloud, POINT_FEATURES), self.grid, self.points_per_voxel) for cloud in clouds]
+        for number, (_, indices) in enumerate(frames):
+            indices[:, 0] = number
+        means, indices = (torch.cat(each) for each in zip(*frames, strict=True))
+        return self.bbox_head(self.pts_neck(self.pts_backbone(self.pts_middle_encoder(means, indices, len(clouds)))))
+
+    def forward(self, points: torch.Tensor) -> dict[str, torch.Tensor]:
+        return unless_empty(self.coder.decode(Proposals.of(self.queries([points]))), points, self.grid)
+
+    def loss(self, samples: Sequence[Mapping[str, Any]]) -> torch.Tensor:
+        queries = self.queries([sample["points"] for sample in samples])
+        return self.coder.loss(queries, [sample["labels"] for sample in samples])
+
+    def build_stages(self) -> list[Stage]:
+        sparse = sparse_stages(
+            "sparse_encoder",
+            self.pts_middle_encoder,
+            channels=POINT_FEATURES,
+            inputs=("voxel_means", "voxel_indices"),
+            outputs=("lidar_bev",),
+            capacities=self.max_voxels,
+            count="voxel_count",
+            form=self.sparse_form,
+            do_sort=self.do_sort,
+            half_borders=("lidar_bev",),
+        )
+        dense = GraphStage(
+            "backbone_neck_head",
+            DenseNetwork(self),
+            inputs=("lidar_bev",),
+            outputs=Proposals._fields,
+            half_borders=("lidar_bev",),
+            unordered_by="proposal",
+        )
+        return [TorchStage("voxelize", self._voxelize), *sparse, dense, TorchStage("decode", self._decode)]
+
+    def assemble_predictions(self, fields: Mapping[str, torch.Tensor]) -> Padded:
+        return Padded({name: fields[name] for name in PREDICTIONS}, fields["box_count"])
+
+    def _voxelize(self, context: StageContext) -> dict[str, torch.Tensor]:
+        points = checked_points(context["points"], POINT_FEATURES)
+        return bounded_voxels(points, self.grid, self.points_per_voxel, self.max_voxels[0])._asdict()
+
+    def _decode(self, context: StageContext) -> dict[str, torch.Tensor]:
+        proposals = Proposals(*(context[name] for name in Proposals._fields))
+        has_points = context["voxel_count"] > 0
+        if not proposals.score.is_cuda:
+            boxes = self.coder.decode(proposals)
+            return {**boxes, "box_count": len(boxes["scores"]) * has_points}
+
+        from stagecast.lidar.nms_kernel import suppress
+
+        candidates = self.coder.candidates(proposals)
+        passing = (candidates["scores"] > self.coder.score_threshold).sum() * has_points
+        kept, count = suppress(self.coder.nms_centers(candidates), passing, self.coder.nms_radius, len(proposals.score))
+        return {**{name: values.index_select(0, kept) for name, values in candidates.items()}, "box_count": count}

@@ -1,0 +1,220 @@
+"""Sparse convolution against dense conv3d and spconv, in each of its forms."""
+
+import copy
+import random
+
+import numpy as np
+import onnx
+import pytest
+import torch
+from onnx.reference import ReferenceEvaluator
+from onnx.reference.op_run import OpRun
+from torch import nn
+from torch.nn import functional
+
+from stagecast import StageContext
+from stagecast.config.schema import Onnx
+from stagecast.errors import DeclarationError, InputError
+from stagecast.export.exporter import export_stage
+from stagecast.lidar.grid import VoxelGrid
+from stagecast.lidar.sparse import SparseConv3d, SparseSequential, SparseTensor, SubMConv3d, sparse_stages, tables
+from stagecast.lidar.sparse.table_kernels import build_tables
+from stagecast.lidar.voxel_kernels import average_points
+from stagecast.lidar.voxels import voxelize
+from stagecast.models.bevfusion.encoder import ResidualBlock
+from stagecast.passes.precision import convert_precision
+from tests.lidar.test_pillars import crowded_cloud
+from tests.support import DEVICE, Function, assert_good, on_both, operators, with_statistics
+
+SHAPE = (9, 12, 7)
+
+
+def voxels(count, channels=5, batch_size=1):
+    """In no order, and with the grid's two far corners among them."""
+    cells = batch_size * int(np.prod(SHAPE))
+    keys = torch.cat([torch.tensor([cells - 1, 0]), 1 + torch.randperm(cells - 2)])[:count]
+    return torch.randn(count, channels), tables.indices_of(keys, SHAPE)
+
+
+def random_conv(seed):
+    draw = random.Random(seed)
+
+    def triple(*values):
+        return [draw.choice(values) for _ in range(3)]
+
+    if seed % 2:
+        return SubMConv3d, {"kernel_size": [3, *triple(1, 3)[1:]], "dilation": triple(1, 1, 2)}
+    stretch = {"stride": triple(1, 2, 3)} if seed % 8 else {"dilation": triple(1, 2)}
+    return SparseConv3d, {"kernel_size": [3, *triple(1, 2, 3)[1:]], "padding": triple(0, 1), **stretch}
+
+
+def network_of(*layers):
+    return Function(
+        lambda self, features, indices: self.net(SparseTensor(features, indices, SHAPE)).dense(),
+        net=SparseSequential(*layers),
+    )
+
+
+def residual_network():
+    down = [SparseConv3d(8, 20, 3, 2, 1, bias=False), nn.BatchNorm1d(20), nn.ReLU()]
+    return with_statistics(
+        network_of(SubMConv3d(5, 8, 3, indice_key="a"), nn.BatchNorm1d(8), nn.ReLU(), ResidualBlock(8, "a"), *down)
+    )
+
+
+def staged(network, **options):
+    return sparse_stages("sparse", network, 5, ("features", "indices"), ("grid",), [500], **options)
+
+
+@pytest.mark.parametrize("seed", range(16))
+@torch.no_grad()
+def test_it_is_dense_conv3d_on_the_voxels_that_it_keeps(seed):
+    kind, options = random_conv(seed)
+    conv, (features, indices) = kind(5, 4, bias=False, **options), voxels(60, batch_size=2)
+    x, geometry = SparseTensor(features, indices, SHAPE, 2), conv.geometry
+    arguments = (None, geometry.stride, geometry.padding, geometry.dilation)
+    expected = functional.conv3d(x.dense(), conv.weight.permute(0, 4, 1, 2, 3), *arguments)
+    if kind is SubMConv3d:
+        expected *= x.dense()[:, :1] != 0
+    result = conv(x)
+    torch.testing.assert_close(result.dense(), expected)
+    assert len(result.indices) == expected.any(dim=1).sum()
+
+
+@pytest.mark.parametrize("seed", range(16))
+@torch.no_grad()
+def test_it_is_spconv(seed):
+    spconv = pytest.importorskip("spconv.pytorch")
+    kind, options = random_conv(seed)
+    theirs, ours = getattr(spconv, kind.__name__)(5, 4, bias=False, **options), kind(5, 4, bias=False, **options)
+    ours.load_state_dict(theirs.state_dict())
+    x = spconv.SparseConvTensor(*voxels(60), SHAPE, 1)
+    torch.testing.assert_close(ours(x).dense(), theirs(x).dense())
+
+
+@on_both
+@pytest.mark.parametrize(("seed", "count"), [(0, 60), (1, 60), (2, 1), (4, 300), (6, 0)])
+@torch.no_grad()
+def test_device_tables_and_the_triton_gemm_give_the_eager_result_whatever_the_padding_holds(seed, count):
+    kind, options = random_conv(seed)
+    network = residual_network() if seed == 4 else network_of(kind(5, 20, **options), nn.ReLU()).eval()
+    features, indices = voxels(count)
+    expected = network(features, indices)
+    _, graph = staged(network.to(DEVICE))
+    layout = graph.module.layout
+    features, indices = torch.cat([features, torch.full((9, 5), torch.nan)]), torch.cat([indices, voxels(9)[1]])
+    given = build_tables(layout, indices.to(DEVICE), torch.tensor(count, device=DEVICE))
+    for name, table in layout.build_eagerly(indices[:count]).items():
+        rows = len(table) if count or "table" not in name else 0
+        assert torch.equal(given[name][:rows].cpu(), table[:rows]), name
+    arguments = [features.to(DEVICE), *(given[name] for name in graph.inputs[1:])]
+    for module in (graph.module, graph.accelerated):
+        torch.testing.assert_close(module(*arguments).cpu(), expected, atol=1e-4, rtol=1e-4)
+
+
+@on_both
+@pytest.mark.parametrize("capacity", [900, 50])
+def test_the_voxel_kernels_give_the_eager_means(capacity):
+    grid, points = VoxelGrid((-4.8, -3.2, -1, 4.8, 3.2, 1), (0.2, 0.2, 0.25)), crowded_cloud(1)
+    means, indices = voxelize(points, grid, 10)
+    fast = [each.cpu() for each in average_points(points.to(DEVICE), grid, 10, capacity)]
+    rows = min(len(means), capacity)
+    assert int(fast[2]) == len(means)
+    assert torch.equal(fast[1][:rows], indices[:rows])
+    torch.testing.assert_close(fast[0][:rows], means[:rows])
+
+
+def test_a_key_shared_by_different_kernels_is_an_error():
+    network = network_of(SubMConv3d(5, 5, 3, indice_key="a"), SubMConv3d(5, 5, 5, indice_key="a"))
+    with pytest.raises(DeclarationError, match=r"'a' is shared by kernels \(3, 3, 3\) and \(5, 5, 5\)"):
+        network(*voxels(4))
+
+
+def test_indices_outside_the_grid_are_an_error():
+    features, indices = voxels(4)
+    with pytest.raises(InputError, match=r"the grid is \[9, 12, 7\]"):
+        network_of(SubMConv3d(5, 5, 3))(features, indices.flip(1))
+
+
+def test_batchnorm_is_folded_on_the_copy_unless_the_convolution_has_another_reader():
+    def forward(self, features, indices):
+        x = self.first(SparseTensor(features, indices, SHAPE))
+        return self.rest(x.replace_feature(self.norm(x.features) + x.features)).dense()
+
+    rest = SparseSequential(SubMConv3d(8, 8, 3), nn.BatchNorm1d(8))
+    network = with_statistics(Function(forward, first=SubMConv3d(5, 8, 3), norm=nn.BatchNorm1d(8), rest=rest))
+    before = copy.deepcopy(network.state_dict())
+    deployed = staged(network)[1].module.network
+    assert (type(deployed.norm), type(deployed.rest[1])) == (nn.BatchNorm1d, nn.Identity)
+    torch.testing.assert_close(deployed(*(x := voxels(30))), network(*x))
+    torch.testing.assert_close(network.state_dict(), before, rtol=0, atol=0)
+
+
+class GetIndicePairsImplicitGemm(OpRun):
+    op_domain = "autoware"
+
+    def _run(self, indices, *, spatial_shape, ksize, stride, padding, dilation, subm, **_):
+        geometry = tables.Geometry(*(tuple(each) for each in (ksize, stride, padding, dilation)), bool(subm))
+        indices, shape = torch.from_numpy(indices), tuple(spatial_shape)
+        outputs = tables.output_indices(indices, shape, geometry)
+        pairs, rows = tables.neighbour_table(indices, shape, outputs, geometry).t().numpy(), len(outputs)
+        return outputs.numpy(), pairs, np.zeros((rows, 1), "i4"), np.arange(rows, dtype="i4"), np.array(rows, "i4")
+
+
+class ImplicitGemm(OpRun):
+    op_domain = "autoware"
+
+    def _run(self, features, filters, pairs, mask, order, bias=None, act_type=0, **_):
+        assert features.dtype == filters.dtype == bias.dtype
+        gathered = tables.look_up(torch.tensor(features).float(), torch.tensor(pairs.T)).flatten(1).numpy()
+        result = gathered @ filters.reshape(len(filters), -1).T + bias
+        return ((result.clip(0) if act_type == 1 else result).astype(features.dtype),)
+
+
+def run_with_stand_ins(model, inputs):
+    evaluator = ReferenceEvaluator(model, new_ops=[GetIndicePairsImplicitGemm, ImplicitGemm])
+    return evaluator.run(None, {name: tensor.numpy() for name, tensor in inputs.items()})[0]
+
+
+@pytest.mark.parametrize("do_sort", [True, False])
+@torch.no_grad()
+def test_the_plugin_form_keeps_its_contract_and_its_numbers(do_sort):
+    network = residual_network()
+    glue, graph = staged(network, form="plugin", do_sort=do_sort)
+    example, other = (
+        glue.fn(StageContext(zip(("features", "indices"), voxels(count), strict=True))) for count in (40, 90)
+    )
+    exported, _ = export_stage(graph, example, Onnx())
+    for precision, tolerance in (("fp32", 1e-4), ("fp16", 2e-2)):
+        model = convert_precision(exported, precision, [], half_operators=graph.half_operators).model
+        onnx.checker.check_model(model)
+        np.testing.assert_allclose(
+            run_with_stand_ins(model, other), network(*other.values()), atol=tolerance, rtol=tolerance
+        )
+        pairs, products = (
+            [node for node in model.graph.node if node.op_type == op]
+            for op in ("GetIndicePairsImplicitGemm", "ImplicitGemm")
+        )
+        assert [node for node in model.graph.node if node.domain] == sorted(
+            [*pairs, *products], key=list(model.graph.node).index
+        )
+        assert [(len(node.attribute), len(node.output)) for node in pairs] == [(12, 5)] * 2
+        assert {each.i for node in pairs for each in node.attribute if each.name == "do_sort"} == {int(do_sort)}
+        assert [len(node.input) for node in products] == [6] * 4
+        assert [any(each.name == "act_type" for each in node.attribute) for node in products] == [
+            True,
+            True,
+            False,
+            True,
+        ]
+        assert operators(model).count("Relu") == 1  # the one after the residual
+        weights = {tensor.name: tensor for tensor in model.graph.initializer}[products[0].input[1]]
+        assert (weights.dims, weights.data_type) == ([8, 3, 3, 3, 5], 1 if precision == "fp32" else 10)
+
+
+def test_a_users_spconv_network_deploys_and_matches_spconv(project):
+    pytest.importorskip("spconv.pytorch")
+    project.copy_example("spconv").run()
+    assert_good(report := project.report("voxel_net", "fp32"))
+    assert report.checks[-1].findings[0].observed < 1e-4
+    assert not {"BatchNormalization", "Mul"} & set(operators(onnx.load("results/voxel_net/fp16/encoder.onnx")))

@@ -15,8 +15,12 @@ $(INSTALLED): pyproject.toml
 	test -x $(BIN)/python || $(PYTHON) -m venv .venv
 	$(BIN)/python -m pip install --quiet '$(TORCH)'
 	$(BIN)/python -m pip install --quiet '$(TORCH)' --editable '.[$(EXTRAS)]'
-	@# The stubs require one exact release of TensorRT, which type checking does not need.
-	$(BIN)/python -m pip install --quiet --no-deps tensorrt-stubs
+	@# The metric's tests compare with the devkit, whose pins would hold NumPy back.
+	$(BIN)/python -m pip install --quiet --no-deps nuscenes-devkit
+	@# The stubs pin one release of TensorRT, and a few of their lines are not valid Python.
+	$(BIN)/python -m pip install --quiet --no-deps --upgrade --target .venv/stubs/package tensorrt-stubs==10.13.0.35.1
+	sed -E 's/, in: /, inputs: /; /def add_scale_nd/s/: int\)/: int = 0)/' \
+		.venv/stubs/package/tensorrt_bindings/tensorrt.pyi | sed '1i # mypy: ignore-errors' > .venv/stubs/tensorrt.pyi
 	touch $@
 
 engines: install

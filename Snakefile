@@ -1,4 +1,4 @@
-"""From each selected model's checkpoint to verified TensorRT engines: `snakemake --cores 4 engines`."""
+# From each selected model's checkpoint to verified TensorRT engines: `snakemake --cores 4 engines`.
 
 
 include: "workflow/rules/common.smk"
@@ -9,4 +9,6 @@ include: "workflow/rules/precision.smk"
 include: "workflow/rules/engine.smk"
 include: "workflow/rules/verify.smk"
 include: "workflow/rules/report.smk"
+include: "workflow/rules/evaluate.smk"
 include: "workflow/rules/benchmark.smk"
+include: "workflow/rules/handlers.smk"

@@ -23,11 +23,19 @@ def plain(model: BEVFusion, points: torch.Tensor, folder: Path) -> list[Step]:
     ]
     inputs = glue[1][1](glue[0][1](points))
     shapes = {name: list(inputs[name].shape) for name in sparse.inputs}
-    declared = {name: [sparse.onnx_dynamic_axes.get(name, {}).get(axis, size) for axis, size in enumerate(shape)] for name, shape in shapes.items()}
+    declared = {
+        name: [sparse.onnx_dynamic_axes.get(name, {}).get(axis, size) for axis, size in enumerate(shape)]
+        for name, shape in shapes.items()
+    }
     profile = resolve_profile(declared, [shapes], {axis: each.limit for axis, each in sparse.capacities.items()}, {})
     encoder = plain_engine(sparse, lambda: inputs, profile, folder)
     head = plain_engine(dense, lambda: encoder(inputs), {}, folder)
-    return [*glue, (sparse.name, encoder), (dense.name, head), ("decode", lambda outputs: model.coder.decode(Proposals(**outputs)))]
+    return [
+        *glue,
+        (sparse.name, encoder),
+        (dense.name, head),
+        ("decode", lambda outputs: model.coder.decode(Proposals(**outputs))),
+    ]
 
 
 def engine_times(pipeline: StagedPipeline, points: torch.Tensor, folder: Path) -> dict[str, dict[str, float]]:
@@ -36,5 +44,8 @@ def engine_times(pipeline: StagedPipeline, points: torch.Tensor, folder: Path) -
     dense, inputs = graph_stages(pipeline.stages)[1], {"lidar_bev": context["lidar_bev"].float()}
     ours = pipeline.runners[dense.name]
     assert isinstance(ours, TensorRTRunner)
-    times = {"plain": engine_ms(plain_engine(dense, lambda: inputs, {}, folder), inputs), "stagecast": engine_ms(ours, inputs)}
+    times = {
+        "plain": engine_ms(plain_engine(dense, lambda: inputs, {}, folder), inputs),
+        "stagecast": engine_ms(ours, inputs),
+    }
     return {dense.name: {**times, "arithmetic floor": arithmetic_floor_ms(dense.module, *inputs.values())}}

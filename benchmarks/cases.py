@@ -9,7 +9,7 @@ from typing import Any
 import torch
 import yaml
 
-from stagecast.cli import packaged_project
+from stagecast.artifacts.provenance import packaged_project
 from stagecast.config.files import config_file, read_yaml
 from stagecast.lidar.kitti import KittiFrames
 from stagecast.lidar.readers import BinFrames

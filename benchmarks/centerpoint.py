@@ -2,9 +2,7 @@
 
 import copy
 import dataclasses
-from collections.abc import Callable
 from pathlib import Path
-from typing import Any
 
 import torch
 
@@ -20,7 +18,6 @@ from stagecast.models.centerpoint.head import HeadMaps
 from stagecast.models.centerpoint.layouts import autoware_layout, dense_network
 from stagecast.pipeline.staged import StagedPipeline
 from stagecast.stages import graph_stages
-
 
 
 def without_nms(model: CenterPoint) -> None:

@@ -212,3 +212,48 @@ class Huge(nn.Module):
 
     def forward(self, x):
         return self.head(self.tables[0](x) * self.tables[1](x))
+
+
+class Classifier(nn.Module):
+    classes = tuple(f"=class<b>{number}" for number in range(8))
+
+    def __init__(self):
+        super().__init__()
+        self.body = mlp()
+
+    def forward(self, x):
+        logits = self.body(x)
+        return {"=1+<img src=x onerror=alert(1)>": logits, "labels": logits.argmax(dim=1)}
+
+
+def labelled_rows(count=40):
+    """The labels are what the seeded Classifier gives."""
+    model = Classifier()
+    return [{"x": (x := 3 * torch.randn(500, 8)), "labels": model(x)["labels"].numpy()} for _ in range(count)]
+
+
+def accuracy(predictions, labels):
+    return (predictions["labels"] == torch.as_tensor(labels)).float().mean()
+
+
+class Amplifier(nn.Module):
+    """It overflows on `same_rows`, but not on `tiny_rows`."""
+
+    def __init__(self):
+        super().__init__()
+        self.up, self.down, self.after = nn.Linear(8, 16, bias=False), nn.Linear(16, 8), mlp()
+        self.up.weight.data *= 1.5e5
+        self.down.weight.data /= 1e3
+
+    def forward(self, x):
+        return self.after(self.down(self.up(x)) / 150)
+
+
+def tiny_rows():
+    return [{"x": 0.01 * torch.randn(16, 8)}]
+
+
+def agreement_with_fp32(predictions, labels):
+    """1 for a frame of fp32 logits, and 0 for one whose logits all fit fp16: a metric that fp16 must fail."""
+    logits = next(iter(predictions.values()))
+    return float((logits.half().float() != logits).any())

@@ -34,7 +34,7 @@ BACKENDS = ["pytorch", "onnx", pytest.param("tensorrt", marks=pytest.mark.gpu)]
 # Runs on the CPU everywhere, and `-m gpu` picks it up for real engines.
 on_both = pytest.mark.gpu if HAS_GPU else lambda test: test
 
-_STEP_MODULES = {"verify_stage": "verify", "verify_pipeline": "verify"}
+_STEP_MODULES = {"judge_evaluation": "evaluate", "verify_stage": "verify", "verify_pipeline": "verify"}
 
 
 class Project:
@@ -127,6 +127,15 @@ class Project:
                 self.step("verify_stage", **variant, stage=stage)
             for name in ("manifest", "verify_pipeline", "report"):
                 self.step(name, **variant)
+        return self.report(model, precision)
+
+    def reverify(self, model, stage, precision="fp16"):
+        """Everything after a graph's ONNX file, as when a fault has been planted in it."""
+        variant = {"model": model, "precision": precision, "target": Deployment({}).steps[model].target.name}
+        for name in ("engine", "verify_stage"):
+            self.step(name, **variant, stage=stage)
+        for name in ("manifest", "verify_pipeline", "report"):
+            self.step(name, **variant)
         return self.report(model, precision)
 
     def report(self, model="net", precision="fp16"):

@@ -103,7 +103,7 @@ def test_artifact_path():
 
 def test_planning_and_the_light_steps_import_neither_torch_nor_onnx():
     steps = ["export", "precision", "engine", "verify", "manifest", "report"]
-    modules = ["cli", "planning.closing", *(f"steps.{name}" for name in steps)]
+    modules = ["cli", "planning.closing", "steps.page", *(f"steps.{name}" for name in steps)]
     imports = ", ".join(f"stagecast.{name}" for name in modules)
     code = f"import sys, {imports}; print({{'torch', 'onnx'}} & set(sys.modules))"
     assert subprocess.check_output([sys.executable, "-c", code], text=True).strip() == "set()"

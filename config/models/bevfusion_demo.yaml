@@ -24,12 +24,16 @@ model:
 checkpoint: weights/bevfusion_demo.safetensors
 data:
   target: stagecast.lidar.simulator:SimulatedScenes
-  args: {frames: 64, seed: 1}
+  args: {frames: 220, seed: 1}
+  verification_frames: 16
 precisions: [fp32, fp16]
 stages:
   sparse_encoder: {accelerated: true}
 verification:
-  tolerance: {relative: 0.02}
+  tolerance:
+    # TensorRT computes fp32 products in TF32, whose rounding is close to fp16's.
+    fp32: {lidar_bev: 0.05, bbox_pred: 0.1}
+    fp16: {lidar_bev: 0.1, bbox_pred: 0.15, score: 0.01, peak_score: 0.01}
 fit:
   data:
     target: stagecast.lidar.simulator:SimulatedScenes

@@ -14,5 +14,10 @@ precisions: [fp16]
 stages:
   sparse_encoder: {accelerated: true}
 verification:
-  tolerance: {relative: 0.1}
-  agreement: {center: 1, size: 1, heading: 3, velocity: 2, score: 0.2, lost: 0.3, gained: 0.3, ties: 0.9}
+  # A deep network with seeded weights amplifies rounding.
+  tolerance:
+    fp16:
+      lidar_bev: {relative: 0.015}
+      bbox_pred: 0.25
+      score: 0.035
+      peak_score: 0.04

@@ -14,5 +14,13 @@ precisions: [fp16]
 stages:
   pillar_encoder: {accelerated: true}
 verification:
-  tolerance: {relative: 0.05}
-  agreement: {center: 1, size: 1, heading: 3, velocity: 2, score: 0.2, lost: 0.3, gained: 0.3, ties: 0.9}
+  # Shares of each output's largest value. A deep network with seeded weights amplifies rounding.
+  tolerance:
+    fp16:
+      pillar_features: {relative: 0.003}
+      heatmap: {relative: 0.035}
+      reg: {relative: 0.035}
+      height: {relative: 0.035}
+      dim: {relative: 0.035}
+      rot: {relative: 0.035}
+      vel: {relative: 0.035}

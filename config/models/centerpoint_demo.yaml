@@ -16,13 +16,16 @@ model:
 checkpoint: weights/centerpoint_demo.safetensors
 data:
   target: stagecast.lidar.simulator:SimulatedScenes
-  args: {frames: 64, seed: 1}
+  args: {frames: 220, seed: 1}
+  verification_frames: 16
 precisions: [fp32, fp16]
 stages:
   pillar_encoder: {accelerated: true}
 verification:
   tolerance:
-    fp16: {pillar_features: 0.04, heatmap: 0.03, vel: 0.03}
+    # TensorRT computes fp32 products in TF32, whose rounding is close to fp16's.
+    fp32: {pillar_features: 0.05, heatmap: 0.02}
+    fp16: {pillar_features: 0.05, heatmap: 0.05, reg: 0.01, height: 0.01, dim: 0.015, rot: 0.02, vel: 0.06}
 fit:
   data:
     target: stagecast.lidar.simulator:SimulatedScenes

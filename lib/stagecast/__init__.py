@@ -31,8 +31,16 @@ __all__ = [
     "TorchStage",
     "artifact_path",
     "load",
+    "snakefile",
     "validate_stages",
 ]
+
+
+def snakefile() -> str:
+    """The packaged workflow, for a Snakemake `module`."""
+    from stagecast.artifacts.provenance import packaged_project
+
+    return str(packaged_project() / "Snakefile")
 
 
 def __getattr__(name: str) -> Any:

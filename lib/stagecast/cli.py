@@ -6,23 +6,17 @@ import sys
 from collections.abc import Sequence
 from pathlib import Path
 
+from stagecast import snakefile
 from stagecast.errors import StagecastError
 
 
-def packaged_project() -> Path:
-    """The folder with the Snakefile and the demo: inside an installed wheel, or else the checkout."""
-    package = Path(__file__).resolve().parent
-    return package / "_project" if (package / "_project").is_dir() else package.parents[1]
-
-
 def run(snakemake_arguments: Sequence[str]) -> None:
-    project = packaged_project()
-    command = [sys.executable, "-m", "snakemake", "--snakefile", str(project / "Snakefile")]
+    command = [sys.executable, "-m", "snakemake", "--snakefile", snakefile()]
     os.execv(sys.executable, [*command, *snakemake_arguments])
 
 
 def fit(arguments: argparse.Namespace) -> None:
-    from stagecast.config.files import read_project
+    from stagecast.config.files import read_model
     from stagecast.fit import fit
     from stagecast.loading.checkpoints import save_tensors
 
@@ -31,10 +25,37 @@ def fit(arguments: argparse.Namespace) -> None:
         raise StagecastError(f"--output {output}: the name must end in .safetensors.")
     if output.exists() and not arguments.force:
         raise StagecastError(f"{output} exists. Choose another name, or replace it with --force.")
-    config = read_project(Path(), {"select": arguments.model}).models[arguments.model]
+    config = read_model(Path(), arguments.model)
     model = fit(config, Path(), arguments.device, lambda line: print(line, flush=True))
     save_tensors(output, model.state_dict())
     print(f"wrote {output}")
+
+
+def init(arguments: argparse.Namespace) -> None:
+    from stagecast.commands.init import init
+
+    print(init(arguments.folder))
+
+
+def status(arguments: argparse.Namespace) -> None:
+    from stagecast.commands.status import status
+
+    print(*status(arguments.select), sep="\n")
+
+
+def debug(arguments: argparse.Namespace) -> None:
+    from stagecast.commands.debug import debug
+
+    for line in debug(arguments.model, arguments.precision, arguments.backend):
+        print(line, flush=True)
+
+
+def prune(arguments: argparse.Namespace) -> None:
+    from stagecast.artifacts.store import Store
+    from stagecast.config.files import read_project
+
+    count, size = Store(Path(read_project(Path()).settings.store).expanduser()).prune(arguments.days * 86_400)
+    print(f"removed {count} entries, {size / 2**20:,.1f} MiB")
 
 
 def build_parser() -> argparse.ArgumentParser:
@@ -43,6 +64,24 @@ def build_parser() -> argparse.ArgumentParser:
     )
     commands = parser.add_subparsers(required=True, metavar="COMMAND")
     commands.add_parser("run", help="run the workflow in this folder; takes Snakemake's arguments")
+
+    command = commands.add_parser("init", help="start a project with the demo in it")
+    command.add_argument("folder", type=Path, nargs="?", default=Path())
+    command.set_defaults(handler=init)
+
+    command = commands.add_parser("status", help="show what the next run would redo, and why")
+    command.add_argument("select", nargs="?", help="models, as a,b (default: the project's selection)")
+    command.set_defaults(handler=status)
+
+    command = commands.add_parser("debug", help="find the first node at which a graph leaves the reference")
+    command.add_argument("model")
+    command.add_argument("precision")
+    command.add_argument("--backend", choices=["probe", "tensorrt"], default="probe", help="default: the range probe")
+    command.set_defaults(handler=debug)
+
+    command = commands.add_parser("prune", help="remove old entries from the store; results stay")
+    command.add_argument("--days", type=float, default=30, help="unused for this long (default: 30; 0 empties it)")
+    command.set_defaults(handler=prune)
 
     command = commands.add_parser("fit", help="train a model on its config's frames")
     command.add_argument("model", help="a name in config/models/")

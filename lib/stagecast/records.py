@@ -75,6 +75,7 @@ class Plan(Record):
     notes: list[str]
     code: Dependencies
     data: Dependencies
+    metric_code: list[Dependencies]  # with the data's, whose modules it may share
 
 
 class GraphRecord(Record):

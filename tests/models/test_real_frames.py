@@ -5,6 +5,7 @@ from pathlib import Path
 import pytest
 
 from tests.support import assert_good
+from tests.verify.mutations import change_output, plant
 
 pytestmark = pytest.mark.gpu
 
@@ -14,7 +15,7 @@ def boxes_check(report):
     return {finding.name: finding for finding in check.findings}
 
 
-@pytest.mark.parametrize("name", ["centerpoint_nuscenes"])
+@pytest.mark.parametrize("name", ["centerpoint_nuscenes", "bevfusion_nuscenes"])
 def test_a_full_size_model_passes_on_ten_sweeps(project, real_data, name):
     project.use_shipped(name, data={"format": "bin", "path": str(real_data / "nuscenes/ten_sweeps")}).run()
     assert_good(report := project.report(name))
@@ -22,22 +23,28 @@ def test_a_full_size_model_passes_on_ten_sweeps(project, real_data, name):
     assert boxes_check(report)["boxes.center"].status == "held"
 
 
-def test_a_model_fitted_to_kitti_gives_the_same_boxes_in_tensorrt(project, real_data):
+def test_a_model_fitted_to_kitti_holds_in_tensorrt_until_a_fault_is_planted(project, real_data):
     name = "centerpoint_demo"
     project.use_shipped(
         name,
         args={"classes": ["car", "truck", "pedestrian", "cyclist"], "point_range": [0, -38.4, -3, 70.4, 38.4, 5]},
-        data={"format": "kitti", "path": str(real_data / "kitti"), "verification_frames": 12},
+        data={"format": "kitti", "path": str(real_data / "kitti"), "verification_frames": 32},
         checkpoint="kitti.safetensors",
         precisions=["fp16"],
-        fit={"steps": 600},
-        verification={"tolerance": {"relative": 0.01}},
+        fit={"steps": 500},
+        # So loose that only the gates on boxes and on the metric can fail.
+        verification={"tolerance": 1000},
     )
     project.stagecast("fit", name, "--device", "cuda", "--output", "kitti.safetensors")
-    print(project.run().rpartition("checked (largest")[2])
+    project.run()
     assert_good(report := project.report(name))
     findings = boxes_check(report)
     print(*findings.values(), sep="\n")
     assert findings["boxes.lost"].observed == findings["boxes.gained"].observed == 0
-    assert int(findings["boxes.lost"].detail.split()[2]) >= 50
-    assert Path("results", name, "fp16", report.target, "backbone_neck_head.engine").exists()
+    assert int(findings["boxes.lost"].detail.split()[2]) >= 100
+    assert findings["mAP drop"].status == "held"
+
+    plant(Path("results", name, "fp16", "backbone_neck_head.onnx"), change_output("reg", add=1))
+    drop = boxes_check(project.reverify(name, "backbone_neck_head"))["mAP drop"]
+    print(drop)
+    assert drop.status == "failed"

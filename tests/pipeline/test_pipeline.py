@@ -20,7 +20,7 @@ def test_frames_of_any_size_give_the_models_result_and_keep_it(project, backend,
     frames = [torch.randn(rows, 8) for rows in (4000, 10, 5000, 0, 6500, 4096, 1)]
     results = [pipeline({"x": frame, "labels": "ignored"}) for frame in frames]
     for frame, result in zip(frames, results, strict=True):
-        torch.testing.assert_close(result, model(frame), atol=0.002, rtol=0.005)
+        torch.testing.assert_close(result, model(frame), atol=1e-5 * len(frame), rtol=0)  # 0.001 a row
     with pytest.raises(
         InputError, match="net/body: this frame has 7,001 on axis 'rows'; the model's capacity is 7,000"
     ):

@@ -4,6 +4,7 @@ import onnx
 import pytest
 import yaml
 
+from stagecast.commands.debug import debug
 from tests.support import GOOD_VERDICT, HAS_GPU, assert_good, on_both
 
 
@@ -86,3 +87,35 @@ def test_scenarios_cannot_leave_the_engines_out(project):
 @on_both
 def test_a_model_with_no_engine_at_all_does_not_pass(project):
     assert project.use("OneGraph", args={"torch_fallback_backends": ["tensorrt"]}).deploy().verdict == "partial"
+
+
+def test_a_loose_tolerance_switches_off_neither_flips_nor_the_metric(project):
+    settings = {"tolerance": {"absolute": 1e9, "mismatch": 0.99}, "metric": {"target": "tests.nets:accuracy"}}
+    project.use("Classifier", "labelled_rows", verification=settings)
+    assert_good(project.deploy())
+    failures = " ".join(project.deploy(after_precision=scale_weight("2.weight", 0.5)).failures)
+    assert re.search(r"labels: 0\.\d+ against a gate of 0.005", failures)
+    assert re.search(r"accuracy drop: 0\.\d+ against a gate of 0.01", failures)
+
+
+def test_two_empty_sets_of_boxes_prove_nothing(project):
+    data = {"target": "stagecast.lidar.simulator:SimulatedScenes", "args": {"frames": 2}}
+    project.use_shipped(
+        "centerpoint_demo", args={"score_threshold": 0.9999}, data=data, precisions=["fp16"], onnx={"dynamo": False}
+    )
+    assert (
+        "whole pipeline: boxes: neither side found a box, which proves nothing"
+        in project.deploy("centerpoint_demo").not_checked
+    )
+
+
+@pytest.mark.parametrize("backend", ["probe", pytest.param("tensorrt", marks=pytest.mark.gpu)])
+def test_debug_names_the_first_node_and_its_advice_mends_it(project, backend):
+    data = {"calibrate": {"target": "tests.nets:tiny_rows"}, "verify": {"target": "tests.nets:same_rows"}}
+    assert project.use("Amplifier", data=data).deploy().verdict == "failed"
+    found, advice = debug("net", "fp16", backend)
+    assert "node 'up/Gemm' (Gemm), in module 'up': values that are not finite" in found
+    assert yaml.safe_load(advice.partition("\n")[2]) == {"stages": {"model": {"keep_fp32": ["up"]}}}
+    project.edit(stages={"model": {"keep_fp32": ["up", "down"]}})
+    assert_good(project.deploy())
+    assert "no node leaves the reference" in next(debug("net", "fp16", backend))

@@ -1,6 +1,7 @@
 """Real Snakemake runs, as a user starts them."""
 
 import json
+import re
 import shutil
 import subprocess
 import sys
@@ -12,11 +13,12 @@ import torch
 from tests.support import GOOD_VERDICT, HAS_GPU, ROOT, assert_good, on_both
 
 
+@on_both
 def test_the_demo_deploys_with_snakemake_in_a_copy_of_the_repository(project):
     for name in ("workflow", "profiles", "config", "weights"):
         shutil.copytree(ROOT / name, name)
     shutil.copy(ROOT / "Snakefile", ".")
-    command = [sys.executable, "-m", "snakemake", "--cores", "4", "engines"]
+    command = [sys.executable, "-m", "snakemake", "--cores", "4", "--config", "jobs_per_gpu=4", "--", "engines"]
     first = subprocess.run(command, capture_output=True, text=True)
     assert first.returncode == 0, first.stderr
     for precision in ("fp32", "fp16"):
@@ -25,8 +27,9 @@ def test_the_demo_deploys_with_snakemake_in_a_copy_of_the_repository(project):
         for stage in ("pillar_encoder", "backbone_neck_head"):
             assert Path("results/centerpoint_demo", precision, report.target, f"{stage}.engine").stat().st_size > 10_000
     assert report.stages[3].rewrites["merge_convolutions"] == 1
-    assert f"fp16         {GOOD_VERDICT}" in first.stderr
+    assert re.search(f"fp16 +{GOOD_VERDICT} +pillar_encoder", first.stderr)
     assert HAS_GPU or "not run: the engines were built but not executed" in first.stderr
+    print(first.stderr.rpartition("checked (largest")[2])
     assert "Nothing to be done" in subprocess.run(command, capture_output=True, text=True).stderr
 
 

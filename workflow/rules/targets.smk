@@ -1,44 +1,35 @@
+# These name one file per variant, so that a model whose plan fails holds up no other.
+PAGES = [ModelPaths(model).page for model in deployment.steps]
+VARIANTS = [variant for _, variant in deployment.variants()]
+
+
 def shipped_graphs(wildcards):
     return [variant.onnx(stage) for model, variant in deployment.variants() for stage in graphs_of(model)]
-
-
-def whole_chain(wildcards):
-    """Every step's output, since Snakemake would not replace a missing one in the middle of a chain."""
-    files = []
-    for model, variant in deployment.variants():
-        files += [variant.gate, variant.report, variant.manifest, variant.pipeline_checks]
-        for stage in graphs_of(model):
-            files += [variant.onnx(stage), variant.build_record(stage), variant.stage_checks(stage)]
-    return files
-
-
-def print_closing_text():
-    from stagecast.planning.closing import closing_text
-
-    print(closing_text(deployment), file=sys.stderr)
 
 
 rule engines:
     default_target: True
     input:
-        plans=[ModelPaths(model).plan for model in deployment.steps],
-        chain=whole_chain,
+        gates=[variant.gate for variant in VARIANTS],
+        pages=PAGES,
 
 
-rule onnx:
+rule evaluate:
     input:
-        plans=rules.engines.input.plans,
-        graphs=shipped_graphs,
+        gates=[variant.evaluation_gate for variant in VARIANTS],
 
 
 rule benchmark:
     input:
-        timings=[variant.benchmark for _, variant in deployment.variants()],
+        timings=[variant.benchmark for variant in VARIANTS],
 
 
-onsuccess:
-    print_closing_text()
+rule report:
+    input:
+        pages=PAGES,
 
 
-onerror:
-    print_closing_text()
+rule onnx:
+    input:
+        plans=[ModelPaths(model).plan for model in deployment.steps],
+        graphs=shipped_graphs,

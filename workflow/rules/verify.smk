@@ -39,5 +39,3 @@ rule verify_pipeline:
         "{wildcards.model}/{wildcards.precision}: verifying the whole pipeline"
     script:
         "../scripts/verify_pipeline.py"
-
-

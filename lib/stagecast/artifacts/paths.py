@@ -6,6 +6,7 @@ from pathlib import Path
 from stagecast.stages import Backend, artifact_path
 
 RESULTS = Path("results")
+INDEX_PAGE, SUMMARY = RESULTS / "index.html", RESULTS / "summary.csv"
 HASH_MEMO = Path(".stagecast/hashes.json")
 MANIFEST, REPORT = "manifest.json", "report.json"
 
@@ -45,8 +46,16 @@ class ModelPaths:
     def receipts(self) -> Path:
         return self.work / "receipts"
 
+    @property
+    def page(self) -> Path:
+        return self.folder / "report.html"
+
+    @property
+    def logs(self) -> Path:
+        return self.folder / "logs"
+
     def log(self, job: str) -> Path:
-        return self.folder / "logs" / f"{job}.log"
+        return self.logs / f"{job}.log"
 
 
 @dataclass(frozen=True)
@@ -103,6 +112,14 @@ class VariantPaths:
     @property
     def evaluation(self) -> Path:
         return self.target_folder / "evaluation.json"
+
+    @property
+    def evaluation_checks(self) -> Path:
+        return self.target_folder / "checks" / "evaluation.json"
+
+    @property
+    def evaluation_gate(self) -> Path:
+        return self.target_folder / "checks" / "evaluation-gate"
 
 
 def graph_record(onnx_file: Path) -> Path:

@@ -30,7 +30,7 @@ def is_framework_file(path: Path) -> bool:
 
 @cache
 def framework_hash() -> str:
-    sources = filter(is_framework_file, PACKAGE.rglob("*.py"))
+    sources = filter(is_framework_file, [*PACKAGE.rglob("*.py"), *PACKAGE.rglob("*.html")])
     return digest({str(path.relative_to(PACKAGE)): file_hash(path) for path in sources})
 
 
@@ -54,3 +54,8 @@ def git_commit(project: Path) -> str | None:
         return subprocess.run(command, cwd=project, capture_output=True, text=True, check=True).stdout.strip()
     except (OSError, subprocess.CalledProcessError):
         return None
+
+
+def packaged_project() -> Path:
+    """The folder with the Snakefile and the demos: inside an installed wheel, or else the checkout."""
+    return PACKAGE / "_project" if (PACKAGE / "_project").is_dir() else PACKAGE.parents[1]

@@ -6,10 +6,11 @@ from typing import Any
 from pydantic import BaseModel, ValidationError
 
 from stagecast.artifacts.atomic import write_json
+from stagecast.artifacts.dependencies import Dependencies
 from stagecast.artifacts.hashing import file_hash
-from stagecast.artifacts.paths import MANIFEST, REPORT, ModelPaths
+from stagecast.artifacts.paths import INDEX_PAGE, MANIFEST, REPORT, SUMMARY, ModelPaths
 
-_PROOF = (REPORT, MANIFEST, "benchmark.json", "evaluation.json", "checks/gate")
+_PROOF = (REPORT, MANIFEST, "benchmark.json", "evaluation.json", "checks/*gate")
 
 
 class Receipt(BaseModel):
@@ -17,6 +18,7 @@ class Receipt(BaseModel):
     wildcards: dict[str, str]
     settings: dict[str, Any]
     files: dict[str, str]
+    dependencies: list[Dependencies]  # what user code read, which no setting covers
     reused: bool
     retry: bool  # it records a failure that the machine may have caused
 
@@ -40,6 +42,8 @@ def read_receipts(model: str) -> dict[Path, Receipt]:
 def withdraw_proof(model: str, precision: str = "*", target: str = "*", keep_manifest: bool = False) -> None:
     """Remove whatever vouches for artifacts that are about to be replaced."""
     folder = ModelPaths(model).folder
+    for overview in (INDEX_PAGE, SUMMARY):
+        overview.unlink(missing_ok=True)
     patterns = [f"{precision}/{target}/{name}" for name in _PROOF if not (keep_manifest and name == MANIFEST)]
     for pattern in (*patterns, f"{precision}/{REPORT}", "report.html", "*.csv"):
         for path in folder.glob(pattern):

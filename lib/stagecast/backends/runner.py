@@ -6,6 +6,7 @@ from collections.abc import Mapping, Set
 import torch
 
 from stagecast.backends.signature import Border, Profile, Signature
+from stagecast.config.files import config_file
 from stagecast.errors import BackendError, InputError
 
 Tensors = dict[str, torch.Tensor]
@@ -104,7 +105,7 @@ class GraphRunner(Runner):
                     raise InputError(
                         f"{self.label}: {name} has {size:,} on axis {axis} ('{border.shape[axis]}'); the engine "
                         f"takes {low:,} to {high:,}. {mend.format(f'stages.{stage}.input_shapes.{name}')} in "
-                        f"config/models/{model}.yaml."
+                        f"{config_file(model)}."
                     )
         dtype = getattr(torch, border.dtype)
         if tensor.dtype != dtype:

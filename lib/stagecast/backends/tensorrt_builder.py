@@ -7,6 +7,7 @@ from collections.abc import Sequence
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
+from stagecast.artifacts.atomic import replacing
 from stagecast.backends.signature import Profile, Signature
 from stagecast.backends.target import Target
 from stagecast.backends.tensorrt_library import library_for
@@ -23,6 +24,7 @@ def build_engine(
     target: Target,
     workspace_size: int = 4 << 30,
     plugin_libraries: Sequence[Path] = (),
+    timing_cache: Path | None = None,
 ) -> memoryview:
     target.check_machine()
     library = library_for(target)
@@ -53,7 +55,21 @@ def build_engine(
                 order = signature.inputs[name].stored_order
                 shapes.set_shape(name, *(trt.Dims(order(each)) for each in (limits.min, limits.opt, limits.max)))
         check(config.add_optimization_profile(shapes) >= 0, "accept the profile")
-    return memoryview(check(builder.build_serialized_network(network, config), f"build {onnx_file}"))  # type: ignore[arg-type]
+    # TensorRT-RTX times no kernels while it builds.
+    timings = None if library.is_rtx or not timing_cache else _read_timings(config, timing_cache)
+    if timings:
+        check(config.set_timing_cache(timings, False), "use the timing cache")
+    engine: Any = check(builder.build_serialized_network(network, config), f"build {onnx_file}")
+    if timings and timing_cache:
+        timings.combine(_read_timings(config, timing_cache), False)  # what other jobs added meanwhile
+        with replacing(timing_cache) as partial:
+            partial.write_bytes(timings.serialize())
+    return memoryview(engine)
+
+
+def _read_timings(config: tensorrt.IBuilderConfig, path: Path) -> Any:
+    stored = config.create_timing_cache(path.read_bytes()) if path.exists() else None
+    return stored or config.create_timing_cache(b"")
 
 
 def _parse_failure(parser: tensorrt.OnnxParser, onnx_file: Path, has_plugins: bool) -> BackendError:
@@ -61,7 +77,11 @@ def _parse_failure(parser: tensorrt.OnnxParser, onnx_file: Path, has_plugins: bo
     first = {(error.node_operator(), error.desc()): error.node_name() for error in reversed(errors)}
     lines = [f"node '{node}' ({operator}): {problem}" for (operator, problem), node in reversed(first.items())]
     message = "\n  ".join([f"TensorRT cannot parse {onnx_file}.", *lines])
-    unknown = [error for error in errors if re.search("plugin|no importer", error.desc(), re.IGNORECASE)]
+    unknown = [
+        error
+        for error in errors
+        if re.search("plugin|no importer|op type .* not supported", error.desc(), re.IGNORECASE)
+    ]
     if unknown:
         advice = "If a plugin implements the operator, list its library in tensorrt.plugin_libraries."
         # Only a custom operator with no library configured is merely unfinished; the rest are faults.

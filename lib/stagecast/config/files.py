@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import glob
 import re
 from collections.abc import Hashable, Mapping
 from dataclasses import dataclass
@@ -16,6 +17,7 @@ from stagecast.errors import ConfigError, choices
 from stagecast.stages import NAME_PATTERN
 
 MAX_CONFIG_BYTES = 1 << 20
+SWEEP_MARK = "@"  # between a model's name and one of its checkpoints'
 SectionT = TypeVar("SectionT", bound=Section)
 
 
@@ -88,7 +90,7 @@ class Project:
 
 
 def config_file(model: str) -> str:
-    return f"config/models/{model}.yaml"
+    return f"config/models/{model.partition(SWEEP_MARK)[0]}.yaml"
 
 
 def read_project(root: Path, command_line: Mapping[str, Any] | None = None) -> Project:
@@ -105,13 +107,60 @@ def read_project(root: Path, command_line: Mapping[str, Any] | None = None) -> P
             f"{root.resolve()} has no {config_file('<name>')}. Run from a project's folder, or start one "
             "with `stagecast init`."
         )
-    models = {}
-    for name in settings.select or files:
+    models: dict[str, ModelConfig] = {}
+    for selected in settings.select or files:
+        name = selected.partition(SWEEP_MARK)[0]
+        chooser = "--config" if "select" in (command_line or {}) else main_file
         if name not in files:
-            origin = "--config" if "select" in (command_line or {}) else main_file
-            raise ConfigError(f"{origin}: select: unknown model '{name}'. {choices(name, files)}")
+            raise ConfigError(f"{chooser}: select: unknown model '{name}'. {choices(name, files)}")
         if not re.fullmatch(NAME_PATTERN, name):
             raise ConfigError(f"{files[name]}: rename it, using letters, digits, '_', '-', '+' and '.'.")
         origin = f"{files[name]} (with override)" if settings.override else files[name]
-        models[name] = parse(ModelConfig, read_yaml(files[name]) | settings.override, origin)
+        members = _sweep(name, read_yaml(files[name]), settings.override, root, origin)
+        if selected != name and selected not in members:
+            raise ConfigError(f"{chooser}: select: unknown model '{selected}'. {choices(selected, members)}")
+        models |= {
+            each: parse(ModelConfig, content, origin) for each, content in members.items() if selected in (name, each)
+        }
     return Project(root, settings, models)
+
+
+def read_model(root: Path, name: str) -> ModelConfig:
+    models = read_project(root, {"select": [name]}).models
+    if name not in models:
+        raise ConfigError(f"'{name}' is a sweep. Name one of {', '.join(models)}.")
+    return models[name]
+
+
+def _sweep(
+    name: str, content: dict[str, Any], override: dict[str, Any], root: Path, origin: object
+) -> dict[str, dict[str, Any]]:
+    """The model itself or, with `checkpoints`, one `<model>@<checkpoint name>` for each file."""
+    weights = {"checkpoint", "checkpoints"}
+    content = {
+        key: value for key, value in content.items() if not (key in weights and weights & override.keys())
+    } | override
+    if "checkpoints" not in content:
+        return {name: content}
+    given = content.pop("checkpoints")
+    patterns = [given] if isinstance(given, str) else given
+    if "checkpoint" in content or not (
+        isinstance(patterns, list) and patterns and all(isinstance(each, str) for each in patterns)
+    ):
+        raise ConfigError(f"{origin}: checkpoints: give a glob or a list of paths, and no `checkpoint` beside it.")
+    paths: list[str] = []
+    for pattern in (str(Path(each).expanduser()) for each in patterns):
+        is_literal = (root / pattern).exists() or not glob.has_magic(pattern)
+        found = [pattern] if is_literal else sorted(glob.glob(pattern, root_dir=root, recursive=True))  # noqa: PTH207
+        if not found:
+            raise ConfigError(f"{origin}: checkpoints: '{pattern}' matches no file.")
+        paths += found
+    members: dict[str, dict[str, Any]] = {}
+    for path in dict.fromkeys(paths):
+        member = name + SWEEP_MARK + re.sub(r"[^A-Za-z0-9_.+=\-]", "_", Path(path).stem)
+        if member in members:
+            raise ConfigError(
+                f"{origin}: checkpoints: {members[member]['checkpoint']} and {path} would both be {member}. Rename one."
+            )
+        members[member] = content | {"checkpoint": path}
+    return members

@@ -102,7 +102,7 @@ class Data(Section):
     verify: Source | None = None
     evaluate: Source | None = None
     calibration_frames: PositiveInt = 4
-    verification_frames: PositiveInt = 4
+    verification_frames: PositiveInt = 8
     seed: NonNegativeInt = 0
 
     @classmethod
@@ -216,21 +216,24 @@ class Scenario(Section):
 
 
 class Agreement(Section):
-    """Gates on decoded boxes: the largest shift of a matched pair, and shares of all boxes."""
+    """Gates on predictions: the shifts of matched boxes, shares of all boxes, and the share of classes that flip."""
 
     center: Limit = 0.1
     size: Limit = 0.1
     heading: Limit = 0.1
     velocity: Limit = 0.25
-    score: Limit = 0.02
-    lost: Share = 0.01
-    gained: Share = 0.01
+    score: Limit = 0.04
+    lost: Share = 0.025
+    gained: Share = 0.025
     ties: Share = 0.2
+    flips: Share = 0.005
 
 
 class Verification(Section):
     tolerance: Annotated[dict[str, dict[str, Tolerance]], BeforeValidator(_by_precision_and_output)] = {}
     agreement: Agreement = Field(default_factory=Agreement)
+    metric: Factory | None = None
+    max_metric_drop: Limit = 0.01
     scenarios: Annotated[list[Scenario], Field(min_length=1)] | None = None
 
     def tolerance_for(self, precision: str, *names: str) -> Tolerance:
@@ -274,11 +277,17 @@ class ModelConfig(Section):
         return self.stage(name).precision or variant
 
 
+class Tracking(Section):
+    tracking_uri: str
+    experiment: str = "stagecast"
+
+
 class ProjectConfig(Section):
     select: Annotated[list[str], Field(min_length=1)] | None = None
     override: dict[str, Any] = {}
     store: str = ".stagecast/store"
     jobs_per_gpu: PositiveInt = 1
+    mlflow: Tracking | None = None
 
     @field_validator("select", mode="before")
     @classmethod

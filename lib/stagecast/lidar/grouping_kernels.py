@@ -138,7 +138,7 @@ class Groups(NamedTuple):
     sizes: torch.Tensor
     cells: torch.Tensor
     cell_groups: torch.Tensor  # each cell's group or -1
-    count: torch.Tensor  # the true count, even where it is over capacity
+    total: torch.Tensor  # the true count, even where it is over capacity
 
 
 class CountingSort:

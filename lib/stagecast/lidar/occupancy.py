@@ -30,7 +30,7 @@ class Occupancy(NamedTuple):
         bits = torch.zeros(words, dtype=torch.int32, device=device)
         return cls(bits, torch.empty_like(bits), bits.new_empty(1))
 
-    def count(self) -> None:
+    def rank(self) -> None:
         """Call once every bit is set, and before any rank is read."""
         blocks = len(self.bits) // WORD_BLOCK
         sums = self.bits.new_empty(blocks)

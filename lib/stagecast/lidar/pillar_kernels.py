@@ -57,7 +57,7 @@ def group_points(points: torch.Tensor, grid: VoxelGrid, slots: int, capacity: in
     _count_points[(triton.cdiv(total, POINT_BLOCK),)](points, sort.tallies, total, *geometry, POINT_BLOCK, num_warps=8)
     groups = sort.finish(slots)
     _decorate[(triton.cdiv(capacity, PILLAR_BLOCK),)](
-        points, *groups[:4], groups.count, features, capacity, *geometry,
+        points, *groups[:4], groups.total, features, capacity, *geometry,
         triton.next_power_of_2(slots), PILLAR_BLOCK, num_warps=2,
     )  # fmt: skip
-    return features, groups.starts, groups.sizes, groups.cell_groups, groups.count
+    return features, groups.starts, groups.sizes, groups.cell_groups, groups.total

@@ -72,7 +72,7 @@ def average_points(points: torch.Tensor, grid: VoxelGrid, slots: int, capacity: 
     _occupy_voxels[blocks](
         points, keys, occupancy.bits, total, *grid_arguments(grid), columns, POINT_BLOCK, num_warps=8
     )
-    occupancy.count()
+    occupancy.rank()
     _count_by_rank[blocks](keys, *occupancy[:2], sort.tallies, total, capacity, POINT_BLOCK, num_warps=8)
     groups = sort.finish(slots)
     _average[(triton.cdiv(capacity, VOXEL_BLOCK),)](

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import pickle
 import random
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
@@ -9,11 +10,15 @@ from pathlib import Path
 from typing import Any
 
 import numpy as np
+import safetensors.torch
 import torch
+from torch.utils._pytree import tree_map_only
 
+from stagecast.artifacts.atomic import replacing
 from stagecast.config.schema import Data, Source
 from stagecast.errors import DataError
 from stagecast.loading import targets
+from stagecast.loading.checkpoints import save_tensors
 
 LABELS = "labels"
 Sample = dict[str, Any]
@@ -58,6 +63,29 @@ def model_inputs(sample: Any) -> dict[str, torch.Tensor]:
             )
         inputs[name] = value
     return inputs
+
+
+def save_sample(path: Path, sample: Sample) -> None:
+    save_tensors(path, model_inputs(sample))
+    if LABELS in sample:
+        labels = tree_map_only(
+            (np.ndarray, np.generic),
+            lambda array: torch.tensor(array) if array.dtype.kind in "biuf" else array.tolist(),
+            sample[LABELS],
+        )
+        # Through a stream, since a file's name would go into its bytes.
+        with replacing(path.with_suffix(".labels")) as partial, partial.open("wb") as stream:
+            torch.save(labels, stream)
+
+
+def load_sample(path: Path) -> Sample:
+    sample: Sample = safetensors.torch.load_file(path)
+    if (labels := path.with_suffix(".labels")).exists():
+        try:
+            sample[LABELS] = torch.load(labels, weights_only=True)
+        except pickle.UnpicklingError:
+            raise DataError(f"'{LABELS}' may hold tensors, arrays, numbers and text, in lists and dicts.") from None
+    return sample
 
 
 @dataclass(frozen=True)

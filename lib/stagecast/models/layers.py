@@ -63,3 +63,14 @@ class SecondNeck(nn.Module):
 
     def forward(self, levels: Sequence[torch.Tensor]) -> torch.Tensor:
         return torch.cat([block(level) for block, level in zip(self.blocks, levels, strict=True)], dim=1)
+
+
+@torch.no_grad()
+def initialize_branch(name: str, output_layer: nn.Module) -> None:
+    """Start a head's branch near a plausible box: a low score, a size of 1 m, a heading of 0."""
+    weight, bias = output_layer.get_parameter("weight"), output_layer.get_parameter("bias")
+    if name == "heatmap":
+        bias.fill_(HEATMAP_BIAS)
+    else:
+        weight.mul_(0.2)
+        bias.zero_()[-1] = float(name == "rot")  # its cosine

@@ -1,50 +1,57 @@
-"""What a run prints last: its results, and the cause of each failure, with no log to hunt for."""
+"""The end of a run: the overview files, and a text with the results and the cause of each failure."""
+
+from collections import defaultdict
 
 from tabulate import tabulate
 
-from stagecast.artifacts.atomic import read_json
-from stagecast.artifacts.paths import ModelPaths
+from stagecast.artifacts.paths import INDEX_PAGE, ModelPaths
+from stagecast.config.files import SWEEP_MARK, config_file
 from stagecast.planning.site import ERROR_MARK
 from stagecast.planning.workflow import Deployment
+from stagecast.report.overview import summary_table, write_overview
 from stagecast.report.schema import Report
-from stagecast.report.terminal import summary
+from stagecast.report.tables import VariantResults
+from stagecast.report.terminal import evaluation_table, summary, timing_table
+from stagecast.verify.gates import Finding, suggest_yaml
 
 
-def closing_text(deployment: Deployment) -> str:
-    variants = deployment.variants()
-    reports = [Report.read(variant.report) for _, variant in variants if variant.report.exists()]
+def close(deployment: Deployment) -> str:
+    variants, errors = deployment.variants(), job_errors(deployment)
+    results = [VariantResults.read(paths) for _, paths in variants if paths.report.exists()]
+    reports = [each.report for each in results]
+    suggestions = _sweep_suggestions(reports)
+    table = summary_table(variants, errors)
+    write_overview(table, suggestions)
+
     parts = [summary(reports)] if reports else []
+    parts += filter(None, [evaluation_table(results), timing_table(results)])
+    if any(SWEEP_MARK in model for model in deployment.steps):
+        shown = table.drop(columns=["target", "cause"], errors="ignore")
+        parts.append(tabulate(shown.astype(object).where(shown.notna(), None), "keys", showindex=False, floatfmt=".4g"))
+    parts += [f"These gates would hold for every checkpoint of {file}:\n\n{text}" for file, text in suggestions.items()]
+    parts += [f"{ERROR_MARK}{message}" for message in errors.values()]
+    return "\n" + "\n\n".join([*parts, f"reports: {INDEX_PAGE}"])
 
-    timings = [
-        [
-            model,
-            row["precision"],
-            row["backend"],
-            row["median_ms"],
-            row["p99_ms"],
-            _stage_times(row["stages_ms"]),
-        ]
-        for model, variant in variants
-        if variant.benchmark.exists()
-        for row in read_json(variant.benchmark)["timings"]
-    ]
-    if timings:
-        parts.append(
-            tabulate(
-                timings,
-                ["model", "precision", "backend", "median ms", "p99 ms", "stages, each alone"],
-                floatfmt=".3f",
-            )
-        )
 
+def job_errors(deployment: Deployment) -> dict[str, str]:
+    """By model, the messages of this run's failed jobs."""
+    errors = defaultdict(list)
     for model in deployment.steps:
-        for log in sorted(ModelPaths(model).log("any").parent.glob("*.log")):
+        for log in sorted(ModelPaths(model).logs.glob("*.log")):
             _, mark, message = log.read_text(encoding="utf-8").rpartition(f"\n{ERROR_MARK}")
-            # A failed gate is explained by its report, above.
+            # A failed gate is explained by its report.
             if mark and log.stat().st_mtime >= deployment.started and not log.name.startswith("gate"):
-                parts.append(f"{ERROR_MARK}{message.strip()}\n(traceback in {log})")
-    return "\n" + "\n\n".join(parts)
+                errors[model].append(f"{message.strip()}\n(traceback in {log})")
+    return {model: "\n".join(messages) for model, messages in errors.items()}
 
 
-def _stage_times(times: dict[str, float]) -> str:
-    return ", ".join(f"{name} {milliseconds:.2f}" for name, milliseconds in times.items())
+def _sweep_suggestions(reports: list[Report]) -> dict[str, str]:
+    """One tolerance for all of a sweep's checkpoints, from the largest differences among them."""
+    findings: dict[str, dict[str, list[Finding]]] = defaultdict(lambda: defaultdict(list))
+    for report in (report for report in reports if SWEEP_MARK in report.model):
+        findings[config_file(report.model)][report.precision] += [
+            each for check in report.checks for each in check.findings
+        ]
+    return {
+        file: text for file, by_precision in findings.items() if (text := suggest_yaml(by_precision, also_held=True))
+    }

@@ -9,6 +9,7 @@ from pathlib import Path
 from typing import Any
 
 from stagecast.artifacts.hashing import file_hash
+from stagecast.artifacts.paths import VariantPaths
 from stagecast.artifacts.provenance import framework_hash, tool_versions
 from stagecast.backends.gpus import visible_gpus
 from stagecast.backends.target import Target, resolve_target
@@ -23,8 +24,8 @@ _DECLARING = {"dynamic_axes", "half_borders", "channels_last"}
 class StepSettings:
     """One method per step, named after it, which takes the step's wildcards."""
 
-    def __init__(self, config: ModelConfig) -> None:
-        self.config = config
+    def __init__(self, name: str, config: ModelConfig) -> None:
+        self._name, self.config = name, config
         self.target: Target = resolve_target(config.tensorrt)
         self._plugins = [existing_plugin(Path(path).expanduser()) for path in config.tensorrt.plugin_libraries]
 
@@ -40,6 +41,7 @@ class StepSettings:
         return {
             **self.config.model_dump(include={"model", "checkpoint", "data"}),
             "checkpoint_hash": self._checkpoint_hash,
+            "metric": self.config.verification.metric,
             "stages": {name: given for name, given in overrides.items() if given},
             "tools": tool_versions(),
         }
@@ -62,7 +64,12 @@ class StepSettings:
 
     def verify_stage(self, precision: str, stage: str) -> Settings:
         accelerated = self.config.stage(stage).accelerated
-        return {**self.verify_pipeline(precision), "model": self.config.model, "accelerated": accelerated}
+        return {
+            **self.benchmark(precision),
+            "scenarios": self.config.verification.scenarios,
+            "model": self.config.model,
+            "accelerated": accelerated,
+        }
 
     def manifest(self, precision: str) -> Settings:
         config = self.config.model_dump(exclude={"precisions", "verification", "fit"})
@@ -74,7 +81,19 @@ class StepSettings:
         }
 
     def verify_pipeline(self, precision: str) -> Settings:
-        return {**self.benchmark(precision), "scenarios": self.config.verification.scenarios}
+        return {**self.benchmark(precision), **self.config.verification.model_dump(include={"scenarios", "metric"})}
+
+    def evaluate(self, precision: str) -> Settings:
+        return {**self.benchmark(precision), "data": self.config.data, "metric": self.config.verification.metric}
+
+    def judge_evaluation(self, precision: str) -> Settings:
+        return self.report(precision)
+
+    def page(self) -> Settings:
+        variants = [VariantPaths.of(self._name, each, self.target.name) for each in self.config.precisions]
+        # The page shows these if they exist, but does not cause them to be made.
+        optional = [file_hash(path) for each in variants for path in (each.benchmark, each.evaluation)]
+        return {"target": self.target, "precisions": self.config.precisions, "timings and metrics": optional}
 
     def benchmark(self, precision: str) -> Settings:
         # A card that config names may be a cluster's, whose driver the submitting host cannot see.

@@ -8,6 +8,7 @@ import time
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from dataclasses import asdict
+from importlib.util import find_spec
 from pathlib import Path
 from typing import Any
 
@@ -46,9 +47,11 @@ class Deployment:
         self.steps = {}
         for name, model in self.project.models.items():
             try:
-                self.steps[name] = StepSettings(model)
+                self.steps[name] = StepSettings(name, model)
             except StagecastError as error:
                 raise type(error)(f"{config_file(name)}: {error}") from None
+        if self.project.settings.mlflow and not find_spec("mlflow"):
+            raise ConfigError("mlflow: it is configured but not installed. Install stagecast's `mlflow` extra.")
         uses_gpu = any(not steps.target.is_portable for steps in self.steps.values())
         cards = _local_cards() if uses_gpu and not is_cluster_job else []
         self.site = Site(self.project.settings.store, cards, self.project.settings.jobs_per_gpu)

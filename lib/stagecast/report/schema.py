@@ -1,4 +1,4 @@
-"""report.json. docs/results.md describes it."""
+"""report.json, evaluation.json and benchmark.json. docs/results.md describes them."""
 
 from typing import Any, Literal
 
@@ -6,7 +6,7 @@ from pydantic import BaseModel
 
 from stagecast.records import Record
 from stagecast.verify.gates import Finding
-from stagecast.verify.measurements import Role
+from stagecast.verify.measurements import MetricDrop, Role
 
 Verdict = Literal["passed", "partial", "failed"]
 
@@ -21,6 +21,7 @@ class JudgedCheck(BaseModel):
     frames: int
     error: str | None
     findings: list[Finding]
+    metric: MetricDrop | None
 
 
 class StageSummary(BaseModel):
@@ -48,3 +49,23 @@ class Report(Record):
     checks: list[JudgedCheck]
     files: dict[str, str]  # the hashes of what the verdict is about
     provenance: dict[str, Any]
+
+
+class Evaluation(Record):
+    checks: list[JudgedCheck]
+
+
+class Timing(BaseModel):
+    backend: str
+    precision: str
+    median_ms: float
+    p99_ms: float
+    calls: int
+    stages_ms: dict[str, float]
+    executed_by: dict[str, str]
+    capture_blocker: str | None
+
+
+class Timings(Record):
+    target: str
+    timings: list[Timing]

@@ -7,6 +7,7 @@ from tabulate import tabulate
 
 from stagecast.config.files import config_file
 from stagecast.report.schema import JudgedCheck, Report
+from stagecast.report.tables import VariantResults
 from stagecast.verify.measurements import PIPELINE, Role
 
 
@@ -34,6 +35,32 @@ def summary(reports: Sequence[Report]) -> str:
     return "\n".join([*lines, *(f"\n{explain_failure(report)}" for report in reports if report.failures)])
 
 
+def evaluation_table(variants: Sequence[VariantResults]) -> str:
+    rows = [
+        [each.report.model, each.report.precision, check.test, check.status, str(check.findings[0])]
+        for each in variants
+        for check in each.evaluation
+    ]
+    return tabulate(rows, ["model", "precision", "backend", "status", "evaluation"]) if rows else ""
+
+
+def timing_table(variants: Sequence[VariantResults]) -> str:
+    rows = [
+        [
+            each.report.model,
+            row.precision,
+            row.backend,
+            row.median_ms,
+            row.p99_ms,
+            ", ".join(f"{name} {ms:.2f}" for name, ms in row.stages_ms.items()),
+        ]
+        for each in variants
+        for row in each.timings
+    ]
+    headers = ["model", "precision", "backend", "median ms", "p99 ms", "stages, each alone"]
+    return tabulate(rows, headers, floatfmt=".3f") if rows else ""
+
+
 def explain_failure(report: Report) -> str:
     lines = [
         f"{report.model}/{report.precision} FAILED",
@@ -54,4 +81,5 @@ def _outcome(check: JudgedCheck) -> str:
     largest = max((each.observed or 0 for each in check.findings if each.kind == "absolute"), default=None)
     center = next((each.observed for each in check.findings if each.name == "boxes.center"), None)
     figure = f"boxes {center:.2g} m" if center is not None else "held" if largest is None else f"{largest:.2g}"
-    return f"{check.test} {figure}"
+    metric = f", {check.metric.name} {0 - check.metric.drop:+.2g}" if check.metric else ""
+    return f"{check.test} {figure}{metric}"

@@ -23,7 +23,7 @@ def judge(plan: Plan, manifest: Manifest, measured: Mapping[str, Measurements], 
     aliases = {key: output for graph in plan.graphs.values() for output, key in graph.output_fields.items()}
     gates = Gates(settings, manifest.precision, plan.box_selection, caveats, aliases)
     raw = [check for measurements in measured.values() for check in measurements.checks]
-    checks = [_judge_check(check, gates) for check in raw]
+    checks = [judge_check(check, gates) for check in raw]
     executed = {check.subject for check in checks if _ran_engines(check)}
 
     failures = _failures(list(zip(raw, checks, strict=True)), manifest)
@@ -47,7 +47,7 @@ def judge(plan: Plan, manifest: Manifest, measured: Mapping[str, Measurements], 
         precision=manifest.precision,
         target=manifest.target.name,
         failures=failures,
-        suggestion=None if is_model_at_fault else suggest_yaml(findings, manifest.precision),
+        suggestion=None if is_model_at_fault else suggest_yaml({manifest.precision: findings}),
         not_checked=not_checked,
         caveats=caveats,
         fallbacks=[
@@ -63,11 +63,11 @@ def judge(plan: Plan, manifest: Manifest, measured: Mapping[str, Measurements], 
     )
 
 
-def _judge_check(check: Check, gates: Gates) -> JudgedCheck:
+def judge_check(check: Check, gates: Gates) -> JudgedCheck:
     findings = gates.judge(check)
     statuses = {finding.status for finding in findings}
     return JudgedCheck(
-        **check.model_dump(include={"subject", "role", "ref", "test", "executed_by", "frames", "error"}),
+        **check.model_dump(include={"subject", "role", "ref", "test", "executed_by", "frames", "error", "metric"}),
         status="failed" if check.error or "failed" in statuses else "held" if "held" in statuses else "skipped",
         findings=findings,
     )
@@ -117,7 +117,7 @@ def _not_checked(
         items += [text if text in everywhere else f"{subject}: {text}" for text in measurements.not_run]
     for check in checks:
         items += [
-            f"{check.subject}: {each}"
+            f"{check.subject}{f', {check.test}' * (each.kind == 'metric')}: {each}"
             for each in check.findings
             if each.status == "skipped" and each.name == each.output
         ]

@@ -2,8 +2,8 @@
 
 from typing import Any
 
-from stagecast.artifacts.atomic import write_json
 from stagecast.artifacts.paths import frame_files
+from stagecast.report.schema import Timings
 from stagecast.stages import Backend
 from stagecast.steps.job import Job
 
@@ -35,4 +35,4 @@ def benchmark(job: Job) -> None:
                     "capture_blocker": pipeline.capture_blocker,
                 }
             )
-    write_json(job.variant.benchmark, {"format_version": 1, "target": job.target.name, "timings": rows})
+    Timings.model_validate({"target": job.target.name, "timings": rows}).write(job.variant.benchmark)

@@ -26,7 +26,10 @@ def engine(job: Job) -> None:
     def build(folder: Path) -> None:
         signature = GraphRecord.read(graph_record(source)).signature
         plugins = [Path(path) for path in job.settings["plugin_libraries"]]
-        serialized = build_engine(source, signature, profile, job.target, job.settings["workspace_size"], plugins)
+        timings = Path(job.site.store).expanduser() / "timing" / f"{job.target.name}.cache"
+        serialized = build_engine(
+            source, signature, profile, job.target, job.settings["workspace_size"], plugins, timings
+        )
         (folder / variant.engine(job.stage).name).write_bytes(serialized)
 
     def write(folder: Path) -> bool:

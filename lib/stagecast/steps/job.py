@@ -13,6 +13,7 @@ from functools import cached_property
 from pathlib import Path
 from typing import Any
 
+from stagecast.artifacts.dependencies import Dependencies
 from stagecast.artifacts.hashing import file_hash, recall_hashes
 from stagecast.artifacts.paths import HASH_MEMO, ModelPaths, VariantPaths
 from stagecast.artifacts.receipts import Receipt
@@ -33,6 +34,7 @@ class Job:
     settings: dict[str, Any]  # all of config, and of the world, that the step's result depends on
     site: Site
     written: list[Path] = field(default_factory=list)
+    dependencies: list[Dependencies] = field(default_factory=list)
     reused: bool = False
     retry: bool = False
 
@@ -100,6 +102,7 @@ def run(snakemake: Any, step: Callable[[Job], None]) -> None:
             wildcards=job.wildcards,
             settings=job.settings,
             files=files,
+            dependencies=job.dependencies,
             reused=job.reused,
             retry=job.retry,
         ).write(receipt)
@@ -115,7 +118,7 @@ def _explain(error: Exception) -> str:
     if isinstance(error, StagecastError):
         return describe(error)
     if isinstance(error, OSError) and error.errno in (28, 122):  # ENOSPC, EDQUOT
-        return "the disk is full. Free some space (`stagecast prune` empties the store) and run again."
+        return "the disk is full. Free some space (`stagecast prune --days 0` empties the store) and run again."
     frames = traceback.extract_tb(error.__traceback__)
     own = [
         each

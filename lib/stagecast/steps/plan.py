@@ -14,9 +14,10 @@ from stagecast.artifacts.paths import frame_files
 from stagecast.artifacts.receipts import withdraw_proof
 from stagecast.backends.runner import Tensors
 from stagecast.config.schema import Checkpoint, Data, Factory, StageOptions
+from stagecast.loading import targets
 from stagecast.loading.checkpoints import load_strictly, read_checkpoint, save_tensors
 from stagecast.loading.declaration import declared_stages, infer_stage, with_options
-from stagecast.loading.frames import model_inputs, split_frames
+from stagecast.loading.frames import model_inputs, save_sample, split_frames
 from stagecast.loading.model import build_model
 from stagecast.pipeline.recorder import Recorder, fit_batchnorm_statistics
 from stagecast.records import GraphPlan, Plan
@@ -25,6 +26,8 @@ from stagecast.steps.job import PROJECT, Job
 from stagecast.verify.pipeline_checks import named
 
 PARTS = ("calibrate", "verify")
+# Each stage is checked on this many of the verification frames; the whole pipeline, on all of them.
+STAGE_FRAMES = 4
 
 
 def plan(job: Job) -> None:
@@ -38,7 +41,8 @@ def plan(job: Job) -> None:
         load_strictly(model, read_checkpoint(path), path)
     with watcher.watching("data"):
         split = split_frames(data, PROJECT)
-        samples = {part: [model_inputs(sample) for sample in getattr(split, part)] for part in PARTS}
+        frames = {part: list(getattr(split, part)) for part in PARTS}
+    samples = {part: [model_inputs(sample) for sample in frames[part]] for part in PARTS}
 
     with watcher.watching("code"):
         if checkpoint.path is None:
@@ -53,8 +57,16 @@ def plan(job: Job) -> None:
         for number, sample in enumerate(samples[part]):
             with watcher.watching("code"):
                 inputs, predictions = recorder.record(sample)
-            for stage, tensors in [(None, sample), *inputs.items()]:
+            for stage, tensors in inputs.items() if part == "calibrate" or number < STAGE_FRAMES else ():
                 save_tensors(job.paths.recorded(part, stage) / f"{number:05}.safetensors", tensors)
+    for number, sample in enumerate(frames["verify"]):
+        save_sample(job.paths.recorded("verify") / f"{number:05}.safetensors", sample)
+    with watcher.watching("metric"):
+        if job.settings["metric"]:
+            targets.resolve(job.settings["metric"]["target"], PROJECT)
+    job.dependencies = code, data_read, metric_code = [
+        watcher.dependencies(group) for group in ("code", "data", "metric")
+    ]
 
     notes = []
     if checkpoint.path is None:
@@ -69,11 +81,12 @@ def plan(job: Job) -> None:
         caveats=dict(getattr(model, "caveats", {})),
         box_selection=getattr(model, "box_selection", BoxSelection()),
         weights=file_hash(job.paths.weights),
-        samples=files_hash(frame_files(job.paths.recorded("verify"))),
+        samples=files_hash(job.paths.recorded("verify").iterdir()),
         frames={part: getattr(split, part).indices for part in PARTS},
         notes=notes,
-        code=watcher.dependencies("code"),
-        data=watcher.dependencies("data"),
+        code=code,
+        data=data_read,
+        metric_code=[data_read, metric_code] if job.settings["metric"] else [],
     ).write(job.paths.plan)
 
 

@@ -5,7 +5,7 @@ from pathlib import Path
 from stagecast.artifacts.hashing import files_hash
 from stagecast.artifacts.paths import frame_files, onnx_files
 from stagecast.artifacts.receipts import withdraw_proof
-from stagecast.config.schema import Scenario
+from stagecast.config.schema import Factory, Scenario
 from stagecast.records import Manifest
 from stagecast.steps.job import Job
 from stagecast.steps.manifest import deployed_graph
@@ -39,18 +39,26 @@ def verify_pipeline(job: Job) -> None:
 
     def write(folder: Path) -> bool:
         with job.gpu():
-            import safetensors.torch
-
+            from stagecast.loading.frames import load_sample
             from stagecast.pipeline.deployment import PipelineCache
             from stagecast.verify.pipeline_checks import PipelineVerifier
 
-            samples = [safetensors.torch.load_file(path) for path in frame_files(job.paths.recorded("verify"))]
-            verifier = PipelineVerifier(PipelineCache(job.variant), samples, job.plan.predictions)
+            samples = [load_sample(path) for path in frame_files(job.paths.recorded("verify"))]
+            verifier = PipelineVerifier(
+                PipelineCache(job.variant),
+                samples,
+                job.plan.predictions,
+                job.settings["metric"] and Factory(**job.settings["metric"]),
+            )
             measured = verifier.measure(_scenarios(job))
         return _store(measured, folder / destination.name)
 
     _withdraw_verdict(job)
-    job.cached([Manifest.read(job.variant.manifest).identity(), job.plan.samples], destination.parent, write)
+    job.cached(
+        [Manifest.read(job.variant.manifest).identity(), job.plan.samples, job.plan.metric_code],
+        destination.parent,
+        write,
+    )
 
 
 def _scenarios(job: Job) -> list[Scenario] | None:

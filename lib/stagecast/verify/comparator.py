@@ -51,7 +51,7 @@ def compare_rows(
     if any(each.fault and each.fault.startswith(("shape", "type")) for each in differences.values()):
         return differences
     keys = [side[key].flatten().cpu().numpy() for side in (reference, test)]
-    _, *places = np.intersect1d(*keys, return_indices=True)
+    _, *places = np.intersect1d(keys[0], keys[1], return_indices=True)
     matched = [
         {name: tensor[..., rows] for name, tensor in side.items()}
         for side, rows in zip((reference, test), places, strict=True)

@@ -5,6 +5,7 @@ from __future__ import annotations
 import json
 import math
 import re
+from collections import defaultdict
 from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Literal
@@ -14,20 +15,22 @@ from pydantic import BaseModel
 from stagecast.config.schema import Verification
 from stagecast.stages import BoxSelection
 from stagecast.verify.agreement import agree
-from stagecast.verify.measurements import Check, Difference
+from stagecast.verify.measurements import Check, Difference, MetricDrop
 
 SUGGESTED_MARGIN = 1.25
 # A difference this large a share of the signal is a fault, and no gate is suggested for it.
 SIGNAL_SHARE = 0.5
 # The same for boxes, as a multiple of the default gate.
 AGREEMENT_FAULT_FACTOR = 4
+# With fewer frames a bootstrap says little, and only a drop of this many gates counts.
+FEWEST_METRIC_FRAMES, PLAIN_DROP_FACTOR = 8, 10
 
 
 class Finding(BaseModel):
     """One measured figure against its gate."""
 
     name: str
-    kind: Literal["absolute", "mismatch", "agreement", "metric"]
+    kind: Literal["absolute", "mismatch", "flips", "ties", "agreement", "metric"]
     status: Literal["held", "failed", "skipped"]
     observed: float | None = None
     gate: float | None = None
@@ -58,7 +61,8 @@ class Gates:
 
     def judge(self, check: Check) -> list[Finding]:
         findings = [self._judge_output(name, difference) for name, difference in check.outputs.items()]
-        return findings + (self._judge_boxes(check) if check.detections else [])
+        findings += self._judge_boxes(check) if check.detections else []
+        return findings + ([self._judge_metric(check.metric)] if check.metric else [])
 
     def _judge_output(self, name: str, difference: Difference) -> Finding:
         finding = Finding(name=name, kind="absolute" if difference.is_float else "mismatch", status="skipped")
@@ -77,7 +81,10 @@ class Gates:
             else:
                 finding.observed, finding.gate = difference.unequal / difference.elements, tolerance.mismatch
                 finding.detail = f"{difference.unequal:,} of {difference.elements:,} values differ"
+            if not difference.is_float and any(re.search("label|class", each) for each in names):
+                finding.kind, finding.gate = "flips", self.settings.agreement.flips
             if difference.is_key:
+                finding.kind = "ties"
                 finding.gate, finding.detail = (
                     self.settings.agreement.ties,
                     f"{difference.unequal:,} of {difference.elements:,} entries were not selected on both sides",
@@ -121,25 +128,52 @@ class Gates:
             )
         return findings
 
-
-def suggest_yaml(findings: list[Finding], precision: str) -> str | None:
-    """Config that would let the failed findings hold, except those that no rounding explains."""
-    worst: dict[tuple[str, str], float] = {}
-    faulty = {finding.output for finding in findings if finding.status == "failed" and not finding.can_loosen}
-    for finding in findings:
-        if finding.status == "failed" and finding.output not in faulty and finding.observed is not None:
-            key = (finding.kind, finding.output)
-            worst[key] = max(worst.get(key, 0), finding.observed)
-    tolerances, agreement = [], []
-    for (kind, name), observed in worst.items():
-        gate, comment = _rounded_up(observed * SUGGESTED_MARGIN), f"  # observed {observed:.4g}"
-        if kind == "agreement":
-            agreement.append(f"    {name.removeprefix('boxes.')}: {gate}{comment}")
+    def _judge_metric(self, metric: MetricDrop) -> Finding:
+        (low, high), gate = metric.interval, self.settings.max_metric_drop
+        before, after = (side.get(metric.name, 0) for side in (metric.reference, metric.test))
+        detail = f"{before:.4f} to {after:.4f} on {metric.frames} frames; 95% interval {low:.2g} to {high:.2g}"
+        finding = Finding(name=f"{metric.name} drop", kind="metric", status="skipped", observed=metric.drop, gate=gate)
+        is_enough = metric.frames >= FEWEST_METRIC_FRAMES
+        if metric.drop > PLAIN_DROP_FACTOR * gate or (is_enough and metric.drop > gate and low > 0):
+            finding.status = "failed"
+        elif before == after == 0:
+            detail += "; the reference scores 0, which proves nothing"
+        elif is_enough and max(high, metric.drop) <= gate:
+            finding.status = "held"
         else:
+            detail += "; too few frames to tell"
+        finding.detail = detail
+        return finding
+
+
+def suggest_yaml(by_precision: Mapping[str, list[Finding]], also_held: bool = False) -> str | None:
+    """Config that would let the failed findings hold, except those that no rounding explains.
+
+    With `also_held`, every output gets a tolerance, from the largest difference seen.
+    """
+    sections: dict[tuple[str, ...], dict[str, tuple[float, str]]] = defaultdict(dict)
+    for precision, findings in by_precision.items():
+        faulty = {each.output for each in findings if each.status == "failed" and not each.can_loosen}
+        for each in findings:
+            is_wanted = each.status == "failed" or (also_held and each.kind == "absolute")
+            if not (is_wanted and each.observed and each.can_loosen) or (each.output in faulty and not also_held):
+                continue
+            if each.kind in ("absolute", "mismatch"):
+                section, key = sections["tolerance", precision], _yaml_key(each.output)
+            else:
+                section, key = (
+                    sections["agreement",],
+                    each.name.removeprefix("boxes.") if each.kind == "agreement" else each.kind,
+                )
+            section[key] = max(section.get(key, (0, "")), (each.observed, each.kind))
+
+    lines: list[str] = []
+    for path, section in sorted(sections.items(), reverse=True):
+        lines += [line for depth, name in enumerate(path, start=1) if (line := f"{'  ' * depth}{name}:") not in lines]
+        for key, (observed, kind) in section.items():
+            gate = _rounded_up(observed * SUGGESTED_MARGIN)
             value = f"{{mismatch: {gate}}}" if kind == "mismatch" else gate
-            tolerances.append(f"      {_yaml_key(name)}: {value}{comment}")
-    lines = ["  tolerance:", f"    {precision}:", *tolerances] if tolerances else []
-    lines += ["  agreement:", *agreement] if agreement else []
+            lines.append(f"{'  ' * (len(path) + 1)}{key}: {value}  # observed {observed:.4g}")
     return "\n".join(["verification:", *lines]) if lines else None
 
 

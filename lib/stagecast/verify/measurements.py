@@ -47,6 +47,20 @@ class Detections(BaseModel):
     margins: list[float] | None = None  # by how much each box's proposal made the cut
 
 
+class MetricDrop(BaseModel):
+    """`reference` and `test` hold the figure called `name`, and its details."""
+
+    name: str
+    frames: int
+    reference: dict[str, float]
+    test: dict[str, float]
+    interval: tuple[float, float]  # 95% of the drop, by a paired bootstrap over frames
+
+    @property
+    def drop(self) -> float:
+        return self.reference.get(self.name, 0) - self.test.get(self.name, 0)
+
+
 class Role(StrEnum):
     BACKEND = "backend"  # an artifact that ships; only this can earn a pass
     PROBE = "probe"
@@ -64,6 +78,8 @@ class Check(BaseModel):
     frames: int = 0
     outputs: dict[str, Difference] = {}
     detections: list[tuple[Detections, Detections]] = []
+    detection_frames: list[int] = []
+    metric: MetricDrop | None = None
     error: str | None = None
     hint: str | None = None  # shown if the check fails
     notes: list[str] = []

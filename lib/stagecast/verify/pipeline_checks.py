@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Mapping, Sequence
 from functools import partial
+from pathlib import Path
 from typing import Any
 
 import torch
@@ -9,14 +10,17 @@ from torch.utils._pytree import tree_map_only
 
 from stagecast.backends.pytorch import true_fp32
 from stagecast.backends.runner import Tensors, usable_device
-from stagecast.config.schema import Endpoint, Scenario
+from stagecast.config.schema import Endpoint, Factory, Scenario
 from stagecast.errors import describe
+from stagecast.loading import targets
+from stagecast.loading.frames import LABELS, Sample, model_inputs
 from stagecast.loading.model import call_forward, has_forward
 from stagecast.pipeline.deployment import PipelineCache
 from stagecast.pipeline.staged import ASSEMBLY, StagedPipeline
 from stagecast.stages import Backend, Padded
 from stagecast.verify.comparator import are_detections, as_detections, compare_named
 from stagecast.verify.measurements import PIPELINE, Check, Detections, Difference, Measurements, Role
+from stagecast.verify.metrics.paired import PairedMetric
 from stagecast.verify.scenarios import pipeline_scenarios, reference_endpoint
 
 Predictor = Callable[[Tensors], Any]
@@ -60,17 +64,27 @@ def _forward(model: torch.nn.Module, device: torch.device, names: Sequence[str],
     return tree_map_only(torch.Tensor, lambda tensor: tensor.to("cpu", copy=True), result)
 
 
+def paired_metric(function: Factory | None, project: Path, model: object) -> PairedMetric:
+    score = partial(targets.resolve(function.target, project), **function.args) if function else None
+    classes = getattr(model, "classes", ())
+    return PairedMetric(score, classes if isinstance(classes, Sequence) else ())
+
+
 class PipelineVerifier:
-    def __init__(self, cache: PipelineCache, samples: Sequence[Tensors], names: Sequence[str]) -> None:
-        self._cache, self._samples, self._names = cache, samples, names
+    def __init__(
+        self, cache: PipelineCache, samples: Sequence[Sample], names: Sequence[str], metric: Factory | None = None
+    ) -> None:
+        self._cache, self._names, self._metric = cache, names, metric
+        self._samples, self._labels = [model_inputs(each) for each in samples], [each.get(LABELS) for each in samples]
+        self._not_run: list[str] = []
         self._expected: dict[Endpoint, list[dict[str, Any]]] = {}
 
     def measure(self, configured: Sequence[Scenario] | None) -> Measurements:
-        scenarios, not_run = pipeline_scenarios(self._cache.manifest, configured)
+        scenarios, self._not_run = pipeline_scenarios(self._cache.manifest, configured)
         pytorch = reference_endpoint(self._cache.manifest.target)
         checks = [self._check(Role.REPEAT, pytorch, pytorch), self._check(Role.STAGES, pytorch, pytorch)]
         checks += [self._check(Role.BACKEND, scenario.ref, scenario.test) for scenario in scenarios]
-        return Measurements(checks=checks, not_run=not_run)
+        return Measurements(checks=checks, not_run=self._not_run)
 
     def _check(self, role: Role, ref: Endpoint, test: Endpoint) -> Check:
         check = Check(subject=PIPELINE, role=role, ref=str(ref), test=str(test))
@@ -85,14 +99,18 @@ class PipelineVerifier:
             if test.backend is Backend.TENSORRT:
                 # Twice in a row records a CUDA graph; going back shows what a frame leaves behind.
                 order = [*sorted(order * 2), *reversed(order)]
-            seen = set()
-            for number in order:
+            metric = paired_metric(self._metric, self._cache.project, getattr(predict, "model", None))
+            for position, number in enumerate(order):
                 actual = named(predict(self._samples[number]), self._names)
-                if pair := add_frame(check, expected[number], actual):
-                    if (key := (number, pair[1].model_dump_json())) not in seen:
-                        check.detections.append(pair)
-                    seen.add(key)
-            check.frames = len(set(order))
+                pair = add_frame(check, expected[number], actual)
+                if pair and (number, pair) not in zip(check.detection_frames, check.detections, strict=True):
+                    check.detections.append(pair)
+                    check.detection_frames.append(number)
+                is_sound = not any(difference.fault for difference in check.outputs.values())
+                if role is Role.BACKEND and is_sound and number not in order[position + 1 :]:
+                    metric.add(expected[number], actual, self._labels[number])
+            check.frames, check.metric = len(set(order)), metric.result()
+            self._not_run += filter(None, [metric.unusable])
             if test.backend is Backend.TENSORRT and isinstance(predict, StagedPipeline):
                 check.notes.append(_capture_note(predict))
         except Exception as error:  # whatever stops a check is its result

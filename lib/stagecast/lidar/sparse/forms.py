@@ -40,7 +40,8 @@ class TritonTables(GivenTables):
     ) -> torch.Tensor:
         from stagecast.lidar.sparse.gemm_kernel import implicit_gemm
 
-        return implicit_gemm(conv, features, *table, residual, relu)
+        neighbours, count = table
+        return implicit_gemm(conv, features, neighbours, count, residual, relu)
 
     def dense(self, x: SparseTensor) -> torch.Tensor:
         from stagecast.lidar.gather_kernel import gather_rows

@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+import math
+
 import torch
 import triton
 import triton.language as tl
@@ -10,8 +12,8 @@ from torch.nn import functional
 from stagecast.backends.pytorch import autocast_dtype
 from stagecast.lidar.sparse.modules import SparseConv3d
 
-# By output channels: rows and depth of a tile, warps, pipeline stages. Tuned on an H100 in fp16.
-TILES = {16: (128, 64, 4, 3), 32: (128, 64, 4, 3), 64: (128, 64, 4, 3), 128: (128, 64, 8, 3)}
+# By output channels: rows and depth of a tile, warps, pipeline stages, unrolling. Tuned on an H100 in fp16.
+TILES = {16: (128, 64, 4, 3, 1), 32: (128, 64, 4, 3, 1), 64: (128, 64, 4, 3, 1), 128: (64, 64, 4, 3, 1)}
 
 
 @triton.jit
@@ -19,21 +21,21 @@ def _implicit_gemm(
     features: tl.tensor, weight: tl.tensor, bias: tl.tensor, residual: tl.tensor, table: tl.tensor, count: tl.tensor,
     result: tl.tensor, input_rows: tl.tensor, output_rows: tl.tensor, VOLUME: tl.constexpr, INPUTS: tl.constexpr,
     OUTPUTS: tl.constexpr, RELU: tl.constexpr, ROWS: tl.constexpr, COLUMNS: tl.constexpr, DEPTH: tl.constexpr,
+    UNROLL: tl.constexpr,
 ) -> None:  # fmt: skip
     rows = tl.minimum(tl.load(count), output_rows)
     if tl.program_id(0) * ROWS < rows:
-        row = (tl.program_id(0) * ROWS + tl.arange(0, ROWS))[:, None]
-        column = (tl.program_id(1) * COLUMNS + tl.arange(0, COLUMNS))[None, :]
-        # A tile is as many kernel offsets deep as fit, so narrow layers fill the tensor cores too.
+        own = tl.program_id(0) * ROWS + tl.arange(0, ROWS)
+        row, column = own[:, None], (tl.program_id(1) * COLUMNS + tl.arange(0, COLUMNS))[None, :]
         total = tl.zeros((ROWS, COLUMNS), tl.float32)
-        for first in range(0, VOLUME * INPUTS, DEPTH):
-            depth = first + tl.arange(0, DEPTH)
-            offset = (depth // INPUTS)[None, :]
-            source = tl.load(table + row * VOLUME + offset, (row < rows) & (offset < VOLUME), other=-1)
+        # One flat loop with one index a row is the form whose gathers Triton can pipeline.
+        for step in tl.range(VOLUME * INPUTS // DEPTH, loop_unroll_factor=UNROLL):
+            source = tl.load(table + own * VOLUME + step // (INPUTS // DEPTH), own < rows, other=-1)
             present = (source >= 0) & (source < input_rows)
-            gathered = tl.load(features + source * INPUTS + (depth % INPUTS)[None, :], present, other=0.0)
-            real = (depth[:, None] < VOLUME * INPUTS) & (column < OUTPUTS)
-            filters = tl.load(weight + column * (VOLUME * INPUTS) + depth[:, None], real, other=0.0)
+            channel = step % (INPUTS // DEPTH) * DEPTH + tl.arange(0, DEPTH)
+            gathered = tl.load(features + source[:, None] * INPUTS + channel[None, :], present[:, None], other=0.0)
+            depth = step * DEPTH + tl.arange(0, DEPTH)[:, None]
+            filters = tl.load(weight + column * (VOLUME * INPUTS) + depth, column < OUTPUTS, other=0.0)
             total = tl.dot(gathered, filters, total, input_precision="tf32x3")
         inside = (row < rows) & (column < OUTPUTS)
         if bias is not None:
@@ -56,23 +58,27 @@ def implicit_gemm(
     dtype, outputs = autocast_dtype(features.device), len(conv.weight)
     weight = _aligned_weight(conv, dtype)
     inputs = weight.shape[-1]
+    if inputs > features.shape[1]:
+        aligned = features.new_zeros(len(features), inputs, dtype=dtype)
+        aligned[:, : features.shape[1]] = features
+        features = aligned
     features = features.to(dtype)
-    features = functional.pad(features, (0, inputs - features.shape[1])) if inputs > features.shape[1] else features
     result = features.new_empty(len(table), outputs)
     columns = min(max(triton.next_power_of_2(outputs), 16), max(TILES))
-    rows, depth, warps, stages = TILES[columns]
+    rows, deepest, warps, stages, unroll = TILES[columns]
+    depth = math.gcd(inputs, max(deepest * 2 // dtype.itemsize, 16))
     _implicit_gemm[(triton.cdiv(len(table), rows), triton.cdiv(outputs, columns))](
         features.contiguous(), weight, conv.bias, None if residual is None else residual.contiguous(),
         table.contiguous(), count, result, len(features), len(table),
-        table.shape[1], inputs, outputs, relu, rows, columns, depth * 2 // dtype.itemsize,
+        table.shape[1], inputs, outputs, relu, rows, columns, depth, unroll,
         num_warps=warps, num_stages=stages,
     )  # fmt: skip
     return result
 
 
 def _aligned_weight(conv: SparseConv3d, dtype: torch.dtype) -> torch.Tensor:
-    """The weight with its input channels padded to whole 16-byte loads. Deployed copies never change."""
+    """The weight with its input channels padded to the 16 that a product needs. Deployed copies never change."""
     cache, key = vars(conv).setdefault("_aligned", {}), (dtype, conv.weight.device)
     if key not in cache:
-        cache[key] = functional.pad(conv.weight.detach(), (0, -conv.weight.shape[-1] % 8)).to(dtype).contiguous()
+        cache[key] = functional.pad(conv.weight.detach(), (0, -conv.weight.shape[-1] % 16)).to(dtype).contiguous()
     return cache[key]

@@ -23,7 +23,7 @@ _POINTWISE = Geometry((1, 1, 1), (1, 1, 1), (0, 0, 0), (1, 1, 1), submanifold=Tr
 
 class _Voxels(NamedTuple):
     keys: torch.Tensor
-    count: torch.Tensor
+    total: torch.Tensor
     occupancy: Occupancy
     rows: torch.Tensor | None  # by rank; None where rows are in ascending order already
 
@@ -128,7 +128,7 @@ def build_tables(layout: Layout, indices: torch.Tensor, count: torch.Tensor | No
         built[name] = _table(levels[level], shape, geometry, levels[target])
     for level, name in layout.dense.items():
         built[name] = _table(levels[level], layout.shape(level), _POINTWISE, None).view(-1)
-    return built | {layout.count(level): voxels.count for level, voxels in levels.items()}
+    return built | {layout.count(level): voxels.total for level, voxels in levels.items()}
 
 
 def _input_voxels(indices: torch.Tensor, count: torch.Tensor | None, shape: Shape) -> _Voxels:
@@ -141,7 +141,7 @@ def _input_voxels(indices: torch.Tensor, count: torch.Tensor | None, shape: Shap
     )
     place = _place_inputs[(triton.cdiv(total, VOXEL_BLOCK),)]
     place(indices, count, keys, *occupancy[:2], None, total, shape, VOXEL_BLOCK)
-    occupancy.count()
+    occupancy.rank()
     place(indices, count, keys, *occupancy[:2], rows, total, shape, VOXEL_BLOCK)
     return _Voxels(keys, count, occupancy, rows)
 
@@ -156,16 +156,16 @@ def _output_voxels(source: _Voxels, shape: Shape, geometry: Geometry, limit: int
     occupancy = Occupancy.empty(math.prod(geometry.output_shape(shape)), keys.device)
     spread = _spread[(triton.cdiv(pairs, PAIR_BLOCK),)]
     sizes = (len(source.keys), len(keys), *_geometry_arguments(shape, geometry), geometry.reach, PAIR_BLOCK)
-    spread(source.keys, source.count, *occupancy[:2], None, *sizes, num_warps=8)
-    occupancy.count()
-    spread(source.keys, source.count, *occupancy[:2], keys, *sizes, num_warps=8)
+    spread(source.keys, source.total, *occupancy[:2], None, *sizes, num_warps=8)
+    occupancy.rank()
+    spread(source.keys, source.total, *occupancy[:2], keys, *sizes, num_warps=8)
     return _Voxels(keys, occupancy.total, occupancy, None)
 
 
 def _table(source: _Voxels, shape: Shape, geometry: Geometry, target: _Voxels | None) -> torch.Tensor:
     table = source.keys.new_empty(len(target.keys) if target else math.prod(shape), geometry.volume)
     _fill_table[(triton.cdiv(table.numel(), PAIR_BLOCK),)](
-        *(target[:2] if target else (None, None)), *source.occupancy[:2], source.rows, table, len(table), len(source.keys),
-        *_geometry_arguments(shape, geometry), PAIR_BLOCK, num_warps=8,
+        *(target[:2] if target else (None, None)), *source.occupancy[:2], source.rows, table,
+        len(table), len(source.keys), *_geometry_arguments(shape, geometry), PAIR_BLOCK, num_warps=8,
     )  # fmt: skip
     return table

@@ -33,6 +33,7 @@ class SparseEncoder(nn.Module):
 
     lowest: torch.Tensor
     frequencies: torch.Tensor
+    phases: torch.Tensor
 
     def __init__(
         self,
@@ -47,6 +48,7 @@ class SparseEncoder(nn.Module):
         low, high = torch.tensor([lowest, highest], dtype=torch.float32)[:, :, None]
         self.register_buffer("lowest", low, persistent=False)
         self.register_buffer("frequencies", math.pi * 2.0 ** torch.arange(OCTAVES) / (high - low), persistent=False)
+        self.register_buffer("phases", torch.tensor([math.pi / 2, 0]).view(2, 1, 1), persistent=False)
 
         def activated(conv: SparseConv3d) -> list[nn.Module]:
             return [conv, _norm(len(conv.weight)), nn.ReLU()]
@@ -70,7 +72,8 @@ class SparseEncoder(nn.Module):
         self.out_channels, self.map_shape = channels[-1] * shape[2], (shape[0], shape[1])
 
     def forward(self, means: torch.Tensor, indices: torch.Tensor, batch_size: int = 1) -> torch.Tensor:
-        angles = ((means[:, :, None] - self.lowest) * self.frequencies).flatten(1)
-        x: Any = SparseTensor(torch.cat([angles.cos(), angles.sin()], dim=1), indices, self.shape, batch_size)
-        grid = self.conv_out(self.encoder_layers(self.conv_input(x))).dense()
-        return grid.permute(0, 1, 4, 2, 3).flatten(1, 2)  # channel c * depth + z
+        # All cosines, then all sines: a quarter turn makes them one operation, with nothing to concatenate.
+        encoded = torch.addcmul(self.phases, means[:, None, :, None] - self.lowest, self.frequencies).sin()
+        x: Any = SparseTensor(encoded.flatten(1), indices, self.shape, batch_size)
+        grid = self.conv_out(self.encoder_layers(self.conv_input(x))).dense(channels_first=False)
+        return grid.transpose(3, 4).flatten(3).permute(0, 3, 1, 2)  # channel c * depth + z, in channels-last memory

@@ -7,7 +7,7 @@ import torch
 from torch import nn
 from torch.nn import functional
 
-from stagecast.models.layers import HEATMAP_BIAS, NORM_EPSILON, conv3x3
+from stagecast.models.layers import NORM_EPSILON, conv3x3, initialize_branch
 
 BRANCHES = {"center": 2, "height": 1, "dim": 3, "rot": 2, "vel": 2}
 
@@ -58,7 +58,8 @@ class PredictionHead(nn.Module):
         super().__init__()
         widths = {**BRANCHES, "heatmap": classes}
         self.heads = nn.ModuleDict({name: _pointwise(channels, hidden, width) for name, width in widths.items()})
-        nn.init.constant_(self.get_parameter("heads.heatmap.3.bias"), HEATMAP_BIAS)
+        for name in widths:
+            initialize_branch(name, self.get_submodule(f"heads.{name}.3"))
 
     def forward(self, x: torch.Tensor) -> dict[str, torch.Tensor]:
         return {name: branch(x) for name, branch in self.heads.items()}
@@ -88,7 +89,7 @@ class TransFusionHead(nn.Module):
         self.shared_conv = nn.Conv2d(in_channels, channels, 3, padding=1, bias=not shared_conv_norm_act)
         self.shared_norm = nn.BatchNorm2d(channels, eps=NORM_EPSILON) if shared_conv_norm_act else None
         self.heatmap_head = nn.Sequential(conv3x3(channels, channels), nn.Conv2d(channels, classes, 3, padding=1))
-        nn.init.constant_(self.get_parameter("heatmap_head.1.bias"), HEATMAP_BIAS)
+        initialize_branch("heatmap", self.heatmap_head[1])
         self.class_encoding = nn.Conv1d(classes, channels, 1)
         self.decoder = nn.ModuleList([DecoderLayer(channels, heads, feedforward)])
         self.prediction_heads = nn.ModuleList([PredictionHead(channels, branch_channels, classes)])
@@ -108,7 +109,7 @@ class TransFusionHead(nn.Module):
         peak_scores, proposals = peaks.flatten(1).topk(self.proposals)
 
         cell_count = self.cell_centers.shape[2]
-        labels = proposals.div(cell_count, rounding_mode="trunc")
+        labels = proposals // cell_count
         cells = proposals - labels * cell_count
         tokens = features.flatten(2).transpose(1, 2)
         query = tokens.gather(1, cells[:, :, None].expand(-1, -1, tokens.shape[2]))

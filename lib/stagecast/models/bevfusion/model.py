@@ -113,6 +113,7 @@ class BEVFusion(nn.Module):
             form=self.sparse_form,
             do_sort=self.do_sort,
             half_borders=("lidar_bev",),
+            channels_last=("lidar_bev",),
         )
         dense = GraphStage(
             "backbone_neck_head",
@@ -120,6 +121,7 @@ class BEVFusion(nn.Module):
             inputs=("lidar_bev",),
             outputs=Proposals._fields,
             half_borders=("lidar_bev",),
+            channels_last=("lidar_bev",),
             unordered_by="proposal",
         )
         return [TorchStage("voxelize", self._voxelize), *sparse, dense, TorchStage("decode", self._decode)]

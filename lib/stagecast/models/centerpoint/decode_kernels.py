@@ -36,7 +36,8 @@ def _proposal(key: tl.tensor) -> tl.tensor:
 
 @triton.jit
 def _find_peaks(
-    heatmap: tl.tuple, keys: tl.tensor, maxima: tl.tensor, threshold: tl.tensor, HEIGHT: tl.constexpr, WIDTH: tl.constexpr,
+    heatmap: tl.tuple, keys: tl.tensor, maxima: tl.tensor, threshold: tl.tensor, HEIGHT: tl.constexpr,
+    WIDTH: tl.constexpr,
     GROUP: tl.constexpr, BLOCK: tl.constexpr,
 ) -> None:  # fmt: skip
     block, label = tl.program_id(0), tl.program_id(1)

@@ -31,7 +31,8 @@ def _folded_layer(
 
 @triton.jit
 def _encode(
-    features: tl.tensor, starts: tl.tensor, sizes: tl.tensor, result: tl.tensor, first_layer: tl.tuple, last_layer: tl.tuple,
+    features: tl.tensor, starts: tl.tensor, sizes: tl.tensor, result: tl.tensor, first_layer: tl.tuple,
+    last_layer: tl.tuple,
     pillars: tl.tensor, rows: tl.tensor, SLOTS: tl.constexpr, INPUTS: tl.constexpr, HIDDEN: tl.constexpr,
     OUTPUTS: tl.constexpr, INPUT_TILE: tl.constexpr, HIDDEN_TILE: tl.constexpr, OUTPUT_TILE: tl.constexpr,
     LAYERS: tl.constexpr, BLOCK: tl.constexpr,

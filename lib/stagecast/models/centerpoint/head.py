@@ -5,7 +5,7 @@ from typing import NamedTuple
 import torch
 from torch import nn
 
-from stagecast.models.layers import HEATMAP_BIAS, conv3x3
+from stagecast.models.layers import conv3x3, initialize_branch
 
 
 class HeadMaps(NamedTuple):
@@ -25,7 +25,7 @@ class CenterHead(nn.Module):
         self.shared_conv = conv3x3(in_channels, channels)
         for name, width in zip(HeadMaps._fields, (classes, 2, 1, 3, 2, 2), strict=True):
             self.add_module(name, nn.Sequential(conv3x3(channels, channels), nn.Conv2d(channels, width, 1)))
-        nn.init.constant_(self.get_parameter("heatmap.1.bias"), HEATMAP_BIAS)
+            initialize_branch(name, self.get_submodule(f"{name}.1"))
 
     def forward(self, x: torch.Tensor) -> HeadMaps:
         shared = self.shared_conv(x)

@@ -1,0 +1,1 @@
+"""The subcommands of `stagecast` that do not go through Snakemake."""

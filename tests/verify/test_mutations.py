@@ -1,0 +1,26 @@
+import contextlib
+
+import pytest
+
+from tests.support import Project
+from tests.verify.mutations import MUTATIONS, deploy_demos, report_with
+
+
+@pytest.fixture(scope="module")
+def demos(tmp_path_factory):
+    project = Project(tmp_path_factory.mktemp("demos"))
+    with contextlib.chdir(project.folder):
+        assert [report.verdict for report in deploy_demos(project, frames=2)] == ["partial"] * 2
+    return project
+
+
+@pytest.mark.parametrize("name", MUTATIONS)
+def test_the_shipped_config_catches_the_fault_and_names_its_stage(demos, monkeypatch, name):
+    monkeypatch.chdir(demos.folder)
+    report = report_with(demos, MUTATIONS[name])
+    assert report.verdict == "failed"
+    assert report.failures[0].startswith(MUTATIONS[name].stage)
+
+
+def test_honest_fp16_raises_no_alarm_on_other_scenes(project):
+    assert [report.failures for report in deploy_demos(project, seed=77)] == [[], []]

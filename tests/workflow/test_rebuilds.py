@@ -1,0 +1,243 @@
+"""Each change, and the work that real Snakemake runs redo for it."""
+
+import contextlib
+import os
+import shutil
+import signal
+import subprocess
+import time
+from pathlib import Path
+
+import pytest
+import torch
+
+from stagecast.artifacts.receipts import read_receipts
+from tests.support import GOOD_VERDICT, Project, assert_good
+
+NET = """
+import torch
+from layers import activation
+from stagecast import GraphStage, TorchStage
+
+class Net(torch.nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.first, self.last = torch.nn.Linear(8, 8), torch.nn.Sequential(torch.nn.Linear(8, 8), activation())
+
+    def build_stages(self):
+        return [
+            GraphStage("first", self.first, ("x",), ("h",), onnx_dynamic_axes={"x": {0: "rows"}}),
+            GraphStage("last", self.last, ("h",), ("y",), onnx_dynamic_axes={"h": {0: "rows"}}),
+        ]
+
+def samples():
+    return [{"x": x} for x in torch.load("frames.pt")]
+"""
+CONFIG = {
+    "model": {"target": "net:Net"},
+    "checkpoint": "net.pt",
+    "data": {"target": "net:samples"},
+    "precisions": ["fp16"],
+    "onnx": {"dynamo": False},
+}
+WORK = ("export", "precision", "engine", "verify_stage", "verify_pipeline", "report")
+
+
+def weights(first=0, last=0):
+    def layer(prefix, seed):
+        generator = torch.Generator().manual_seed(seed)
+        return {f"{prefix}.weight": 0.3 * torch.randn(8, 8, generator=generator), f"{prefix}.bias": torch.zeros(8)}
+
+    return layer("first", first) | layer("last.0", last)
+
+
+def start(project):
+    project.write("net.py", NET)
+    project.write("layers.py", "from torch.nn import ReLU as activation\n")
+    project.configure(**CONFIG)
+    torch.save(weights(), project.folder / "net.pt")
+    torch.save(torch.linspace(-1, 1, 2 * 40).view(2, 5, 8), project.folder / "frames.pt")
+    return project
+
+
+@pytest.fixture(scope="module")
+def deployed_once(tmp_path_factory):
+    project = start(Project(tmp_path_factory.mktemp("deployed")))
+    project.run()
+    return project.folder
+
+
+@pytest.fixture
+def deployed(deployed_once, project):
+    shutil.copytree(deployed_once, project.folder, dirs_exist_ok=True)
+    return project
+
+
+def redone_by_a_run(project, models=("net",)):
+    before = time.time()
+    project.run()
+    receipts = [
+        receipt for model in models for path, receipt in read_receipts(model).items() if path.stat().st_mtime >= before
+    ]
+    return {
+        " ".join(
+            [
+                each.step,
+                *(value for name, value in each.wildcards.items() if name != "target" and value not in ("net", "fp16")),
+            ]
+        )
+        for each in receipts
+        if each.step in WORK and not each.reused
+    }
+
+
+def chain(*stages, start="export", prefix=""):
+    steps = WORK[WORK.index(start) : 4]
+    return {f"{step} {prefix * (step != 'export')}{stage}" for step in steps for stage in stages} | {
+        f"{step} {prefix}".strip() for step in WORK[4:]
+    }
+
+
+def move_in_older(content, name):
+    torch.save(content, "other")
+    os.utime("other", (0, 0))
+    Path("other").replace(name)
+
+
+def touch_everything(project):
+    for name in ("net.pt", "net.py", "layers.py", "frames.pt", "config/models/net.yaml"):
+        Path(name).touch()
+
+
+PROFILE = {"h": {"min": [1, 8], "opt": [4, 8], "max": [99, 8]}}
+BOTH = ("first", "last")
+CHANGES = {
+    "touch": (touch_everything, None, set()),
+    "older weights": (lambda p: move_in_older(weights(1, 1), "net.pt"), "checkpoint's content", chain(*BOTH)),
+    "the last stage's weights": (
+        lambda p: torch.save(weights(last=1), "net.pt"),
+        "checkpoint's content",
+        chain("last"),
+    ),
+    "an imported module": (
+        lambda p: p.write("layers.py", "from torch.nn import Tanh as activation\n"),
+        "layers.py changed",
+        chain("last") | {"export first", "verify_stage first"},
+    ),
+    "the frames": (
+        lambda p: move_in_older(torch.linspace(1, -1, 80).view(2, 5, 8), "frames.pt"),
+        "frames.pt changed",
+        chain(*BOTH, start="precision") - {"engine first", "engine last"},
+    ),
+    "a tolerance": (lambda p: p.edit(verification={"tolerance": 0.5}), "verification.tolerance", {"report"}),
+    "a profile": (
+        lambda p: p.edit(stages={"last": {"input_shapes": PROFILE}}),
+        "input_shapes",
+        chain("last", start="engine"),
+    ),
+    "the workspace": (
+        lambda p: p.edit(tensorrt={"workspace_size": "1GiB"}),
+        "workspace_size",
+        {"engine first", "engine last", "report"},
+    ),
+    "one more precision": (
+        lambda p: p.edit(precisions=["fp16", "fp32"]),
+        "not verified",
+        chain(*BOTH, start="precision", prefix="fp32 "),
+    ),
+}
+
+
+@pytest.mark.parametrize("name", CHANGES)
+def test_a_change_redoes_exactly_what_depends_on_it(deployed, name):
+    change, reason, expected = CHANGES[name]
+    change(deployed)
+    assert (reason or "up to date") in deployed.stagecast("status")
+    redone = redone_by_a_run(deployed)
+    if name == "the workspace":  # verification is redone only if an engine came out different
+        redone -= chain(*BOTH, start="verify_stage") - {"report"}
+    assert redone == expected
+    assert_good(deployed.report())
+    assert "Nothing to be done" in deployed.run()
+
+
+def test_one_more_model_builds_only_that_one(deployed):
+    deployed.configure("other", **CONFIG | {"onnx": {"dynamo": False, "opset_version": 18}})
+    redone = redone_by_a_run(deployed, ("net", "other"))
+    assert {"export other first", "report other"} <= redone
+    assert all("other" in job for job in redone)
+
+
+def test_another_tensorrt_builds_engines_beside_the_old_ones(deployed, monkeypatch):
+    old = deployed.report().target
+    deployed.write("site/tensorrt_rtx_cu13-9.9.dist-info/METADATA", "Name: tensorrt-rtx-cu13\nVersion: 9.9\n")
+    with monkeypatch.context() as patched:
+        patched.setenv("PYTHONPATH", str(deployed.folder / "site"), prepend=os.pathsep)
+        assert redone_by_a_run(deployed) == chain(*BOTH, start="engine")
+    assert "9.9" in deployed.report().target
+    assert Path("results/net/fp16", old, "last.engine").exists()
+    assert redone_by_a_run(deployed) == set()
+    assert deployed.report().target == old
+
+
+def test_damage_is_repaired_from_the_store_and_a_damaged_store_by_rebuilding(deployed):
+    variant = Path("results/net/fp16")
+    engine, graph = variant / deployed.report().target / "last.engine", variant / "first.onnx"
+    sound = engine.read_bytes(), graph.read_bytes()
+    os.truncate(engine, 100)
+    graph.unlink()
+    for stored in Path(".stagecast/store/precision").glob("*/first.onnx"):
+        os.truncate(stored, 10)
+    assert redone_by_a_run(deployed) == {"precision first", "report"}
+    assert (engine.read_bytes(), graph.read_bytes()) == sound
+    assert "removed 0 entries" in deployed.stagecast("prune")
+    assert "removed 9 entries" in deployed.stagecast("prune", "--days", "0")
+    assert "Nothing to be done" in deployed.run()
+
+
+def test_a_failed_run_leaves_no_report_of_the_old_success(deployed):
+    Path("net.pt").write_bytes(b"not a checkpoint")
+    assert "checkpoint net.pt is damaged" in deployed.run(succeeds=False)
+    assert not [*Path("results").rglob("report.*"), *Path("results").rglob("manifest.json")]
+
+
+@pytest.mark.parametrize("moment", ["exporting last", "building the engine", "verifying the whole"])
+def test_the_run_after_a_kill_repairs_it(deployed, moment):
+    torch.save(weights(last=1), "net.pt")
+    command = deployed.command("run", "--cores", "2", "engines")
+    with subprocess.Popen(command, stderr=subprocess.PIPE, text=True, start_new_session=True) as process:
+        assert any(moment in line for line in process.stderr)
+        time.sleep(0.6)
+        os.killpg(process.pid, signal.SIGKILL)
+    assert not Path("results/net/fp16/report.json").exists()
+    deployed.run()
+    assert deployed.report().verdict == GOOD_VERDICT
+
+
+def test_a_full_disk_says_what_to_do(deployed):
+    store = Path(".stagecast/store")
+    if subprocess.run(["mount", "-t", "tmpfs", "-o", "size=4k", "tmpfs", store], capture_output=True).returncode:
+        pytest.skip("cannot mount a small file system")
+    torch.save(weights(last=1), "net.pt")
+    try:
+        assert "the disk is full. Free some space" in deployed.run(succeeds=False)
+    finally:
+        subprocess.run(["umount", store], check=True)
+    deployed.run()
+    assert_good(deployed.report())
+
+
+def test_two_folders_give_the_same_bytes_and_can_share_a_store_at_once(tmp_path):
+    projects = [start(Project(tmp_path / name)) for name in ("a", "somewhere else")]
+    with contextlib.ExitStack() as stack:
+        runs = []
+        for project in projects:
+            project.edit(onnx={"dynamo": True})
+            command = project.command("run", "--cores", "2", "--config", f"store={tmp_path / 'store'}", "--", "onnx")
+            runs.append(stack.enter_context(subprocess.Popen(command, cwd=project.folder)))
+        assert [run.wait() for run in runs] == [0, 0]
+    shutil.rmtree(projects[1].folder / "results")
+    projects[1].run("onnx")  # with a store of its own, so nothing is shared
+    first, second = ((project.folder / "results/net/fp16/last.onnx").read_bytes() for project in projects)
+    assert first == second
+    assert len(list((tmp_path / "store/precision").iterdir())) == 2

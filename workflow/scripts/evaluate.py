@@ -1,0 +1,4 @@
+from stagecast.steps.evaluate import evaluate
+from stagecast.steps.job import run
+
+run(snakemake, evaluate)

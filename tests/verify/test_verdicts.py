@@ -114,7 +114,7 @@ def test_debug_names_the_first_node_and_its_advice_mends_it(project, backend):
     data = {"calibrate": {"target": "tests.nets:tiny_rows"}, "verify": {"target": "tests.nets:same_rows"}}
     assert project.use("Amplifier", data=data).deploy().verdict == "failed"
     found, advice = debug("net", "fp16", backend)
-    assert "node 'up/Gemm' (Gemm), in module 'up': values that are not finite" in found
+    assert "node 'up/MatMul' (MatMul), in module 'up': values that are not finite" in found
     assert yaml.safe_load(advice.partition("\n")[2]) == {"stages": {"model": {"keep_fp32": ["up"]}}}
     project.edit(stages={"model": {"keep_fp32": ["up", "down"]}})
     assert_good(project.deploy())

@@ -127,7 +127,7 @@ CHANGES = {
     "the frames": (
         lambda p: move_in_older(torch.linspace(1, -1, 80).view(2, 5, 8), "frames.pt"),
         "frames.pt changed",
-        chain(*BOTH, start="precision") - {"engine first", "engine last"},
+        chain(*BOTH) - {"engine first", "engine last"},  # the tracing exporter reads a frame's values
     ),
     "a tolerance": (lambda p: p.edit(verification={"tolerance": 0.5}), "verification.tolerance", {"report"}),
     "a profile": (
@@ -210,6 +210,8 @@ def test_the_run_after_a_kill_repairs_it(deployed, moment):
         time.sleep(0.6)
         os.killpg(process.pid, signal.SIGKILL)
     assert not Path("results/net/fp16/report.json").exists()
+    assert "can be removed with the --unlock argument" in deployed.run(succeeds=False)
+    deployed.run("--unlock")
     deployed.run()
     assert deployed.report().verdict == GOOD_VERDICT
 

@@ -66,7 +66,8 @@ def test_an_installed_copy_deploys_the_demo_in_an_empty_folder(project, tmp_path
 def test_the_workflow_loads_as_a_module(project):
     project.use("OneGraph").write(
         "Snakefile",
-        "from stagecast import snakefile\n\nmodule stagecast:\n    snakefile: snakefile()\n    config: {'select': 'net'}\n\n"
+        "from stagecast import snakefile\n\nmodule stagecast:\n"
+        "    snakefile: snakefile()\n    config: {'select': 'net'}\n\n"
         "use rule * from stagecast as stagecast_*\n",
     )
     call(sys.executable, "-m", "snakemake", "--cores", "2", "stagecast_engines", env=project.environment())

@@ -1,4 +1,4 @@
-# It takes every core as well as the card, since the host's part of a frame is timed too.
+# It takes many cores as well as the card, since the host's part of a frame is timed too.
 rule benchmark_variant:
     input:
         manifest=VARIANT.manifest,
@@ -7,7 +7,7 @@ rule benchmark_variant:
         timings=VARIANT.benchmark,
     log:
         MODEL.log("benchmark-{precision}-{target}"),
-    threads: workflow.cores
+    threads: 16
     resources:
         gpu=deployment.gpus,
         mem_mb=16000,

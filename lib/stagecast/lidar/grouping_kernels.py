@@ -121,10 +121,10 @@ def _rank_within_cell(
         rank = at - start
         last = tl.max(end)
         while at < last:
-            other = at + tl.arange(0, 2 * BLOCK)
+            other = at + tl.arange(0, 8 * BLOCK)
             rivals = tl.load(keys + other, other < total, other=0x7FFFFFFFFFFFFFFF)
             rank += tl.sum((rivals[None, :] < key[:, None]).to(tl.int32), 1)
-            at += 2 * BLOCK
+            at += 8 * BLOCK
             # A point that is known to be past the cap needs no exact rank, which keeps crowded cells linear.
             last = tl.max(tl.where(rank < SLOTS, end, 0))
         tl.store(members + start + rank, key.to(tl.int32), rank < SLOTS)
@@ -169,6 +169,6 @@ class CountingSort:
             point_cells, arrivals, cell_starts, keys, total, POINT_BLOCK, num_warps=8
         )
         _rank_within_cell[(triton.cdiv(total, RANK_BLOCK),)](
-            keys, counts, cell_starts, totals, members, slots, RANK_BLOCK, num_warps=2
+            keys, counts, cell_starts, totals, members, slots, RANK_BLOCK, num_warps=4
         )
         return Groups(members, starts, sizes, cells, cell_groups, totals[0])

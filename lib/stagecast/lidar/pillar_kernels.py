@@ -10,7 +10,7 @@ from stagecast.lidar.grid import VoxelGrid
 from stagecast.lidar.grouping_kernels import POINT_BLOCK, CountingSort, count_point, grid_arguments, point_key
 from stagecast.lidar.pillars import DECORATIONS
 
-PILLAR_BLOCK = 4
+PILLAR_BLOCK = 16
 
 
 @triton.jit
@@ -58,6 +58,6 @@ def group_points(points: torch.Tensor, grid: VoxelGrid, slots: int, capacity: in
     groups = sort.finish(slots)
     _decorate[(triton.cdiv(capacity, PILLAR_BLOCK),)](
         points, *groups[:4], groups.total, features, capacity, *geometry,
-        triton.next_power_of_2(slots), PILLAR_BLOCK, num_warps=2,
+        triton.next_power_of_2(slots), PILLAR_BLOCK, num_warps=4,
     )  # fmt: skip
     return features, groups.starts, groups.sizes, groups.cell_groups, groups.total

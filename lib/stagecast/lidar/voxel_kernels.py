@@ -12,7 +12,7 @@ from stagecast.lidar.grid import VoxelGrid
 from stagecast.lidar.grouping_kernels import POINT_BLOCK, CountingSort, count_point, grid_arguments, point_key
 from stagecast.lidar.occupancy import Occupancy, occupy, rank_of
 
-VOXEL_BLOCK = 8
+VOXEL_BLOCK = 32
 
 
 @triton.jit
@@ -77,6 +77,6 @@ def average_points(points: torch.Tensor, grid: VoxelGrid, slots: int, capacity: 
     groups = sort.finish(slots)
     _average[(triton.cdiv(capacity, VOXEL_BLOCK),)](
         points, keys, groups.members, groups.starts, groups.sizes, means, indices, capacity,
-        grid.shape, columns, triton.next_power_of_2(slots), VOXEL_BLOCK, num_warps=2,
+        grid.shape, columns, triton.next_power_of_2(slots), VOXEL_BLOCK, num_warps=4,
     )  # fmt: skip
     return means, indices, occupancy.total[0]

@@ -23,6 +23,8 @@ from stagecast.verify.measurements import PIPELINE, Check, Detections, Differenc
 from stagecast.verify.metrics.paired import PairedMetric
 from stagecast.verify.scenarios import pipeline_scenarios, reference_endpoint
 
+# The stages run in PyTorch only to say whose fault a difference is, and a few frames show that.
+BLAME_FRAMES = 4
 Predictor = Callable[[Tensors], Any]
 
 
@@ -43,7 +45,9 @@ def reference_predictor(cache: PipelineCache, endpoint: Endpoint, names: Sequenc
     device = usable_device(endpoint.device)
     model = cache.model(device)
     if endpoint.backend is not Backend.PYTORCH or not has_forward(model):
-        predict: Predictor = cache.get(endpoint.backend, device)
+        predict: # The stages run in PyTorch only to say whose fault a difference is, and a few frames show that.
+BLAME_FRAMES = 4
+Predictor = cache.get(endpoint.backend, device)
     else:
         predict = partial(_forward, model, device, names)
 
@@ -96,6 +100,8 @@ class PipelineVerifier:
             else:
                 predict = pipeline = self._cache.get(test.backend, test.device)
                 check.executed_by = {name: runner.executed_by for name, runner in pipeline.runners.items()}
+            if role is Role.STAGES:
+                order = order[:BLAME_FRAMES]
             if test.backend is Backend.TENSORRT:
                 # Twice in a row records a CUDA graph; going back shows what a frame leaves behind.
                 order = [*sorted(order * 2), *reversed(order)]

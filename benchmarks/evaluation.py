@@ -1,0 +1,55 @@
+"""That evaluation streams, and how fast the metric is beside nuscenes-devkit."""
+
+import contextlib
+import os
+import subprocess
+import sys
+import tempfile
+import time
+from pathlib import Path
+
+from stagecast.verify.metrics.detection import DetectionMetric
+from tests.support import ROOT, Project
+from tests.verify.devkit import CLASSES, devkit_boxes, devkit_values, random_frames
+
+DEMO = "centerpoint_demo"
+
+
+def time_metric(count: int = 1000) -> None:
+    frames = random_frames(count)
+    start, metric = time.perf_counter(), DetectionMetric(CLASSES)
+    for frame in frames:
+        metric.add(*frame)
+    value, ours = metric.values()["mAP"], time.perf_counter() - start
+    boxes = devkit_boxes(frames)
+    start = time.perf_counter()
+    expected = sum(each[0] for each in devkit_values(*boxes).values()) / len(CLASSES)
+    theirs = time.perf_counter() - start
+    print(
+        f"{count} frames: mAP {value:.6f} in {ours:.2f} s with three ranges; the devkit {expected:.6f} in {theirs:.2f} s with none"
+    )
+
+
+def time_evaluation(project: Project, count: int) -> None:
+    scenes = "stagecast.lidar.simulator:SimulatedScenes"
+    data = {
+        "target": scenes,
+        "args": {"frames": 4},
+        "evaluate": {"target": scenes, "args": {"frames": count, "seed": 5}},
+    }
+    target = project.use_shipped(DEMO, data=data, precisions=["fp16"]).deploy(DEMO).target
+    step = f"Project(None).step('evaluate', model='{DEMO}', precision='fp16', target='{target}')"
+    start = time.perf_counter()
+    process = subprocess.Popen(
+        [sys.executable, "-c", f"from tests.support import Project; {step}"], env=os.environ | {"PYTHONPATH": str(ROOT)}
+    )
+    _, status, usage = os.wait4(process.pid, 0)
+    assert status == 0
+    print(f"evaluate, {count} frames: {time.perf_counter() - start:.1f} s, {usage.ru_maxrss / 1024:.0f} MiB")
+
+
+if __name__ == "__main__":
+    time_metric()
+    with tempfile.TemporaryDirectory() as folder, contextlib.chdir(folder):
+        for frame_count in (100, 1000):
+            time_evaluation(Project(Path(folder)), frame_count)

@@ -45,9 +45,7 @@ def reference_predictor(cache: PipelineCache, endpoint: Endpoint, names: Sequenc
     device = usable_device(endpoint.device)
     model = cache.model(device)
     if endpoint.backend is not Backend.PYTORCH or not has_forward(model):
-        predict: # The stages run in PyTorch only to say whose fault a difference is, and a few frames show that.
-BLAME_FRAMES = 4
-Predictor = cache.get(endpoint.backend, device)
+        predict: Predictor = cache.get(endpoint.backend, device)
     else:
         predict = partial(_forward, model, device, names)
 

@@ -25,9 +25,8 @@ def time_metric(count: int = 1000) -> None:
     start = time.perf_counter()
     expected = sum(each[0] for each in devkit_values(*boxes).values()) / len(CLASSES)
     theirs = time.perf_counter() - start
-    print(
-        f"{count} frames: mAP {value:.6f} in {ours:.2f} s with three ranges; the devkit {expected:.6f} in {theirs:.2f} s with none"
-    )
+    print(f"{count} frames: mAP {value:.6f} in {ours:.2f} s with three ranges")
+    print(f"the devkit: mAP {expected:.6f} in {theirs:.2f} s with none")
 
 
 def time_evaluation(project: Project, count: int) -> None:

@@ -89,7 +89,7 @@ def time_resnet(folder: Path, olive: Path | None) -> dict[str, float]:
         "fp16": {"type": "OnnxFloatToFloat16", "keep_io_types": True},
     }
     (folder / "olive.json").write_text(json.dumps({"input_model": model, "passes": passes, "output_dir": "olive"}))
-    theirs = [olive, "run", "--config", "olive.json"]
+    theirs = [olive, "run", "--config", "olive.json", "--disable_telemetry"]
     times |= {"Olive, cold": seconds(theirs, folder), "Olive, cached": seconds(theirs, folder, 3)}
     if not list((folder / "olive").rglob("*.onnx")):
         sys.exit("Olive wrote no model.")
@@ -101,8 +101,12 @@ def main() -> None:
     parser.add_argument("--olive", type=Path, help="the `olive` command of Microsoft Olive, to time it as well")
     options = parser.parse_args()
     with tempfile.TemporaryDirectory() as demo, tempfile.TemporaryDirectory() as resnet:
-        times = time_demo(Path(demo)) | time_planning(Path(demo)) | time_resnet(Path(resnet), options.olive)
-    print(tabulate(times.items(), ["run", "seconds"], floatfmt=".2f"))
+        for measure, *arguments in (
+            (time_demo, Path(demo)),
+            (time_planning, Path(demo)),
+            (time_resnet, Path(resnet), options.olive),
+        ):
+            print(tabulate(measure(*arguments).items(), tablefmt="plain", floatfmt=".2f"), flush=True)
 
 
 if __name__ == "__main__":

@@ -31,9 +31,9 @@ stages:
   sparse_encoder: {accelerated: true}
 verification:
   tolerance:
-    # TensorRT computes fp32 products in TF32, whose rounding is close to fp16's.
-    fp32: {lidar_bev: 0.05, bbox_pred: 0.1}
-    fp16: {lidar_bev: 0.1, bbox_pred: 0.15, score: 0.01, peak_score: 0.01}
+    # A tie for the last proposal moves the others a little, through their attention to each other.
+    fp32: {bbox_pred: 0.05, score: 0.02}
+    fp16: {lidar_bev: 0.03, bbox_pred: 0.05, score: 0.02, peak_score: 0.005}
 fit:
   data:
     target: stagecast.lidar.simulator:SimulatedScenes

@@ -24,8 +24,8 @@ stages:
 verification:
   tolerance:
     # TensorRT computes fp32 products in TF32, whose rounding is close to fp16's.
-    fp32: {pillar_features: 0.05, heatmap: 0.02}
-    fp16: {pillar_features: 0.05, heatmap: 0.05, reg: 0.01, height: 0.01, dim: 0.015, rot: 0.02, vel: 0.06}
+    fp32: {pillar_features: 0.05, vel: 0.015}
+    fp16: {pillar_features: 0.05, heatmap: 0.025, reg: 0.005, height: 0.005, dim: 0.01, rot: 0.01, vel: 0.05}
 fit:
   data:
     target: stagecast.lidar.simulator:SimulatedScenes

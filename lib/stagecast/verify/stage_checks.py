@@ -19,7 +19,7 @@ from stagecast.records import DeployedGraph
 from stagecast.stages import Backend, GraphStage
 from stagecast.verify.comparator import compare_named, compare_rows
 from stagecast.verify.measurements import Check, Measurements, Role
-from stagecast.verify.scenarios import choose_scenarios
+from stagecast.verify.scenarios import choose_scenarios, reference_endpoint
 
 
 @dataclass(frozen=True)
@@ -42,8 +42,8 @@ class StageVerifier:
         precision, built = deployed.graph.precision, deployed.build.status == "built"
         scenarios, self._result.not_run = choose_scenarios(configured, target, [precision], built)
         self._cases += self._edges_of_profile()
-        on_cpu = Endpoint(backend=Backend.PYTORCH, device="cpu")
-        self._check(Role.REPEAT, on_cpu, str(on_cpu), partial(self._open, on_cpu), self._cases[:1])
+        pytorch = reference_endpoint(target)
+        self._check(Role.REPEAT, pytorch, str(pytorch), partial(self._open, pytorch), self._cases[:1])
 
         for scenario in scenarios:
             ref, test = scenario.ref, scenario.test
@@ -57,7 +57,7 @@ class StageVerifier:
         if precision != "fp32" and not runs_engine and Backend.ONNX not in stage.torch_fallback_backends:
             label = f"{self._factory.model}/{stage.name}"
             probe = partial(ProbeRunner, label, self._factory.paths.onnx(stage.name), deployed.graph.signature)
-            self._check(Role.PROBE, on_cpu, "range probe", probe, [case for case in self._cases if not case.label])
+            self._check(Role.PROBE, pytorch, "range probe", probe, [case for case in self._cases if not case.label])
         return self._result
 
     def _open(self, endpoint: Endpoint) -> Runner:

@@ -13,7 +13,8 @@ from stagecast.backends.pytorch import autocast_dtype
 from stagecast.lidar.sparse.modules import SparseConv3d
 
 # By output channels: rows and depth of a tile, warps, pipeline stages, unrolling. Tuned on an H100 in fp16.
-TILES = {16: (128, 64, 4, 3, 1), 32: (128, 64, 4, 3, 1), 64: (128, 64, 4, 3, 1), 128: (64, 64, 4, 3, 1)}
+TILES = {16: (128, 64, 4, 3, 1), 32: (128, 64, 4, 1, 3), 64: (128, 64, 4, 3, 1), 128: (64, 64, 4, 5, 1)}
+DEEP_PIPELINE_BYTES = 160 << 10  # of shared memory; with less, three stages are what fits
 
 
 @triton.jit
@@ -66,6 +67,11 @@ def implicit_gemm(
     result = features.new_empty(len(table), outputs)
     columns = min(max(triton.next_power_of_2(outputs), 16), max(TILES))
     rows, deepest, warps, stages, unroll = TILES[columns]
+    if (
+        features.is_cuda
+        and torch.cuda.get_device_properties(features.device).shared_memory_per_multiprocessor < DEEP_PIPELINE_BYTES
+    ):
+        stages = min(stages, 3)
     depth = math.gcd(inputs, max(deepest * 2 // dtype.itemsize, 16))
     _implicit_gemm[(triton.cdiv(len(table), rows), triton.cdiv(outputs, columns))](
         features.contiguous(), weight, conv.bias, None if residual is None else residual.contiguous(),

@@ -7,6 +7,8 @@ import torch
 if not torch.cuda.is_available():
     os.environ["TRITON_INTERPRET"] = "1"
 
+os.environ["MLFLOW_DISABLE_TELEMETRY"] = "true"
+
 from tests.support import REAL_DATA, Project
 
 

@@ -4,7 +4,6 @@ With timm installed, `model: {target: "timm:create_model", args: {model_name: re
 """
 
 import torch
-from sklearn.datasets import load_sample_images
 from torch import nn
 from torch.nn import functional
 
@@ -41,6 +40,8 @@ class ResNet18(nn.Module):
 
 def photos() -> list[dict[str, torch.Tensor]]:
     """Four crops of each of scikit-learn's two photographs: a temple, then a flower."""
+    from sklearn.datasets import load_sample_images  # here, so that jobs which need only the model skip it
+
     samples = []
     for photo in load_sample_images().images:
         image = (torch.tensor(photo).permute(2, 0, 1) / 255 - MEAN) / DEVIATION

@@ -7,8 +7,9 @@ import os
 import site
 import sys
 import sysconfig
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
+from functools import cached_property
 from importlib import metadata
 from pathlib import Path
 from typing import Any
@@ -74,10 +75,9 @@ class Watcher:
             *_SYSTEM,
         ]
         events = self._collected.get(group, set())
-        distributions = metadata.packages_distributions()
         for kind, name in sorted(events):
             if kind == "module":
-                owners = distributions.get(name.partition(".")[0], [])
+                owners = self._distributions.get(name.partition(".")[0], [])
                 found.packages |= {owner: package_version(owner) for owner in owners if owner != "stagecast"}
                 kind, name = "file", vars(sys.modules.get(name, object)).get("__file__") or ""
             path = Path(name)
@@ -90,6 +90,10 @@ class Watcher:
             elif kind == "folder" and path.is_dir() and name not in map(os.path.abspath, sys.path):
                 found.folders[self._portable(path)] = _listing(path)
         return found
+
+    @cached_property
+    def _distributions(self) -> Mapping[str, list[str]]:
+        return metadata.packages_distributions()
 
     def _portable(self, path: Path) -> str:
         if path.is_relative_to(PACKAGE):

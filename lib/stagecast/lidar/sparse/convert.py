@@ -17,8 +17,8 @@ class _ToDense(SparseModule):
 
 
 def deployable_copy(network: nn.Module, example: tuple[torch.Tensor, torch.Tensor]) -> nn.Module:
-    # A pair is folded while the layer has a bias of its own to take the shift, before any form sees it.
-    converted = _converted(copy.deepcopy(network), "").eval().requires_grad_(False)
+    """On the CPU. Folding comes before any form sees a layer, so that each form carries the bias."""
+    converted = _converted(copy.deepcopy(network).cpu(), "").eval().requires_grad_(False)
     for conv, norm in _foldable_pairs(converted, example):
         _fold(conv, norm)
         for parent in list(converted.modules()):

@@ -63,11 +63,11 @@ def sparse_stages(
     """
     if form not in FORMS:
         raise ConfigError(f"sparse convolution has no form '{form}'. {choices(form, FORMS)}")
-    device = next(network.parameters()).device
-    indices = torch.tensor([[0, 0, 0, 0], [0, 0, 0, 1]], dtype=torch.int32, device=device)
-    example = torch.ones(2, channels, device=device), indices
+    # The trial passes run on the CPU, so that a GPU loads no library for them.
+    example = torch.ones(2, channels), torch.tensor([[0, 0, 0, 0], [0, 0, 0, 1]], dtype=torch.int32)
     deployed = deployable_copy(network, example)
     layout = Layout.of(name, deployed, example, capacities)
+    deployed.to(next(network.parameters()).device)
     if form == "plugin":
         return _plugin_stages(layout, _WithPlugin(deployed, do_sort), inputs, outputs, count, fields)
 

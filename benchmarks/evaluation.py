@@ -39,12 +39,13 @@ def time_evaluation(project: Project, count: int) -> None:
     target = project.use_shipped(DEMO, data=data, precisions=["fp16"]).deploy(DEMO).target
     step = f"Project(None).step('evaluate', model='{DEMO}', precision='fp16', target='{target}')"
     start = time.perf_counter()
-    process = subprocess.Popen(
-        [sys.executable, "-c", f"from tests.support import Project; {step}"], env=os.environ | {"PYTHONPATH": str(ROOT)}
+    # The child's own high-water mark: the one that wait4 reports starts at this process's.
+    code = f"from tests.support import Project; {step}; print(open('/proc/self/status').read())"
+    status = subprocess.check_output(
+        [sys.executable, "-c", code], env=os.environ | {"PYTHONPATH": str(ROOT)}, text=True
     )
-    _, status, usage = os.wait4(process.pid, 0)
-    assert status == 0
-    print(f"evaluate, {count} frames: {time.perf_counter() - start:.1f} s, {usage.ru_maxrss / 1024:.0f} MiB")
+    peak_mib = int(status.partition("VmHWM:")[2].split()[0]) / 1024
+    print(f"evaluate, {count} frames: {time.perf_counter() - start:.1f} s, {peak_mib:.0f} MiB")
 
 
 if __name__ == "__main__":

@@ -1,11 +1,12 @@
 import numpy as np
 import pytest
 import torch
+from pypcd4 import Encoding, PointCloud
 
 from stagecast.errors import DataError
 from stagecast.lidar.boxes import points_in_boxes
 from stagecast.lidar.kitti import KittiFrames
-from stagecast.lidar.readers import BinFrames
+from stagecast.lidar.readers import BinFrames, NpyFrames, NpzFrames, PcdFrames
 from stagecast.lidar.simulator import SimulatedScenes
 
 CALIBRATION = "R0_rect: 1 0 0 0 1 0 0 0 1\nTr_velo_to_cam: 0 -1 0 0 0 0 -1 0 1 0 0 0\n"
@@ -89,3 +90,39 @@ def test_simulated_scenes_are_seeded_and_their_boxes_hold_points():
     for scene, widened in zip(scenes, boxes, strict=True):
         assert points_in_boxes(scene["points"], widened).sum(dim=1).min() >= 5
     assert 0 < torch.cat(boxes)[:, 7].isnan().float().mean() < 0.3
+
+
+def save_pcd(encoding):
+    names = ("x", "y", "z", "intensity", "time")
+    return lambda path, rows: PointCloud.from_points(rows, names, [np.float32] * 5).save(path, encoding)
+
+
+@pytest.mark.parametrize(
+    ("reader", "save"),
+    [
+        (NpyFrames, lambda path, rows: np.save(path, rows.astype(">f8"))),
+        (NpzFrames, lambda path, rows: np.savez_compressed(path, pose=np.eye(4), points=rows)),
+        *(
+            (PcdFrames, save_pcd(encoding))
+            for encoding in (Encoding.ASCII, Encoding.BINARY, Encoding.BINARY_COMPRESSED)
+        ),
+    ],
+)
+def test_other_formats_give_the_same_points_and_refuse_a_cut_file(tmp_path, reader, save):
+    save(path := tmp_path / f"frame{reader.suffix}", np.vstack([cloud(), np.full((1, 5), np.nan, "f4")]))
+    np.testing.assert_allclose(reader(tmp_path)[0]["points"], cloud(), atol=1e-6)
+    with pytest.raises(DataError, match="the model takes 'ring'"):
+        reader(tmp_path, features=["x", "ring"])[0]
+    path.write_bytes(path.read_bytes()[:-500])
+    with pytest.raises(DataError, match=r"frame\."):
+        reader(tmp_path)[0]
+
+
+def test_real_pcd_files_have_the_points_that_their_headers_say(real_data):
+    for path in (real_data / "pcd").rglob("*.pcd"):
+        frames = PcdFrames(path, features=["x", "y", "z"])
+        if "invalid" in path.name:
+            with pytest.raises(DataError, match="not a valid PCD file"):
+                frames[0]
+        else:
+            assert frames[0]["points"].shape == (int(path.read_bytes().partition(b"POINTS")[2].split()[0]), 3)

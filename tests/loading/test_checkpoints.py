@@ -1,11 +1,13 @@
+import argparse
 import os
 
+import numpy as np
 import pytest
 import torch
 
-from stagecast.config.schema import Factory
+from stagecast.config.schema import Checkpoint, Factory
 from stagecast.errors import CheckpointError, ConfigError
-from stagecast.loading.checkpoints import save_tensors
+from stagecast.loading.checkpoints import load_strictly, read_checkpoint, save_tensors
 from stagecast.loading.model import build_model
 from tests.nets import mlp
 
@@ -64,3 +66,37 @@ def test_a_truncated_file_is_called_damaged(tmp_path, length):
 def test_a_wrong_target_is_explained(tmp_path, factory, message):
     with pytest.raises(ConfigError, match=message):
         build_model(factory, tmp_path)
+
+
+class ConfigDict(dict):
+    pass
+
+
+def loaded(path, **options):
+    checkpoint, model = Checkpoint(path=str(path), **options), mlp()
+    load_strictly(model, read_checkpoint(path, checkpoint.key, checkpoint.rename), path)
+    return model.state_dict()
+
+
+@pytest.mark.parametrize("prefix", ["module.", "_orig_mod.", "module._orig_mod."])
+def test_wrappers_half_weights_and_a_frameworks_metadata_are_no_obstacle(tmp_path, prefix):
+    state = mlp().half().state_dict()
+    metadata = {"config": ConfigDict(a=argparse.Namespace(b=tmp_path)), "history": np.ones(3), "best": np.float32(1)}
+    torch.save(
+        {"meta": metadata, "state_dict": {prefix + key: value for key, value in state.items()}}, tmp_path / "a.pth"
+    )
+    torch.testing.assert_close(loaded(tmp_path / "a.pth"), state, check_dtype=False)
+
+
+def test_key_picks_the_weights_and_rename_maps_their_names(tmp_path):
+    state = mlp().state_dict()
+    averaged = {"steps": torch.ones(1), **{f"net.layer{key}": value for key, value in state.items()}}
+    torch.save({"model": mlp().state_dict(), "ema": {"weights": averaged}}, path := tmp_path / "a.pt")
+    rename = {r"^net\.": "", r"^layer(\d)": r"\1", "steps": None}
+    torch.testing.assert_close(loaded(path, key="ema.weights", rename=rename), state)
+    with pytest.raises(CheckpointError, match=r"holds model, ema\. Name the weights with checkpoint\.key"):
+        loaded(path)
+    with pytest.raises(CheckpointError, match="Did you mean 'ema'"):
+        loaded(path, key="emma")
+    with pytest.raises(CheckpointError, match="rename gives both"):
+        loaded(path, key="model", rename={r"^\d": "0"})

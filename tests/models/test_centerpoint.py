@@ -17,6 +17,7 @@ from tests.support import BACKENDS, DEVICE, assert_good, on_both, with_statistic
 
 SMALL = {"point_range": (-4.8, -3.2, -5, 4.8, 3.2, 3), "classes": "abc", "backbone_depths": (0, 0, 0)}
 DEMO = "centerpoint_demo"
+SCENES = {"target": "stagecast.lidar.simulator:SimulatedScenes"}
 
 
 def test_the_demo_detects_vehicles_in_scenes_that_it_was_not_fitted_on():
@@ -131,3 +132,24 @@ def test_a_deployed_demo_gives_the_models_boxes_on_any_frame(project, backend, l
         ]
         assert [each.name for each in borders] == names
         assert {each.type.tensor_type.elem_type for each in borders} == {onnx.TensorProto.FLOAT}
+
+
+@torch.no_grad()
+def test_the_autoware_graphs_decoded_as_the_node_does_give_the_models_boxes(project):
+    changes = {
+        "stages": {},
+        "precisions": ["fp16"],
+        "onnx": {"dynamo": False},
+        "data": {**SCENES, "args": {"frames": 2}},
+    }
+    project.use_shipped(DEMO, args={"layout": "autoware", "max_pillars": 9000}, **changes).deploy(DEMO)
+    pipeline, points = project.load("onnx", DEMO), SimulatedScenes(seed=9)[0]["points"]
+    pipeline.finish(context := pipeline.start({"points": points}), pipeline.steps)
+    expected = shipped_model(DEMO)(points)
+    y, x = expected["proposals"] % 96**2 // 96, expected["proposals"] % 96
+    reg, (z,), (width, length, height), rot, vel = (context[name][0, :, y, x] for name in HeadMaps._fields[1:])
+    centers = [0.8 * (x + reg[0]) - 38.4, 0.8 * (y + reg[1]) - 38.4, z]
+    yaw = (-torch.atan2(*rot) - torch.pi / 2 + torch.pi) % (2 * torch.pi) - torch.pi
+    boxes = torch.stack([*centers, length.exp(), width.exp(), height.exp(), yaw, *vel], dim=1)
+    assert len(boxes) > 5
+    torch.testing.assert_close(boxes, expected["boxes"], atol=0.03, rtol=0)

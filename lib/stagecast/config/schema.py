@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import re
 from typing import Annotated, Any, Literal, Self, get_args
 
 from pydantic import (
@@ -58,16 +59,25 @@ class Factory(Section):
 
 class Checkpoint(Section):
     path: str | None = None
+    key: str | None = None
+    rename: list[tuple[str, str | None]] = []
     seed: NonNegativeInt | None = None
 
     @classmethod
     def expand(cls, value: Any) -> Any:
+        if isinstance(value, dict) and isinstance(value.get("rename"), dict):
+            return value | {"rename": list(value["rename"].items())}  # their order counts, and settings are sorted
         return {"path": value} if isinstance(value, str) else value
 
     @model_validator(mode="after")
     def _one_origin(self) -> Self:
         if (self.path is None) == (self.seed is None):
             raise ValueError("give a file's path, or {seed: N} for seeded weights")
+        for pattern, replacement in self.rename:
+            try:
+                re.compile(pattern).sub(replacement or "", "")
+            except re.error as error:
+                raise ValueError(f"rename: '{pattern}': {error}") from None
         return self
 
 
@@ -76,7 +86,7 @@ class Source(Section):
 
     target: ImportPath | None = None
     args: dict[str, Any] = {}
-    format: Literal["bin", "kitti"] | None = None
+    format: Literal["bin", "pcd", "npy", "npz", "kitti"] | None = None
     path: str | None = None
     columns: list[str] | None = None
     features: list[str] | None = None

@@ -23,7 +23,13 @@ from stagecast.loading.checkpoints import save_tensors
 LABELS = "labels"
 Sample = dict[str, Any]
 
-READERS = {"bin": "stagecast.lidar.readers:BinFrames", "kitti": "stagecast.lidar.kitti:KittiFrames"}
+READERS = {
+    "bin": "stagecast.lidar.readers:BinFrames",
+    "pcd": "stagecast.lidar.readers:PcdFrames",
+    "npy": "stagecast.lidar.readers:NpyFrames",
+    "npz": "stagecast.lidar.readers:NpzFrames",
+    "kitti": "stagecast.lidar.kitti:KittiFrames",
+}
 
 
 def open_source(source: Source, project: Path) -> Sequence[Any]:

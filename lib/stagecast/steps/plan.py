@@ -38,7 +38,7 @@ def plan(job: Job) -> None:
         model = build_model(Factory(**job.settings["model"]), PROJECT, seed=checkpoint.seed or 0)
     if checkpoint.path:
         path = Path(checkpoint.path).expanduser()
-        load_strictly(model, read_checkpoint(path), path)
+        load_strictly(model, read_checkpoint(path, checkpoint.key, checkpoint.rename), path)
     with watcher.watching("data"):
         split = split_frames(data, PROJECT)
         frames = {part: list(getattr(split, part)) for part in PARTS}

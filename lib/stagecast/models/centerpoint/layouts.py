@@ -16,6 +16,7 @@ from stagecast import Capacity, GraphStage, StageContext, TorchStage
 from stagecast.backends.pytorch import autocast_dtype
 from stagecast.lidar.grid import checked_points
 from stagecast.lidar.pillar_rows import pad_rows, paint_canvas, pillar_rows
+from stagecast.models.centerpoint.autoware import head_for_node, maps_from_node
 from stagecast.models.centerpoint.encoder import PillarEncoder
 from stagecast.models.centerpoint.head import HeadMaps
 from stagecast.stages import Stage
@@ -93,8 +94,8 @@ LAYOUTS = {"points": points_layout, "autoware": autoware_layout}
 
 
 def dense_network(model: CenterPoint) -> nn.Module:
-    parts = ("pts_backbone", "pts_neck", "bbox_head")
-    return nn.Sequential(OrderedDict((name, getattr(model, name)) for name in parts))
+    head = head_for_node(model.bbox_head) if model.layout == "autoware" else model.bbox_head
+    return nn.Sequential(OrderedDict(pts_backbone=model.pts_backbone, pts_neck=model.pts_neck, bbox_head=head))
 
 
 def _from_pillar_features(model: CenterPoint, graph_name: str, fast_borders: tuple[str, ...] = ()) -> list[Stage]:
@@ -123,6 +124,7 @@ def _voxelize(model: CenterPoint, context: StageContext, fixed: bool = False) ->
 
 def _decode(model: CenterPoint, context: StageContext) -> dict[str, Any]:
     maps = HeadMaps(*(context[name] for name in HeadMaps._fields))
+    maps = maps_from_node(maps) if model.layout == "autoware" else maps
     if maps.heatmap.is_cuda:
         from stagecast.models.centerpoint.decode_kernels import decode_boxes
 

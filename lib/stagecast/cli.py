@@ -50,6 +50,20 @@ def debug(arguments: argparse.Namespace) -> None:
         print(line, flush=True)
 
 
+def build(arguments: argparse.Namespace) -> None:
+    from stagecast.bundle.rebuild import build
+
+    print(f"built {build(arguments.bundle, arguments.plugin_library)}")
+
+
+def verify(arguments: argparse.Namespace) -> None:
+    from stagecast.bundle.rebuild import verify
+    from stagecast.report.terminal import summary
+
+    print(summary([report := verify(arguments.bundle)]))
+    sys.exit(report.verdict == "failed")
+
+
 def prune(arguments: argparse.Namespace) -> None:
     from stagecast.artifacts.store import Store
     from stagecast.config.files import read_project
@@ -78,6 +92,15 @@ def build_parser() -> argparse.ArgumentParser:
     command.add_argument("precision")
     command.add_argument("--backend", choices=["probe", "tensorrt"], default="probe", help="default: the range probe")
     command.set_defaults(handler=debug)
+
+    command = commands.add_parser("build", help="build a bundle's engines for this machine")
+    command.add_argument("bundle", type=Path)
+    command.add_argument("--plugin-library", type=Path, action="append", default=[], help="in place of the bundle's")
+    command.set_defaults(handler=build)
+
+    command = commands.add_parser("verify", help="run a bundle's engines here, against its reference outputs")
+    command.add_argument("bundle", type=Path)
+    command.set_defaults(handler=verify)
 
     command = commands.add_parser("prune", help="remove old entries from the store; results stay")
     command.add_argument("--days", type=float, default=30, help="unused for this long (default: 30; 0 empties it)")

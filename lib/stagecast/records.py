@@ -73,6 +73,8 @@ class Plan(Record):
     samples: str
     frames: dict[str, list[int]]
     notes: list[str]
+    is_converted: bool  # the checkpoint's names or layouts were changed to fit
+    bundle_files: dict[str, str]
     code: Dependencies
     data: Dependencies
     metric_code: list[Dependencies]  # with the data's, whose modules it may share

@@ -9,6 +9,7 @@ from stagecast.lidar.grid import VoxelGrid
 from stagecast.lidar.pillar_kernels import group_points
 from stagecast.lidar.pillar_rows import PillarRows, pad_rows, paint_canvas, pillar_rows
 from stagecast.lidar.readers import BinFrames
+from stagecast.lidar.voxels import bounded_voxels
 from tests.support import DEVICE, on_both
 
 SMALL = VoxelGrid((-4.8, -3.2, -5, 4.8, 3.2, 3), (0.2, 0.2, 8))
@@ -81,6 +82,8 @@ def test_the_benchmark_frame_has_its_known_pillars(real_data):
     points = BinFrames(real_data / "nuscenes/ten_sweeps")[0]["points"]
     grouped = pillars.voxelize(points.to(DEVICE), NUSCENES, 33)
     assert (len(points), len(grouped.cells), int((grouped.sizes > 32).sum())) == (271_156, 30_059, 1_336)
+    fine = VoxelGrid((-54, -54, -5, 54, 54, 3), (0.075, 0.075, 0.2))
+    assert int(bounded_voxels(points.to(DEVICE), fine, 10, 160_000).voxel_count) == 105_086
     assert_rows_match_padded(pillar_rows(points.to(DEVICE), NUSCENES, 32, 40_000), points, NUSCENES, 32)
 
 

@@ -1,3 +1,5 @@
+import json
+
 import numpy as np
 import pytest
 import torch
@@ -80,6 +82,8 @@ def test_a_real_key_frame_needs_its_ring_named(real_data):
     points = BinFrames(folder, ["x", "y", "z", "intensity", "ring"])[0]["points"]
     assert points.shape == (34_688, 5)
     assert not points[:, 4].any()
+    boxes = torch.tensor([each["box"] for each in json.loads(next(folder.glob("*.json")).read_text())["boxes"]])
+    assert (len(boxes), int(points_in_boxes(points, boxes).sum())) == (69, 994)
 
 
 def test_simulated_scenes_are_seeded_and_their_boxes_hold_points():

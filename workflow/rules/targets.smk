@@ -24,6 +24,11 @@ rule benchmark:
         timings=[variant.benchmark for variant in VARIANTS],
 
 
+rule bundle:
+    input:
+        bundles=[variant.bundle / "bundle.json" for variant in VARIANTS],
+
+
 rule report:
     input:
         pages=PAGES,

@@ -106,6 +106,10 @@ class VariantPaths:
         return self.target_folder / "checks" / "gate"
 
     @property
+    def bundle(self) -> Path:
+        return self.target_folder / "bundle"
+
+    @property
     def benchmark(self) -> Path:
         return self.target_folder / "benchmark.json"
 

@@ -1,5 +1,6 @@
 """A receipt says what a job wrote and why, so that damage and staleness show before a run starts."""
 
+import shutil
 from pathlib import Path
 from typing import Any
 
@@ -44,6 +45,8 @@ def withdraw_proof(model: str, precision: str = "*", target: str = "*", keep_man
     folder = ModelPaths(model).folder
     for overview in (INDEX_PAGE, SUMMARY):
         overview.unlink(missing_ok=True)
+    for bundle in folder.glob(f"{precision}/{target}/bundle"):
+        shutil.rmtree(bundle, ignore_errors=True)
     patterns = [f"{precision}/{target}/{name}" for name in _PROOF if not (keep_manifest and name == MANIFEST)]
     for pattern in (*patterns, f"{precision}/{REPORT}", "report.html", "*.csv"):
         for path in folder.glob(pattern):

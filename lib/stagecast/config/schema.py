@@ -60,6 +60,7 @@ class Factory(Section):
 class Checkpoint(Section):
     path: str | None = None
     key: str | None = None
+    convert: ImportPath | None = None
     rename: list[tuple[str, str | None]] = []
     seed: NonNegativeInt | None = None
 
@@ -86,7 +87,7 @@ class Source(Section):
 
     target: ImportPath | None = None
     args: dict[str, Any] = {}
-    format: Literal["bin", "pcd", "npy", "npz", "kitti"] | None = None
+    format: Literal["bin", "pcd", "npy", "npz", "kitti", "nuscenes"] | None = None
     path: str | None = None
     columns: list[str] | None = None
     features: list[str] | None = None
@@ -99,7 +100,7 @@ class Source(Section):
     def _complete(self) -> Self:
         if self.target and (self.format or self.path or self.reader_options()):
             raise ValueError("give either `target` with `args`, or `format` with `path`, not both")
-        if not self.target and (self.args or not (self.format and self.path)):
+        if not self.target and not (self.format and self.path):
             raise ValueError("give either `target` with `args`, or `format` with `path`")
         return self
 
@@ -243,6 +244,8 @@ class Verification(Section):
     tolerance: Annotated[dict[str, dict[str, Tolerance]], BeforeValidator(_by_precision_and_output)] = {}
     agreement: Agreement = Field(default_factory=Agreement)
     metric: Factory | None = None
+    saved_predictions: str | None = None
+    expected_metric: Limit | None = None
     max_metric_drop: Limit = 0.01
     scenarios: Annotated[list[Scenario], Field(min_length=1)] | None = None
 
@@ -297,6 +300,7 @@ class ProjectConfig(Section):
     override: dict[str, Any] = {}
     store: str = ".stagecast/store"
     jobs_per_gpu: PositiveInt = 1
+    bundle_partial: bool = False
     mlflow: Tracking | None = None
 
     @field_validator("select", mode="before")

@@ -78,7 +78,7 @@ def _trace(stage: GraphStage, module: torch.nn.Module, example: Tensors, options
             torch.onnx.export(
                 module,
                 inputs,
-                path,
+                str(path),  # the tracing exporter writes large weights only beside a path given as text
                 input_names=list(stage.inputs),
                 output_names=list(stage.outputs),
                 opset_version=options.opset_version,

@@ -39,6 +39,17 @@ class VoxelGrid:
         inside = ((cells >= 0) & (cells < shape)).all(dim=1) & (points.abs().amax(dim=1) < torch.inf)
         return cells.long(), inside
 
+    def objection_to(self, points: torch.Tensor) -> str | None:
+        if not len(points):
+            return "there are no points."
+        if self.locate(points.float())[1].any():
+            return None
+        low, high = ([round(value, 1) for value in end.tolist()] for end in points[:, :3].aminmax(dim=0))
+        return (
+            f"no point lies in the model's range {list(self.point_range)}: they span {low} to {high}. Are they "
+            "in metres, in the sensor's frame, and in the order of data.columns?"
+        )
+
     def _cell_counts(self) -> list[float]:
         return [(self.point_range[3 + axis] - self.origin[axis]) / self.voxel_size[axis] for axis in range(3)]
 

@@ -28,6 +28,7 @@ READERS = {
     "pcd": "stagecast.lidar.readers:PcdFrames",
     "npy": "stagecast.lidar.readers:NpyFrames",
     "npz": "stagecast.lidar.readers:NpzFrames",
+    "nuscenes": "stagecast.lidar.nuscenes:NuScenesFrames",
     "kitti": "stagecast.lidar.kitti:KittiFrames",
 }
 
@@ -38,7 +39,9 @@ def open_source(source: Source, project: Path) -> Sequence[Any]:
         frames = targets.call(source.target, source.args, project)
     else:
         folder = project / Path(str(source.path)).expanduser()
-        frames = targets.call(READERS[str(source.format)], {"path": folder, **source.reader_options()}, project)
+        frames = targets.call(
+            READERS[str(source.format)], {"path": folder, **source.reader_options(), **source.args}, project
+        )
     if isinstance(frames, Mapping | torch.Tensor) or not isinstance(frames, Iterable | torch.utils.data.Dataset):
         raise DataError(
             f"data: '{source.target}' gave a {type(frames).__name__}; expected a sequence of "

@@ -11,17 +11,17 @@ CLASSES = ("car", "truck", "bus", "bicycle", "pedestrian", "traffic_cone", "barr
 
 
 class ConvBlock(nn.Module):
-    def __init__(self, conv: nn.Conv2d | nn.ConvTranspose2d) -> None:
+    def __init__(self, conv: nn.Conv2d | nn.ConvTranspose2d, epsilon: float = NORM_EPSILON) -> None:
         super().__init__()
         self.conv = conv
-        self.norm = nn.BatchNorm2d(conv.out_channels, eps=NORM_EPSILON)
+        self.norm = nn.BatchNorm2d(conv.out_channels, eps=epsilon)
 
     def forward(self, x: torch.Tensor) -> torch.Tensor:
         return self.norm(self.conv(x)).relu()
 
 
-def conv3x3(in_channels: int, out_channels: int, stride: int = 1) -> ConvBlock:
-    return ConvBlock(nn.Conv2d(in_channels, out_channels, 3, stride, padding=1, bias=False))
+def conv3x3(in_channels: int, out_channels: int, stride: int = 1, epsilon: float = NORM_EPSILON) -> ConvBlock:
+    return ConvBlock(nn.Conv2d(in_channels, out_channels, 3, stride, padding=1, bias=False), epsilon)
 
 
 class SecondBackbone(nn.Module):

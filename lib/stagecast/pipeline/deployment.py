@@ -122,4 +122,4 @@ def _check_verdict(paths: VariantPaths, backend: Backend) -> None:
         state = f"failed verification; see {paths.report}" if verdict else "has not been verified"
         raise ArtifactError(f"{paths.folder} {state}. To run it all the same, pass allow_failed=True.")
     if verdict == "partial" and backend is Backend.TENSORRT:
-        warnings.warn(f"{paths.report}: not every engine was executed. Run the workflow on this GPU.", stacklevel=3)
+        warnings.warn(f"{paths.report}: the verdict is only partial; its `not_checked` says why.", stacklevel=3)

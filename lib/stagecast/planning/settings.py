@@ -24,7 +24,8 @@ _DECLARING = {"dynamic_axes", "half_borders", "channels_last"}
 class StepSettings:
     """One method per step, named after it, which takes the step's wildcards."""
 
-    def __init__(self, name: str, config: ModelConfig) -> None:
+    def __init__(self, name: str, config: ModelConfig, bundle_partial: bool = False) -> None:
+        self._bundle_partial = bundle_partial
         self._name, self.config = name, config
         self.target: Target = resolve_target(config.tensorrt)
         self._plugins = [existing_plugin(Path(path).expanduser()) for path in config.tensorrt.plugin_libraries]
@@ -81,7 +82,12 @@ class StepSettings:
         }
 
     def verify_pipeline(self, precision: str) -> Settings:
-        return {**self.benchmark(precision), **self.config.verification.model_dump(include={"scenarios", "metric"})}
+        saved = self.config.verification.saved_predictions
+        return {
+            **self.benchmark(precision),
+            **self.config.verification.model_dump(include={"scenarios", "metric", "saved_predictions"}),
+            "saved_hash": saved and file_hash(Path(saved).expanduser()),
+        }
 
     def evaluate(self, precision: str) -> Settings:
         return {**self.benchmark(precision), "data": self.config.data, "metric": self.config.verification.metric}
@@ -107,6 +113,9 @@ class StepSettings:
 
     def report(self, precision: str) -> Settings:
         return {"target": self.target, "verification": self.config.verification}
+
+    def bundle(self, precision: str) -> Settings:
+        return {"model": self.config.model, "bundle_partial": self._bundle_partial}
 
     def gate(self, precision: str) -> Settings:
         return {}

@@ -53,7 +53,7 @@ def discard(stale: Stale) -> None:
     gates = ModelPaths(wildcards["model"]).folder.glob(
         f"{wildcards.get('precision', '*')}/{wildcards.get('target', '*')}/checks/*gate"
     )
-    for path in (*files, *(gates if stale.receipt.step not in ("page", "benchmark") else ()), stale.path):
+    for path in (*files, *(gates if stale.receipt.step not in ("page", "benchmark", "bundle") else ()), stale.path):
         path.unlink(missing_ok=True)
 
 

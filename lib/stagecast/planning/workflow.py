@@ -47,7 +47,7 @@ class Deployment:
         self.steps = {}
         for name, model in self.project.models.items():
             try:
-                self.steps[name] = StepSettings(name, model)
+                self.steps[name] = StepSettings(name, model, self.project.settings.bundle_partial)
             except StagecastError as error:
                 raise type(error)(f"{config_file(name)}: {error}") from None
         if self.project.settings.mlflow and not find_spec("mlflow"):

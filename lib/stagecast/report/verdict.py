@@ -12,13 +12,14 @@ from stagecast.verify.measurements import PIPELINE, Check, Measurements, Role
 _BLAME = {
     Role.REPEAT: "the model itself gives different results on the same input. It is random or keeps state in "
     "eval mode, which no backend can match",
+    Role.IMPORT: "the model does not give the saved predictions, so its weights or arguments were imported wrongly",
     Role.STAGES: "the stages, run in PyTorch, do not give what forward() gives. The fault is in build_stages() "
     "or assemble_predictions()",
 }
 
 
 def judge(plan: Plan, manifest: Manifest, measured: Mapping[str, Measurements], settings: Verification) -> Report:
-    """`measured` holds each graph's measurements and the pipeline's, in order."""
+    """`measured` holds each graph's measurements and, except for a bundle, the pipeline's, in order."""
     caveats = plan.caveats | {name: why for graph in plan.graphs.values() for name, why in graph.caveats.items()}
     aliases = {key: output for graph in plan.graphs.values() for output, key in graph.output_fields.items()}
     gates = Gates(settings, manifest.precision, plan.box_selection, caveats, aliases)
@@ -28,13 +29,25 @@ def judge(plan: Plan, manifest: Manifest, measured: Mapping[str, Measurements], 
 
     failures = _failures(list(zip(raw, checks, strict=True)), manifest)
     not_checked = _not_checked(manifest, measured, checks, executed)
+    has_expectation = any(each.name.startswith("expected ") for check in checks for each in check.findings)
+    if plan.is_converted and not settings.saved_predictions and not has_expectation:
+        not_checked.insert(
+            0,
+            "import not checked: a wrongly converted checkpoint agrees with itself on every backend. "
+            "Set verification.saved_predictions, or expected_metric with labelled frames",
+        )
     unexecuted = [
         name for name, graph in manifest.graphs.items() if graph.build.status != "fallback" and name not in executed
     ]
     verdict: Verdict = "passed"
     if unexecuted or PIPELINE not in executed or len(executed) == 1:
         statuses = {graph.build.status for graph in manifest.graphs.values()}
-        is_excused = manifest.target.is_portable or "needs_plugin" in statuses or statuses == {"fallback"}
+        is_excused = (
+            manifest.target.is_portable
+            or "needs_plugin" in statuses
+            or statuses == {"fallback"}
+            or (PIPELINE not in measured and not unexecuted)
+        )
         verdict = "partial"
         if not is_excused and not failures:
             failures.append(f"{', '.join(unexecuted) or PIPELINE}: not executed on {manifest.target.gpu}")
@@ -112,7 +125,9 @@ def _not_checked(
             items.append(f"{name}: no engine was built. {graph.build.reason}")
         if graph.accelerated and not any(c.subject == name and c.role is Role.ACCELERATED for c in checks):
             items.append(f"{name}: its accelerated module was not executed")
-    everywhere = set(measured[PIPELINE].not_run)
+    if PIPELINE not in measured:
+        items.append("the whole pipeline on this machine, which needs the model's code")
+    everywhere = set(measured.get(PIPELINE, Measurements()).not_run)
     for subject, measurements in measured.items():
         items += [text if text in everywhere else f"{subject}: {text}" for text in measurements.not_run]
     for check in checks:

@@ -73,10 +73,17 @@ def evaluate(job: Job) -> None:
 
 def judge_evaluation(job: Job) -> None:
     """evaluation.json is no output of the rule, so that it stays when the gate fails."""
-    gates = Gates(Verification(**job.settings["verification"]), job.wildcards["precision"], BoxSelection(), {}, {})
+    gates = Gates(
+        Verification(**job.settings["verification"]),
+        job.wildcards["precision"],
+        BoxSelection(),
+        {},
+        {},
+        is_whole_set=True,
+    )
     checks = [judge_check(check, gates) for check in Measurements.read(job.variant.evaluation_checks).checks]
     Evaluation(checks=checks).write(job.variant.evaluation)
     job.written.append(job.variant.evaluation)
-    if failed := [f"{check.test}: {check.findings[0]}" for check in checks if check.status == "failed"]:
+    if failed := [f"{check.test}: {each}" for check in checks for each in check.findings if each.status == "failed"]:
         raise StagecastError("; ".join(failed))
     job.variant.evaluation_gate.touch()

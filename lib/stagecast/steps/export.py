@@ -23,7 +23,7 @@ def export(job: Job) -> None:
         from stagecast.steps.planned_model import planned_graph
 
         example = safetensors.torch.load_file(frame_files(job.paths.recorded("calibrate", job.stage))[planned.example])
-        model, rewrites = export_stage(planned_graph(job), example, options)
+        model, rewrites = export_stage(planned_graph(job, job.stage), example, options)
         GraphRecord(signature=Signature.of(model), rewrites=rewrites).write(graph_record(folder / destination.name))
         save_model(model, folder / destination.name)
         return True

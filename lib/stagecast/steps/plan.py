@@ -14,6 +14,7 @@ from stagecast.artifacts.paths import frame_files
 from stagecast.artifacts.receipts import withdraw_proof
 from stagecast.backends.runner import Tensors
 from stagecast.config.schema import Checkpoint, Data, Factory, StageOptions
+from stagecast.errors import DataError
 from stagecast.loading import targets
 from stagecast.loading.checkpoints import load_strictly, read_checkpoint, save_tensors
 from stagecast.loading.declaration import declared_stages, infer_stage, with_options
@@ -38,13 +39,23 @@ def plan(job: Job) -> None:
         model = build_model(Factory(**job.settings["model"]), PROJECT, seed=checkpoint.seed or 0)
     if checkpoint.path:
         path = Path(checkpoint.path).expanduser()
-        load_strictly(model, read_checkpoint(path, checkpoint.key, checkpoint.rename), path)
+        weights = read_checkpoint(path, checkpoint.key, checkpoint.rename)
+        # A kind of layer may know other layouts of its own weights.
+        converters = {each.checkpoint_converter for each in model.modules() if hasattr(each, "checkpoint_converter")}
+        with watcher.watching("code"):
+            for converter in [checkpoint.convert] if checkpoint.convert else sorted(map(str, converters)):
+                weights = targets.resolve(converter, PROJECT)(weights, model)
+        load_strictly(model, weights, path)
     with watcher.watching("data"):
         split = split_frames(data, PROJECT)
         frames = {part: list(getattr(split, part)) for part in PARTS}
     samples = {part: [model_inputs(sample) for sample in frames[part]] for part in PARTS}
 
     with watcher.watching("code"):
+        # One such frame is a fair test; nothing but such frames would verify nothing.
+        objections = [getattr(model, "objection_to", lambda _: None)(each) for part in PARTS for each in samples[part]]
+        if all(objections):
+            raise DataError(f"data: in every frame, {objections[0]}")
         if checkpoint.path is None:
             fit_batchnorm_statistics(model, samples["calibrate"])
         declared = declared_stages(model) or [infer_stage(model, [*samples["calibrate"], *samples["verify"]])]
@@ -84,6 +95,8 @@ def plan(job: Job) -> None:
         samples=files_hash(job.paths.recorded("verify").iterdir()),
         frames={part: getattr(split, part).indices for part in PARTS},
         notes=notes,
+        is_converted=bool(checkpoint.convert or checkpoint.rename),
+        bundle_files=getattr(model, "bundle_files", dict)(),
         code=code,
         data=data_read,
         metric_code=[data_read, metric_code] if job.settings["metric"] else [],

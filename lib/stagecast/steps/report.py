@@ -1,5 +1,7 @@
 """The report judges the measurements; the gate only turns its verdict into an exit code."""
 
+import shutil
+
 from stagecast.artifacts.atomic import copy_file, write_text
 from stagecast.config.schema import Verification
 from stagecast.errors import StagecastError
@@ -13,6 +15,7 @@ from stagecast.verify.measurements import PIPELINE, Measurements
 def report(job: Job) -> None:
     variant = job.variant
     variant.gate.unlink(missing_ok=True)
+    shutil.rmtree(variant.bundle, ignore_errors=True)  # it holds the verdict that is replaced here
     files = {name: variant.stage_checks(name) for name in job.plan.graphs} | {PIPELINE: variant.pipeline_checks}
     measured = {subject: Measurements.read(path) for subject, path in files.items()}
     settings = Verification(**job.settings["verification"])

@@ -26,7 +26,7 @@ def verify_stage(job: Job) -> None:
             plugins = [Path(path) for path in job.settings["plugin_libraries"]]
             factory = RunnerFactory(job.model, variant, job.target, plugins, job.settings["cuda_graphs"])
             frames = frame_files(job.paths.recorded("verify", job.stage))
-            measured = StageVerifier(planned_graph(job), deployed, factory, frames).measure(_scenarios(job))
+            measured = StageVerifier(planned_graph(job, job.stage), deployed, factory, frames).measure(_scenarios(job))
         return _store(measured, folder / destination.name)
 
     _withdraw_verdict(job)
@@ -51,11 +51,13 @@ def verify_pipeline(job: Job) -> None:
                 job.settings["metric"] and Factory(**job.settings["metric"]),
             )
             measured = verifier.measure(_scenarios(job))
+            if saved := job.settings["saved_predictions"]:
+                measured.checks.append(verifier.check_import(Path(saved).expanduser(), job.plan.frames["verify"]))
         return _store(measured, folder / destination.name)
 
     _withdraw_verdict(job)
     job.cached(
-        [Manifest.read(job.variant.manifest).identity(), job.plan.samples, job.plan.metric_code],
+        [Manifest.read(job.variant.manifest).identity(), job.plan.samples, job.plan.frames, job.plan.metric_code],
         destination.parent,
         write,
     )

@@ -6,8 +6,11 @@ from typing import Any
 import numpy as np
 import torch
 
-from stagecast.backends.runner import kind_of
+from stagecast.backends.runner import Tensors, kind_of
+from stagecast.backends.signature import Signature
 from stagecast.errors import DeclarationError
+from stagecast.records import GraphPlan
+from stagecast.stages import GraphStage
 from stagecast.verify.measurements import BOX_KEYS, Detections, Difference
 
 _COMPARABLE = torch.Tensor | np.ndarray | np.generic | int | float
@@ -41,6 +44,23 @@ def compare_named(reference: Mapping[str, Any], test: Mapping[str, Any]) -> dict
         else:
             differences[name] = Difference(fault="missing" if name in reference else "not in the reference")
     return differences
+
+
+def compare_outputs(
+    expected: Tensors, actual: Tensors, inputs: Tensors, stage: GraphStage | GraphPlan, signature: Signature
+) -> dict[str, Difference]:
+    """A graph's outputs, without the rows that only pad an axis to its capacity."""
+    counts: dict[int | str, int] = {
+        axis: int(inputs[each.count]) for axis, each in stage.capacities.items() if each.count in inputs
+    }
+    reference, test = (
+        {
+            name: tensor[tuple(slice(counts.get(axis)) for axis in signature.outputs[name].shape[: tensor.ndim])]
+            for name, tensor in side.items()
+        }
+        for side in (expected, actual)
+    )
+    return compare_rows(reference, test, stage.unordered_by) if stage.unordered_by else compare_named(reference, test)
 
 
 def compare_rows(

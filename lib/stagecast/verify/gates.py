@@ -58,11 +58,15 @@ class Gates:
     selection: BoxSelection
     caveats: Mapping[str, str]
     aliases: Mapping[str, str]  # a prediction's key, to the graph output that it came from
+    is_whole_set: bool = False
 
     def judge(self, check: Check) -> list[Finding]:
         findings = [self._judge_output(name, difference) for name, difference in check.outputs.items()]
         findings += self._judge_boxes(check) if check.detections else []
-        return findings + ([self._judge_metric(check.metric)] if check.metric else [])
+        findings += [self._judge_metric(check.metric)] if check.metric else []
+        if check.metric and self.settings.expected_metric is not None:
+            findings.append(self._judge_expected(check.metric, self.settings.expected_metric))
+        return findings
 
     def _judge_output(self, name: str, difference: Difference) -> Finding:
         finding = Finding(name=name, kind="absolute" if difference.is_float else "mismatch", status="skipped")
@@ -127,6 +131,19 @@ class Gates:
                 )
             )
         return findings
+
+    def _judge_expected(self, metric: MetricDrop, expected: float) -> Finding:
+        """A few frames can show a ruined import; only the whole set can show a sound one."""
+        found, gate = metric.reference.get(metric.name, 0), self.settings.max_metric_drop
+        finding = Finding(
+            name=f"expected {metric.name}", kind="metric", status="skipped", observed=expected - found, gate=gate
+        )
+        finding.detail = f"the reference scores {found:.4f} on {metric.frames} frames, and should score {expected:g}"
+        if self.is_whole_set or found < expected / 2:
+            finding.status = "held" if expected - found <= gate else "failed"
+        else:
+            finding.detail += "; the target `evaluate` judges that"
+        return finding
 
     def _judge_metric(self, metric: MetricDrop) -> Finding:
         (low, high), gate = metric.interval, self.settings.max_metric_drop

@@ -66,6 +66,7 @@ class Role(StrEnum):
     PROBE = "probe"
     ACCELERATED = "accelerated"
     REPEAT = "repeat"  # the reference against itself
+    IMPORT = "import"  # forward() against what the training framework predicted
     STAGES = "stages"  # the stage list in PyTorch against forward()
 
 

@@ -11,7 +11,7 @@ from torch.utils._pytree import tree_map_only
 from stagecast.backends.pytorch import true_fp32
 from stagecast.backends.runner import Tensors, usable_device
 from stagecast.config.schema import Endpoint, Factory, Scenario
-from stagecast.errors import describe
+from stagecast.errors import DataError, describe
 from stagecast.loading import targets
 from stagecast.loading.frames import LABELS, Sample, model_inputs
 from stagecast.loading.model import call_forward, has_forward
@@ -87,6 +87,26 @@ class PipelineVerifier:
         checks = [self._check(Role.REPEAT, pytorch, pytorch), self._check(Role.STAGES, pytorch, pytorch)]
         checks += [self._check(Role.BACKEND, scenario.ref, scenario.test) for scenario in scenarios]
         return Measurements(checks=checks, not_run=self._not_run)
+
+    def check_import(self, saved_file: Path, indices: Sequence[int]) -> Check:
+        """`indices` are the frames' places in their source, by which the saved predictions go."""
+        endpoint = reference_endpoint(self._cache.manifest.target)
+        check = Check(subject=PIPELINE, role=Role.IMPORT, ref=str(saved_file), test=str(endpoint))
+        try:
+            content = torch.load(saved_file, map_location="cpu", weights_only=True)
+            saved = content if isinstance(content, Mapping) else dict(enumerate(content))
+            for index, actual in zip(indices, self._reference(endpoint), strict=True):
+                if index in saved:
+                    # Another framework numbers its proposals in its own way, so only what it saved is used.
+                    expected = named(saved[index], self._names)
+                    actual = {name: value for name, value in actual.items() if name in expected}
+                    check.detections += filter(None, [add_frame(check, expected, actual)])
+                    check.frames += 1
+            if not check.frames:
+                raise DataError(f"{saved_file} has predictions for none of the verification frames, {list(indices)}.")
+        except Exception as error:  # whatever stops a check is its result
+            check.error = describe(error)
+        return check
 
     def _check(self, role: Role, ref: Endpoint, test: Endpoint) -> Check:
         check = Check(subject=PIPELINE, role=role, ref=str(ref), test=str(test))

@@ -17,7 +17,7 @@ from stagecast.errors import describe
 from stagecast.pipeline.runners import RunnerFactory
 from stagecast.records import DeployedGraph
 from stagecast.stages import Backend, GraphStage
-from stagecast.verify.comparator import compare_named, compare_rows
+from stagecast.verify.comparator import compare_outputs
 from stagecast.verify.measurements import Check, Measurements, Role
 from stagecast.verify.scenarios import choose_scenarios, reference_endpoint
 
@@ -66,7 +66,7 @@ class StageVerifier:
     def _check(self, role: Role, ref: Endpoint, test: str, open_test: Callable[[], Runner], cases: list[Case]) -> None:
         check = Check(subject=self._stage.name, role=role, ref=str(ref), test=test)
         self._result.checks.append(check)
-        case, key = Case(dict), self._stage.unordered_by
+        case = Case(dict)
         try:
             runner, reference = open_test(), self._open(ref)
             check.executed_by = {self._stage.name: runner.executed_by}
@@ -74,16 +74,11 @@ class StageVerifier:
                 inputs = case.inputs()
                 if (ref, number) not in self._expected:
                     # Copies: a module may write to its inputs, and a runner reuses its outputs.
-                    outputs = reference(_copies(inputs))
-                    self._expected[ref, number] = _copies(self._valid_rows(outputs, inputs))
+                    self._expected[ref, number] = _copies(reference(_copies(inputs)))
                 # A shape that comes twice is replayed as a CUDA graph, which must hold as well.
                 for _ in range(2 if runner.device.type == "cuda" and not case.label else 1):
-                    actual = self._valid_rows(runner(_copies(inputs)), inputs)
-                    differences = (
-                        compare_rows(self._expected[ref, number], actual, key)
-                        if key
-                        else compare_named(self._expected[ref, number], actual)
-                    )
+                    actual, signature = runner(_copies(inputs)), self._deployed.graph.signature
+                    differences = compare_outputs(self._expected[ref, number], actual, inputs, self._stage, signature)
                     check.add({f"{name}{case.label}": each for name, each in differences.items()})
                 check.frames += not case.label
             if isinstance(runner, TensorRTRunner) and (
@@ -96,17 +91,6 @@ class StageVerifier:
                 check.hint = f"the first tensor that is not finite is '{runner.first_overflow}'"
         except Exception as error:  # whatever stops a check is its result
             check.error = f"{case.label.strip(' @')}: " * bool(case.label) + describe(error)
-
-    def _valid_rows(self, outputs: Tensors, inputs: Tensors) -> Tensors:
-        """The outputs without the rows that only pad an axis to its capacity."""
-        counts: dict[int | str, int] = {
-            axis: int(inputs[each.count]) for axis, each in self._stage.capacities.items() if each.count in inputs
-        }
-        borders = self._deployed.graph.signature.outputs
-        return {
-            name: tensor[tuple(slice(counts.get(axis)) for axis in borders[name].shape[: tensor.ndim])]
-            for name, tensor in outputs.items()
-        }
 
     def _edges_of_profile(self) -> Iterator[Case]:
         """A frame cut or repeated to the profile's ends. A size that was traced as a constant shows here."""

@@ -137,6 +137,7 @@ class SparseConv3d(SparseModule):
     """The weight is [out, k0, k1, k2, in]."""
 
     submanifold = False
+    checkpoint_converter = "stagecast.lidar.sparse.weights:from_either_spconv"
 
     def __init__(
         self,

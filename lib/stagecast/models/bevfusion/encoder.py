@@ -42,9 +42,10 @@ class SparseEncoder(nn.Module):
         highest: Sequence[float],
         channels: Sequence[int],
         blocks: int,
+        encodes: bool = True,
     ) -> None:
         super().__init__()
-        self.shape = tuple(shape)
+        self.shape, self.encodes = tuple(shape), encodes
         low, high = torch.tensor([lowest, highest], dtype=torch.float32)[:, :, None]
         self.register_buffer("lowest", low, persistent=False)
         self.register_buffer("frequencies", math.pi * 2.0 ** torch.arange(OCTAVES) / (high - low), persistent=False)
@@ -53,7 +54,7 @@ class SparseEncoder(nn.Module):
         def activated(conv: SparseConv3d) -> list[nn.Module]:
             return [conv, _norm(len(conv.weight)), nn.ReLU()]
 
-        stem = SubMConv3d(2 * OCTAVES * len(lowest), channels[0], 3, bias=False, indice_key="subm1")
+        stem = SubMConv3d((2 * OCTAVES if encodes else 1) * len(lowest), channels[0], 3, bias=False, indice_key="subm1")
         self.conv_input = SparseSequential(*activated(stem))
         levels = OrderedDict[str, nn.Module]()
         for number, width in enumerate(channels, start=1):
@@ -73,7 +74,8 @@ class SparseEncoder(nn.Module):
 
     def forward(self, means: torch.Tensor, indices: torch.Tensor, batch_size: int = 1) -> torch.Tensor:
         # All cosines, then all sines: a quarter turn makes them one operation, with nothing to concatenate.
-        encoded = torch.addcmul(self.phases, means[:, None, :, None] - self.lowest, self.frequencies).sin()
-        x: Any = SparseTensor(encoded.flatten(1), indices, self.shape, batch_size)
+        if self.encodes:
+            means = torch.addcmul(self.phases, means[:, None, :, None] - self.lowest, self.frequencies).sin().flatten(1)
+        x: Any = SparseTensor(means, indices, self.shape, batch_size)
         grid = self.conv_out(self.encoder_layers(self.conv_input(x))).dense(channels_first=False)
         return grid.transpose(3, 4).flatten(3).permute(0, 3, 1, 2)  # channel c * depth + z, in channels-last memory

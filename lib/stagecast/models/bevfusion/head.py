@@ -70,6 +70,7 @@ class TransFusionHead(nn.Module):
 
     cell_centers: torch.Tensor
     exempt: torch.Tensor
+    barred: torch.Tensor | None
 
     def __init__(
         self,
@@ -82,6 +83,8 @@ class TransFusionHead(nn.Module):
         feedforward: int,
         branch_channels: int,
         shared_conv_norm_act: bool,
+        border_peaks: bool,
+        norm_epsilon: float,
     ) -> None:
         super().__init__()
         classes, self.proposals = len(filtered), proposals
@@ -99,6 +102,10 @@ class TransFusionHead(nn.Module):
         exempt = torch.ones(classes, *map_shape, dtype=torch.bool)
         exempt[torch.tensor(filtered), 1:-1, 1:-1] = False  # border cells lack some neighbours
         self.register_buffer("exempt", exempt, persistent=False)
+        barred = exempt & torch.tensor(filtered)[:, None, None]
+        self.register_buffer("barred", None if border_peaks else barred, persistent=False)
+        for norm in (each for each in self.modules() if isinstance(each, nn.BatchNorm1d | nn.BatchNorm2d)):
+            norm.eps = norm_epsilon
 
     def forward(self, x: torch.Tensor) -> Queries:
         features = self.shared_conv(x)
@@ -106,6 +113,7 @@ class TransFusionHead(nn.Module):
         dense_heatmap = self.heatmap_head(features)
         heat = dense_heatmap.detach().sigmoid()
         peaks = torch.where(self.exempt | (heat >= functional.max_pool2d(heat, 3, 1, 1)), heat, 0)
+        peaks = peaks if self.barred is None else peaks.masked_fill(self.barred, 0)
         peak_scores, proposals = peaks.flatten(1).topk(self.proposals)
 
         cell_count = self.cell_centers.shape[2]

@@ -9,16 +9,19 @@ import torch
 from torch import nn
 
 from stagecast import BoxSelection, GraphStage, Padded, StageContext, TorchStage
+from stagecast.errors import ConfigError, choices
 from stagecast.lidar.grid import VoxelGrid, checked_points, unless_empty
 from stagecast.lidar.sparse import sparse_stages
 from stagecast.lidar.voxels import bounded_voxels, voxelize
+from stagecast.models.bevfusion.autoware import node_parameters, node_stages
 from stagecast.models.bevfusion.coder import Proposals, QueryCoder
 from stagecast.models.bevfusion.encoder import SparseEncoder
 from stagecast.models.bevfusion.head import Queries, TransFusionHead
-from stagecast.models.layers import CLASSES, SecondBackbone, SecondNeck
-from stagecast.stages import Stage
+from stagecast.models.layers import CLASSES, NORM_EPSILON, SecondBackbone, SecondNeck
+from stagecast.stages import Stage, graph_stages
 
 POINT_FEATURES = 5
+LAYOUTS = ("stages", "autoware")
 PREDICTIONS = ("boxes", "scores", "labels", "proposals", "margins")
 
 
@@ -62,23 +65,35 @@ class BEVFusion(nn.Module):
         score_threshold: float = 0.01,
         nms_radius: float = 0.5,
         nms_classes: int = 3,
+        encode_means: bool = True,
+        border_peaks: bool = True,
+        head_norm_epsilon: float = NORM_EPSILON,
+        layout: str = "stages",
     ) -> None:
         super().__init__()
         self.grid = VoxelGrid(tuple(point_range), tuple(voxel_size))
         self.classes, self.points_per_voxel, self.max_voxels = tuple(classes), points_per_voxel, tuple(max_voxels)
-        self.sparse_form, self.do_sort = sparse_form, do_sort
+        if layout not in LAYOUTS:
+            raise ConfigError(f"BEVFusion has no layout '{layout}'. {choices(layout, LAYOUTS)}")
+        self.layout, self.sparse_form, self.do_sort = layout, "plugin" if layout == "autoware" else sparse_form, do_sort
         width, height, depth = self.grid.shape
         bounds = [*point_range[:3], 0, 0], [*point_range[3:], 255, max_time_lag]
         # One more cell in z, so that 40 cells come down to 2.
         self.pts_middle_encoder = encoder = SparseEncoder(
-            (height, width, depth + 1), *bounds, sparse_channels, sparse_blocks
+            (height, width, depth + 1), *bounds, sparse_channels, sparse_blocks, encode_means
         )
         self.pts_backbone = SecondBackbone(encoder.out_channels, backbone_channels, backbone_depths, (1, 2))
         self.pts_neck = SecondNeck(backbone_channels, neck_channels, (1, 2))
         filtered = [peak_classes is None or name in peak_classes for name in classes]
         sizes = (proposals, head_channels, attention_heads, feedforward_channels, branch_channels)
         self.bbox_head = TransFusionHead(
-            self.pts_neck.out_channels, encoder.map_shape, filtered, *sizes, shared_conv_norm_act
+            self.pts_neck.out_channels,
+            encoder.map_shape,
+            filtered,
+            *sizes,
+            shared_conv_norm_act,
+            border_peaks,
+            head_norm_epsilon,
         )
 
         stride = 2 ** (len(sparse_channels) - 1)
@@ -124,14 +139,27 @@ class BEVFusion(nn.Module):
             channels_last=("lidar_bev",),
             unordered_by="proposal",
         )
+        if self.layout == "autoware":
+            return [*node_stages(self, graph_stages(sparse)[0], dense), TorchStage("decode", self._decode_for_node)]
         return [TorchStage("voxelize", self._voxelize), *sparse, dense, TorchStage("decode", self._decode)]
 
+    def objection_to(self, sample: Mapping[str, torch.Tensor]) -> str | None:
+        return self.grid.objection_to(checked_points(sample["points"], POINT_FEATURES))
+
+    def bundle_files(self) -> dict[str, str]:
+        return node_parameters(self) if self.layout == "autoware" else {}
+
     def assemble_predictions(self, fields: Mapping[str, torch.Tensor]) -> Padded:
-        return Padded({name: fields[name] for name in PREDICTIONS}, fields["box_count"])
+        return Padded({name: fields[name] for name in PREDICTIONS if name in fields}, fields["box_count"])
 
     def _voxelize(self, context: StageContext) -> dict[str, torch.Tensor]:
         points = checked_points(context["points"], POINT_FEATURES)
         return bounded_voxels(points, self.grid, self.points_per_voxel, self.max_voxels[0])._asdict()
+
+    def _decode_for_node(self, context: StageContext) -> dict[str, torch.Tensor]:
+        """The node's graph does not say which proposals it chose, so the boxes cannot say so either."""
+        decoded = self._decode(StageContext(context, peak_score=context["score"], proposal=context["label_pred"]))
+        return {name: values for name, values in decoded.items() if name not in ("proposals", "margins")}
 
     def _decode(self, context: StageContext) -> dict[str, torch.Tensor]:
         proposals = Proposals(*(context[name] for name in Proposals._fields))

@@ -40,8 +40,10 @@ class BoxCoder:
         peaks = logits.masked_fill(logits < functional.max_pool2d(logits, 3, 1, 1), -torch.inf)
         best, cells = peaks.flatten(1).topk(min(self.proposals_per_class, height * width))
         ranked, order = best.flatten().sort(descending=True, stable=True)
-        labels, cells = order // cells.shape[1], cells.flatten()[order]
+        return self.boxes_at(maps, ranked, order // cells.shape[1], cells.flatten()[order])
 
+    def boxes_at(self, maps: HeadMaps, logits: torch.Tensor, labels: torch.Tensor, cells: torch.Tensor) -> Boxes:
+        height, width = maps.heatmap.shape[2:]
         x, y = cells % width, cells // width
         values = torch.cat(maps[1:], dim=1)[0, :, y, x].float()
         boxes = [
@@ -54,7 +56,7 @@ class BoxCoder:
         ]
         return {
             "boxes": torch.stack(boxes, dim=1),
-            "scores": ranked.sigmoid(),
+            "scores": logits.sigmoid(),
             "labels": labels,
             "proposals": labels * (height * width) + cells,
         }

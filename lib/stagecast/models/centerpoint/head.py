@@ -5,7 +5,7 @@ from typing import NamedTuple
 import torch
 from torch import nn
 
-from stagecast.models.layers import conv3x3, initialize_branch
+from stagecast.models.layers import NORM_EPSILON, conv3x3, initialize_branch
 
 
 class HeadMaps(NamedTuple):
@@ -19,13 +19,24 @@ class HeadMaps(NamedTuple):
     vel: torch.Tensor  # vx, vy
 
 
+def branches(channels: int, classes: int, kernel: int = 1, epsilon: float = NORM_EPSILON) -> dict[str, nn.Module]:
+    result: dict[str, nn.Module] = {}
+    for name, width in zip(HeadMaps._fields, (classes, 2, 1, 3, 2, 2), strict=True):
+        hidden, output = (
+            conv3x3(channels, channels, epsilon=epsilon),
+            nn.Conv2d(channels, width, kernel, padding=kernel // 2),
+        )
+        initialize_branch(name, output)
+        result[name] = nn.Sequential(hidden, output)
+    return result
+
+
 class CenterHead(nn.Module):
     def __init__(self, in_channels: int, channels: int, classes: int) -> None:
         super().__init__()
         self.shared_conv = conv3x3(in_channels, channels)
-        for name, width in zip(HeadMaps._fields, (classes, 2, 1, 3, 2, 2), strict=True):
-            self.add_module(name, nn.Sequential(conv3x3(channels, channels), nn.Conv2d(channels, width, 1)))
-            initialize_branch(name, self.get_submodule(f"{name}.1"))
+        for name, branch in branches(channels, classes).items():
+            self.add_module(name, branch)
 
     def forward(self, x: torch.Tensor) -> HeadMaps:
         shared = self.shared_conv(x)

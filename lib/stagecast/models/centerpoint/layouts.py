@@ -17,6 +17,7 @@ from stagecast.backends.pytorch import autocast_dtype
 from stagecast.lidar.grid import checked_points
 from stagecast.lidar.pillar_rows import pad_rows, paint_canvas, pillar_rows
 from stagecast.models.centerpoint.autoware import head_for_node, maps_from_node
+from stagecast.models.centerpoint.coder import BoxCoder
 from stagecast.models.centerpoint.encoder import PillarEncoder
 from stagecast.models.centerpoint.head import HeadMaps
 from stagecast.stages import Stage
@@ -125,7 +126,7 @@ def _voxelize(model: CenterPoint, context: StageContext, fixed: bool = False) ->
 def _decode(model: CenterPoint, context: StageContext) -> dict[str, Any]:
     maps = HeadMaps(*(context[name] for name in HeadMaps._fields))
     maps = maps_from_node(maps) if model.layout == "autoware" else maps
-    if maps.heatmap.is_cuda:
+    if maps.heatmap.is_cuda and type(model.coder) is BoxCoder:  # the kernels know no tasks
         from stagecast.models.centerpoint.decode_kernels import decode_boxes
 
         boxes, count = decode_boxes(model.coder, maps, context["pillar_count"])

@@ -12,10 +12,12 @@ from stagecast import BoxSelection, Padded
 from stagecast.errors import ConfigError, choices
 from stagecast.lidar import pillars
 from stagecast.lidar.grid import VoxelGrid, checked_points, unless_empty
+from stagecast.models.centerpoint.autoware import node_parameters
 from stagecast.models.centerpoint.coder import BoxCoder, Boxes
 from stagecast.models.centerpoint.encoder import PillarEncoder
 from stagecast.models.centerpoint.head import CenterHead, HeadMaps
 from stagecast.models.centerpoint.layouts import LAYOUTS
+from stagecast.models.centerpoint.tasks import TaskCoder, TaskHeads
 from stagecast.models.layers import CLASSES, SecondBackbone, SecondNeck
 from stagecast.stages import Stage
 
@@ -47,10 +49,16 @@ class CenterPoint(nn.Module):
         nms_radius: float = 1.0,
         max_boxes: int = 100,
         layout: str = "points",
+        tasks: Sequence[int] | None = None,
+        task_nms_radii: Sequence[float] | None = None,
     ) -> None:
         super().__init__()
         if layout not in LAYOUTS:
             raise ConfigError(f"CenterPoint has no layout '{layout}'. {choices(layout, LAYOUTS)}")
+        if tasks and (sum(tasks) != len(classes) or (layout == "autoware" and len(tasks) > 1)):
+            raise ConfigError("tasks must count every class once, and Autoware's node takes only one task.")
+        if layout == "autoware" and points_per_pillar != 32:
+            raise ConfigError("Autoware's node gives each pillar 32 points, so points_per_pillar must be 32.")
         self.grid = VoxelGrid(tuple(point_range), tuple(voxel_size))
         width, height, depth = self.grid.shape
         total_stride = math.prod(backbone_strides)
@@ -69,7 +77,8 @@ class CenterPoint(nn.Module):
         self.pts_voxel_encoder = PillarEncoder(point_features + pillars.DECORATIONS, encoder_channels)
         self.pts_backbone = SecondBackbone(encoder_channels[-1], backbone_channels, backbone_depths, backbone_strides)
         self.pts_neck = SecondNeck(backbone_channels, neck_channels, neck_scales)
-        self.bbox_head = CenterHead(self.pts_neck.out_channels, head_channels, len(classes))
+        widths = (self.pts_neck.out_channels, head_channels)
+        self.bbox_head = TaskHeads(*widths, tasks) if tasks else CenterHead(*widths, len(classes))
 
         stride = backbone_strides[0] / neck_scales[0]
         cell_size = (voxel_size[0] * stride, voxel_size[1] * stride)
@@ -77,6 +86,10 @@ class CenterPoint(nn.Module):
         self.coder = BoxCoder(origin, cell_size, score_threshold, proposals_per_class, nms_radius, max_boxes)
         # A rival is a neighbour in the 3x3 peak filter, or a box within the suppression radius.
         self.box_selection = BoxSelection(score_threshold, max_boxes, nms_radius + math.hypot(*cell_size))
+        if tasks:
+            radii = tuple(task_nms_radii or [nms_radius] * len(tasks))
+            self.coder = TaskCoder(**vars(self.coder), tasks=tuple(tasks), radii=radii)
+            self.box_selection = BoxSelection(score_threshold, None, max(radii))
 
     def head_maps(self, clouds: Sequence[torch.Tensor]) -> HeadMaps:
         grouped = [
@@ -92,8 +105,16 @@ class CenterPoint(nn.Module):
         return unless_empty(self.coder.decode(self.head_maps([points])), points, self.grid)
 
     def loss(self, samples: Sequence[Mapping[str, Any]]) -> torch.Tensor:
+        if isinstance(self.coder, TaskCoder):
+            raise ConfigError("a head with tasks is for imported weights, and has no loss.")
         maps = self.head_maps([sample["points"] for sample in samples])
         return self.coder.loss(maps, [sample["labels"] for sample in samples])
+
+    def objection_to(self, sample: Mapping[str, torch.Tensor]) -> str | None:
+        return self.grid.objection_to(checked_points(sample["points"], self.point_features))
+
+    def bundle_files(self) -> dict[str, str]:
+        return node_parameters(self) if self.layout == "autoware" else {}
 
     def build_stages(self) -> list[Stage]:
         return LAYOUTS[self.layout](self)

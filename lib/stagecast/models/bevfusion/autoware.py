@@ -1,0 +1,79 @@
+"""The whole network as the one graph that Autoware's BEVFusion node loads, and the node's parameters."""
+
+from __future__ import annotations
+
+import dataclasses
+from typing import TYPE_CHECKING
+
+import torch
+from torch import nn
+
+from stagecast import Capacity, GraphStage, StageContext, TorchStage
+from stagecast.lidar.grid import checked_points, first_points
+from stagecast.lidar.sparse.tables import indices_of
+from stagecast.models.bevfusion.coder import Proposals
+from stagecast.models.ros import parameter_file
+from stagecast.stages import Stage
+
+if TYPE_CHECKING:
+    from stagecast.models.bevfusion.model import BEVFusion
+
+GRAPH = "bevfusion_lidar"
+INPUTS, OUTPUTS = ("voxels", "coors", "num_points_per_voxel"), Proposals._fields[:3]
+
+
+class _WholeNetwork(nn.Module):
+    def __init__(self, sparse: nn.Module, dense: nn.Module) -> None:
+        super().__init__()
+        self.sparse, self.dense = sparse, dense
+
+    def forward(self, voxels: torch.Tensor, coors: torch.Tensor, sizes: torch.Tensor) -> tuple[torch.Tensor, ...]:
+        indices = torch.cat([torch.zeros_like(coors[:, :1]), coors[:, 1:], coors[:, :1]], dim=1)  # from (z, y, x)
+        return tuple(self.dense(self.sparse(voxels.sum(dim=1) / sizes[:, None], indices))[: len(OUTPUTS)])
+
+
+def node_stages(model: BEVFusion, sparse: GraphStage, dense: GraphStage) -> list[Stage]:
+    """`sparse` is in the plugin form. The stages end with the fields that decoding reads."""
+
+    def voxelize(context: StageContext) -> dict[str, torch.Tensor]:
+        padded, sizes, keys = first_points(checked_points(context["points"], 5), model.grid, model.points_per_voxel)
+        width, height, depth = model.grid.shape
+        coors = indices_of(keys, (height, width, depth))[:, [3, 1, 2]]
+        return {
+            **dict(zip(INPUTS, (padded, coors, sizes.int()), strict=True)),
+            "voxel_count": sizes.new_full((), len(keys)),
+        }
+
+    graph = dataclasses.replace(
+        sparse,
+        name=GRAPH,
+        module=_WholeNetwork(sparse.module, dense.module),
+        inputs=INPUTS,
+        outputs=OUTPUTS,
+        onnx_dynamic_axes={name: {0: "voxels_num"} for name in INPUTS},
+        capacities={"voxels_num": Capacity(model.max_voxels[0])},
+        half_borders=(),
+        channels_last=(),
+        caveats=dict.fromkeys(OUTPUTS, "the node's outputs do not identify a proposal, so only the boxes are compared"),
+    )
+    return [TorchStage("voxelize", voxelize), graph]
+
+
+def node_parameters(model: BEVFusion) -> dict[str, str]:
+    grid, most = model.grid, model.max_voxels[0]
+    parameters = {
+        "class_names": [name.upper() for name in model.classes],
+        "voxels_num": [1, most // 2, most],
+        "point_cloud_range": [float(value) for value in grid.point_range],
+        "voxel_size": [float(value) for value in grid.voxel_size],
+        "num_proposals": model.bbox_head.proposals,
+        "out_size_factor": round(model.coder.cell_size[0] / grid.voxel_size[0]),
+        "max_points_per_voxel": model.points_per_voxel,
+        "use_intensity": True,
+        # The node declares its camera branch's parameters too, and with no camera it uses none of them.
+        **{f"{axis}_bound": [1.0, 2.0, 1.0] for axis in "dxyz"},
+        **{f"img_aug_scale_{axis}": 0.0 for axis in "xy"},
+        **{f"{part}_{side}": 0 for part in ("raw_image", "roi", "features") for side in ("height", "width")},
+        **dict.fromkeys(("num_cameras", "num_depth_features", "image_feature_dim"), 0),
+    }
+    return {f"ml_package_{GRAPH}.param.yaml": parameter_file(parameters)}

@@ -1,0 +1,80 @@
+"""A verified variant as a folder of its own."""
+
+import shutil
+from pathlib import Path
+
+import safetensors.torch
+
+from stagecast.artifacts.atomic import copy_file, partial_name, write_text
+from stagecast.artifacts.paths import VariantPaths, frame_files
+from stagecast.backends.pytorch import TorchRunner
+from stagecast.bundle.contents import (
+    DESCRIPTION,
+    Bundle,
+    GraphContract,
+    reference_folder,
+    trtexec_line,
+    write_checksums,
+)
+from stagecast.config.schema import TensorRT, Verification
+from stagecast.errors import StagecastError
+from stagecast.loading.checkpoints import save_tensors
+from stagecast.records import Manifest
+from stagecast.report.schema import Report
+from stagecast.steps.job import Job
+from stagecast.steps.planned_model import planned_graph
+
+REFERENCE_FRAMES = 2
+
+
+def bundle(job: Job) -> None:
+    destination, report = job.variant.bundle, Report.read(job.variant.report)
+    shutil.rmtree(destination, ignore_errors=True)
+    if report.verdict == "failed":
+        raise StagecastError("a variant that failed verification is not bundled.")
+    if report.verdict == "partial" and not job.settings["bundle_partial"]:
+        raise StagecastError("the verdict is only partial. To bundle it so marked, pass --config bundle_partial=true.")
+    partial = partial_name(destination)
+    try:
+        _fill(job, partial, report)
+        write_checksums(partial)
+        partial.rename(destination)
+    finally:
+        shutil.rmtree(partial, ignore_errors=True)
+    job.written.append(destination)
+
+
+def _fill(job: Job, folder: Path, report: Report) -> None:
+    manifest, paths = Manifest.read(job.variant.manifest), VariantPaths(folder, job.variant.target)
+    weights = manifest.weights
+    manifest.project, manifest.weights = ".", Path(weights).name
+    names = {name: manifest.weights if name == weights else name for name in manifest.files}
+    for old, new in names.items():
+        copy_file(job.variant.folder / old, folder / new)
+    manifest.files = {new: manifest.files[old] for old, new in names.items()}
+    # The model's own code is installed beside a bundle, not found at the project's paths.
+    manifest.code.files = {name: known for name, known in manifest.code.files.items() if name.startswith("stagecast:")}
+    manifest.code.folders = {}
+    manifest.write(paths.manifest)
+    copy_file(job.variant.report, paths.report)
+    for name, text in job.plan.bundle_files.items():
+        write_text(folder / Path(name).name, text)
+    if report.verdict == "partial":
+        write_text(folder / "PARTIAL.txt", "\n".join(["Not all of this bundle was verified:", *report.not_checked, ""]))
+
+    options, graphs = TensorRT(**manifest.provenance["config"]["tensorrt"]), {}
+    for stage, deployed in manifest.graphs.items():
+        signature, profile = deployed.graph.signature, deployed.build.profile
+        graphs[stage] = GraphContract(
+            signature=signature, profile=profile, trtexec=trtexec_line(stage, signature, profile, options)
+        )
+        reference = TorchRunner(planned_graph(job, stage), "cpu")
+        for frame in frame_files(job.paths.recorded("verify", stage))[:REFERENCE_FRAMES]:
+            copy_file(frame, reference_folder(folder, stage, "inputs") / frame.name)
+            save_tensors(
+                reference_folder(folder, stage, "outputs") / frame.name, reference(safetensors.torch.load_file(frame))
+            )
+    gates = Verification(**report.provenance["verification"])
+    Bundle(
+        verdict=report.verdict, graphs=graphs, tensorrt=options, verification=gates, plan=job.plan, manifest=manifest
+    ).write(folder / DESCRIPTION)

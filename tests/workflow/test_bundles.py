@@ -1,0 +1,107 @@
+import json
+import shutil
+import subprocess
+from pathlib import Path
+
+import pytest
+import torch
+import yaml
+
+import stagecast
+from stagecast.errors import StagecastError
+from stagecast.lidar.simulator import SimulatedScenes
+from tests.models.detection import assert_same_boxes, shipped_model
+from tests.support import HAS_GPU, Project, on_both
+
+DEMO = "centerpoint_demo"
+FEW_SCENES = {"target": "stagecast.lidar.simulator:SimulatedScenes", "args": {"frames": 4}}
+
+
+@on_both
+def test_a_bundle_made_with_no_gpu_stands_alone(project, tmp_path):
+    project.use_shipped(DEMO, args={"layout": "autoware", "max_pillars": 9000}, stages={}, data=FEW_SCENES)
+    project.edit(DEMO, precisions=["fp16"], onnx={"dynamo": False}, tensorrt={"gpu": "portable"})
+    assert "--config bundle_partial=true" in project.run("bundle", succeeds=False)
+    project.run("--config", "bundle_partial=true", "--", "bundle")
+    bundle = Path(shutil.move(next(Path("results").rglob("bundle")), tmp_path / "on the vehicle"))
+    for folder in ("results", "config", ".stagecast"):
+        shutil.rmtree(folder)
+
+    subprocess.run(["sha256sum", "--check", "--quiet", "SHA256SUMS"], cwd=bundle, check=True)
+    assert "not executed" in (bundle / "PARTIAL.txt").read_text()
+    parameters = yaml.safe_load((bundle / "centerpoint_ml_package.param.yaml").read_text())["/**"]["ros__parameters"]
+    assert (parameters["model_params"]["max_voxel_size"], parameters["model_params"]["downsample_factor"]) == (9000, 2)
+    encoder = json.loads((bundle / "bundle.json").read_text())["graphs"]["pts_voxel_encoder_centerpoint"]
+    assert "--maxShapes=input_features:9000x32x11" in encoder["trtexec"]
+    points = SimulatedScenes(seed=9)[0]["points"]
+    assert_same_boxes(shipped_model(DEMO), points, stagecast.load(bundle, "onnx")({"points": points}))
+
+    vehicle = Project(tmp_path)
+    assert "built" in vehicle.stagecast("build", bundle)
+    output = vehicle.stagecast("verify", bundle, succeeds=HAS_GPU)
+    assert output.count("executed  tensorrt/cuda") == 2 if HAS_GPU else "no GPU" in output
+    if HAS_GPU:
+        with pytest.warns(UserWarning, match="partial"):
+            assert_same_boxes(shipped_model(DEMO), points, stagecast.load(bundle)({"points": points}))
+    (bundle / "pts_voxel_encoder_centerpoint.onnx").write_bytes(b"cut")
+    assert "differs from SHA256SUMS" in vehicle.stagecast("build", bundle, succeeds=False)
+
+
+def test_a_failed_variant_is_not_bundled(project):
+    project.write("config/config.yaml", "bundle_partial: true")
+    target = project.use("OneGraph", verification={"tolerance": 1e-9}).deploy().target
+    with pytest.raises(StagecastError, match="not bundled"):
+        project.step("bundle", model="net", precision="fp16", target=target)
+
+
+@torch.no_grad()
+def test_bevfusions_single_graph_decoded_as_the_node_does_gives_the_models_boxes(project):
+    import onnx
+    from onnx.reference import ReferenceEvaluator
+
+    from tests.lidar.test_sparse import GetIndicePairsImplicitGemm, ImplicitGemm
+
+    name = "bevfusion_demo"
+    project.write("config/config.yaml", "bundle_partial: true")
+    report = project.use_shipped(
+        name, args={"layout": "autoware"}, stages={}, data=FEW_SCENES, precisions=["fp16"], verification={}
+    ).deploy(name)
+    assert report.verdict == "partial", report.failures
+    project.step("bundle", model=name, precision="fp16", target=report.target)
+    bundle = Path("results", name, "fp16", report.target, "bundle")
+    node = yaml.safe_load((bundle / "ml_package_bevfusion_lidar.param.yaml").read_text())["/**"]["ros__parameters"]
+    graph = onnx.load(bundle / "bevfusion_lidar.onnx")
+    borders = [(each.name, each.type.tensor_type.elem_type) for each in (*graph.graph.input, *graph.graph.output)]
+    assert borders == [
+        ("voxels", 1),
+        ("coors", 6),
+        ("num_points_per_voxel", 6),
+        ("bbox_pred", 1),
+        ("score", 1),
+        ("label_pred", 7),
+    ]
+    assert node["voxels_num"][2] == 40_000
+
+    points, pipeline = SimulatedScenes(seed=9)[0]["points"], project.load("pytorch", name)
+    pipeline.steps[0].run(context := pipeline.start({"points": points}))
+    assert context["coors"][:, 0].max() < 40  # z comes first
+    evaluator = ReferenceEvaluator(graph, new_ops=[GetIndicePairsImplicitGemm, ImplicitGemm])
+    values, scores, labels = map(
+        torch.tensor, evaluator.run(None, {name: context[name].numpy() for name, _ in borders[:3]})
+    )
+    centers = [
+        values[axis] * node["out_size_factor"] * node["voxel_size"][axis] + node["point_cloud_range"][axis]
+        for axis in range(2)
+    ]
+    boxes = torch.stack(
+        [*centers, values[2], *values[3:6].exp(), torch.atan2(values[6], values[7]), *values[8:]], dim=1
+    )
+    expected = pipeline.model(points)
+    nearest = (
+        torch.cdist(expected["boxes"][:, :2], boxes[:, :2])
+        .add((expected["scores"][:, None] - scores).abs())
+        .argmin(dim=1)
+    )
+    assert len(nearest) > 5
+    assert torch.equal(labels[nearest], expected["labels"])
+    torch.testing.assert_close(boxes[nearest], expected["boxes"], atol=0.1, rtol=0)

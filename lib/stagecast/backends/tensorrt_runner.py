@@ -28,6 +28,7 @@ class _Bound:
     """An execution context, and what it was last told, so that only changes are told again."""
 
     context: tensorrt.IExecutionContext
+    owners: tuple[object, ...]  # must outlive the context, in whatever order Python frees the runner's parts
     shapes: list[torch.Size] | None = None
     addresses: dict[str, int] = field(default_factory=dict)
     outputs: Tensors = field(default_factory=dict)
@@ -130,7 +131,8 @@ class TensorRTRunner(GraphRunner):
                 check(config.set_runtime_cache(self._kernel_cache), "share its kernel cache")
                 self._runtime_configs[specialize] = config
             options = self._runtime_configs[specialize]
-        return _Bound(check(self.engine.create_execution_context(options), f"prepare {self.label} to run"))
+        context = check(self.engine.create_execution_context(options), f"prepare {self.label} to run")
+        return _Bound(context, (self._library, self._runtime, self.engine, self._kernel_cache, options))
 
     def _resize(self, bound: _Bound, inputs: Tensors) -> None:
         context = bound.context

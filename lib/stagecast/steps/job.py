@@ -2,8 +2,6 @@
 
 from __future__ import annotations
 
-import atexit
-import gc
 import json
 import sys
 import time
@@ -87,9 +85,6 @@ class Job:
 def run(snakemake: Any, step: Callable[[Job], None]) -> None:
     """The whole of a workflow script."""
     started, log = time.monotonic(), Path(snakemake.log[0])
-    # Importing torch and tracing make millions of objects that live to the end; sweeping them is wasted time.
-    gc.set_threshold(100_000)
-    atexit.register(gc.freeze)
     recall_hashes(HASH_MEMO)
     job = Job(
         step=step.__name__,

@@ -5,7 +5,7 @@ import torch
 from stagecast import BoxSelection
 from stagecast.config.schema import Verification
 from stagecast.verify.gates import Gates
-from stagecast.verify.measurements import Check, Role
+from stagecast.verify.measurements import Check, MetricDrop, Role
 from stagecast.verify.metrics.detection import ERRORS, DetectionMetric
 from stagecast.verify.metrics.paired import PairedMetric
 from stagecast.verify.metrics.segmentation import SegmentationMetric
@@ -60,3 +60,19 @@ def test_the_drop_is_gated_where_the_frames_can_tell(drops, status, detail):
 
 def test_a_reference_that_scores_nothing_proves_nothing():
     assert "proves nothing" in judged([0] * 20, reference=0).detail
+
+
+@pytest.mark.parametrize(
+    ("expected", "on_a_few_frames", "on_the_whole_set"),
+    [(0.405, "skipped", "held"), (0.45, "skipped", "failed"), (0.9, "failed", "failed")],
+)
+def test_an_expected_metric_is_judged_where_the_frames_can_tell(expected, on_a_few_frames, on_the_whole_set):
+    metric = MetricDrop(name="mAP", frames=20, reference={"mAP": 0.4}, test={"mAP": 0.4}, interval=(0, 0))
+    check, settings = (
+        Check(subject="", role=Role.BACKEND, ref="", test="", metric=metric),
+        Verification(expected_metric=expected),
+    )
+    statuses = [
+        Gates(settings, "fp16", BoxSelection(), {}, {}, whole).judge(check)[-1].status for whole in (False, True)
+    ]
+    assert statuses == [on_a_few_frames, on_the_whole_set]

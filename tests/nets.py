@@ -251,9 +251,3 @@ class Amplifier(nn.Module):
 
 def tiny_rows():
     return [{"x": 0.01 * torch.randn(16, 8)}]
-
-
-def agreement_with_fp32(predictions, labels):
-    """1 for a frame of fp32 logits, and 0 for one whose logits all fit fp16: a metric that fp16 must fail."""
-    logits = next(iter(predictions.values()))
-    return float((logits.half().float() != logits).any())

@@ -43,10 +43,14 @@ def test_unused_inputs_and_repeated_outputs_survive(dynamo):
     assert_computes(exported(module, *inputs, dynamo=dynamo, rewrites=True), module, *inputs)
 
 
-def test_a_size_taken_as_a_python_number_is_refused_unless_it_is_traced(dynamo):
-    module = Function(lambda self, x: x.view(len(x), -1) * 2)
-    if dynamo:
-        with pytest.raises(ExportError, match=r"stage 'graph'.*int\(\)"):
-            exported(module, torch.randn(4, 2, 2), dynamo=True, **ROWS)
-    else:  # the tracer cannot tell, which is why verification tries a second size
-        assert run_onnx(exported(module, torch.randn(4, 2, 2), **ROWS), torch.randn(8, 2, 2))[0].shape == (4, 8)
+def test_a_size_taken_as_a_python_number_stays_dynamic_unless_it_is_traced(dynamo):
+    graph = exported(Function(lambda self, x: x.view(len(x), -1) * 2), torch.randn(4, 2, 2), dynamo=dynamo, **ROWS)
+    # The tracer bakes the size in and cannot tell, which is why verification tries a second size.
+    assert run_onnx(graph, torch.randn(8, 2, 2))[0].shape == ((8, 4) if dynamo else (4, 8))
+
+
+def test_a_dynamic_axis_that_the_module_fixes_is_refused(dynamo):
+    if not dynamo:
+        pytest.skip("the tracer does not know which sizes a module fixes")
+    with pytest.raises(ExportError, match=r"(?s)stage 'graph'.*static shape of 4.*int\(\)"):
+        exported(Function(lambda self, x: x + torch.ones(4, 2, 2)), torch.randn(4, 2, 2), dynamo=dynamo, **ROWS)

@@ -64,8 +64,8 @@ def test_evaluation_pages_and_tables_with_names_that_must_stay_text(project, tmp
     project.stagecast("run", "--report", "snakemake.html", "engines")
     assert "report.html" in Path("snakemake.html").read_text()
 
-    project.edit(verification={"max_metric_drop": 0, "metric": {"target": "tests.nets:agreement_with_fp32"}})
-    assert "agreement_with_fp32 drop" in project.run("evaluate", succeeds=False)
+    project.edit(verification={"metric": {"target": "tests.nets:accuracy"}, "expected_metric": 2})
+    assert "expected accuracy" in project.run("evaluate", succeeds=False)
 
 
 def test_a_detectors_page_draws_its_worst_frames(project, tmp_path):

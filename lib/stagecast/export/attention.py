@@ -1,4 +1,4 @@
-"""nn.MultiheadAttention on the export copy, in the form that TensorRT fuses into one kernel.
+"""Attention on the export copy, as a module or as torch's function, in the form that TensorRT fuses into one kernel.
 
 That form is three plain projections, a query that is already scaled, and then MatMul, Softmax and MatMul
 with nothing between them. Logits that would overflow fp16 are an island like any other overflow.
@@ -6,9 +6,13 @@ with nothing between them. Logits that would overflow fp16 are an island like an
 
 from typing import Any
 
+import onnx_graphsurgeon as gs
 import torch
 from torch import nn
 from torch.nn import functional
+from torch.overrides import TorchFunctionMode
+
+from stagecast.passes.graph import producer
 
 
 class FusableAttention(nn.Module):
@@ -60,16 +64,52 @@ class FusableAttention(nn.Module):
         return result if layer.batch_first else result.transpose(0, 1), returned
 
 
+class FusableProducts(TorchFunctionMode):
+    """While it is active, scaled_dot_product_attention is written out."""
+
+    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        is_attention = func is functional.scaled_dot_product_attention
+        return (self._attend if is_attention else func)(*args, **(kwargs or {}))
+
+    def _attend(
+        self,
+        query: torch.Tensor,
+        key: torch.Tensor,
+        value: torch.Tensor,
+        attn_mask: torch.Tensor | None = None,
+        dropout_p: float = 0.0,
+        is_causal: bool = False,
+        scale: float | None = None,
+        enable_gqa: bool = False,
+    ) -> torch.Tensor:
+        # With a mask torch gives zeros for a row that sees no key, where a bare softmax gives NaN.
+        if attn_mask is not None or dropout_p or is_causal or enable_gqa:
+            options: dict[str, Any] = {"scale": scale, "enable_gqa": enable_gqa}
+            return functional.scaled_dot_product_attention(
+                query, key, value, attn_mask, dropout_p, is_causal, **options
+            )
+        scaled = query * (int(query.shape[-1]) ** -0.5 if scale is None else scale)
+        return (scaled @ key.transpose(-2, -1)).softmax(dim=-1) @ value
+
+
 def _masked(logits: torch.Tensor, mask: torch.Tensor) -> torch.Tensor:
     return logits.masked_fill(mask, -torch.inf) if mask.dtype == torch.bool else logits + mask
 
 
-def fuse_export_attention(root: nn.Module) -> int:
-    """Replace the attention layers below `root`, and return how many."""
-    replaced = 0
+def fuse_export_attention(root: nn.Module) -> None:
+    """Replace the attention layers below `root`."""
     for parent in list(root.modules()):
         for name, child in list(parent.named_children()):
             if type(child) is nn.MultiheadAttention and child.bias_k is None and not child.add_zero_attn:
                 setattr(parent, name, FusableAttention(child))
-                replaced += 1
-    return replaced
+
+
+def count_attention(graph: gs.Graph) -> int:
+    """How many attention layers TensorRT could fuse: a product, perhaps a mask, a Softmax and a product."""
+
+    def is_product(logits: gs.Tensor) -> bool:
+        masking = producer(logits, "Add", "Where")
+        return any(producer(each, "MatMul") for each in (masking.inputs if masking else [logits]))
+
+    softmaxes = (node for node in graph.nodes if node.op == "Softmax" and is_product(node.inputs[0]))
+    return sum(any(reader.op == "MatMul" for reader in node.outputs[0].outputs) for node in softmaxes)

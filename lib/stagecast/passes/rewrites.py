@@ -6,6 +6,7 @@ from collections.abc import Callable, Sequence
 import onnx_graphsurgeon as gs
 
 from stagecast.passes.fold_batchnorm import fold_batchnorm
+from stagecast.passes.fold_weights import fold_weights
 from stagecast.passes.graph import has_subgraph, refresh
 from stagecast.passes.hoist_maximum import hoist_maximum
 from stagecast.passes.merge_convolutions import merge_convolutions
@@ -16,7 +17,7 @@ from stagecast.passes.unroll_maximum import unroll_maximum
 
 Rewrite = Callable[[gs.Graph], int]
 
-FOLDING: tuple[Rewrite, ...] = (remove_redundant, fold_batchnorm, remove_redundant)
+FOLDING: tuple[Rewrite, ...] = (remove_redundant, fold_weights, fold_batchnorm, remove_redundant)
 SPEED: tuple[Rewrite, ...] = (
     merge_convolutions,
     two_level_topk,

@@ -22,13 +22,14 @@ def export(job: Job) -> None:
         from stagecast.passes.files import save_model
         from stagecast.steps.planned_model import planned_graph
 
+        traced = [job.stage, job.settings, declaration, seen, job.plan.code]
         example = safetensors.torch.load_file(frame_files(job.paths.recorded("calibrate", job.stage))[planned.example])
-        model, rewrites = export_stage(planned_graph(job, job.stage), example, options)
+        model, rewrites = export_stage(planned_graph(job, job.stage), example, options, job.store, traced)
         GraphRecord(signature=Signature.of(model), rewrites=rewrites).write(graph_record(folder / destination.name))
         save_model(model, folder / destination.name)
         return True
 
-    declaration = planned.model_dump(include={"inputs", "outputs", "dynamic_axes", "input_types", "weights"})
+    declaration = planned.model_dump(include={"inputs", "outputs", "dynamic_axes", "input_types"})
     # Tracing can bake in the example's values; the other exporter sees only its shapes.
-    example = planned.shapes_seen[planned.example] if options.dynamo else planned.calibration_frames
-    job.cached([declaration, example, job.plan.code], destination.parent, write)
+    seen = planned.shapes_seen[planned.example] if options.dynamo else planned.calibration_frames
+    job.cached([declaration, planned.weights, seen, job.plan.code], destination.parent, write)

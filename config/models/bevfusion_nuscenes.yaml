@@ -21,8 +21,3 @@ verification:
       bbox_pred: 0.25
       score: 0.035
       peak_score: 0.04
-  # A tie for the last proposal moves the other boxes, through their attention to each other.
-  agreement:
-    center: 0.16  # observed 0.125
-    size: 0.21  # observed 0.166
-    score: 0.065  # observed 0.052

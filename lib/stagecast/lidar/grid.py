@@ -2,10 +2,15 @@
 
 from dataclasses import dataclass
 from functools import cache
+from types import MappingProxyType
 
 import torch
 
 from stagecast.errors import ConfigError, InputError
+
+POINT_FEATURES = 5  # x, y, z, intensity, time lag
+# A NaN point lies in no cell, so a frame can be padded to a bucket's size with them.
+NAN_PADDING = MappingProxyType({"points": torch.nan})
 
 
 @dataclass(frozen=True)

@@ -9,7 +9,7 @@ import torch
 from torch import nn
 
 from stagecast import Capacity, GraphStage, StageContext, TorchStage
-from stagecast.lidar.grid import checked_points, first_points
+from stagecast.lidar.grid import POINT_FEATURES, checked_points, first_points
 from stagecast.lidar.sparse.tables import indices_of
 from stagecast.models.bevfusion.coder import Proposals
 from stagecast.models.ros import parameter_file
@@ -36,7 +36,8 @@ def node_stages(model: BEVFusion, sparse: GraphStage, dense: GraphStage) -> list
     """`sparse` is in the plugin form. The stages end with the fields that decoding reads."""
 
     def voxelize(context: StageContext) -> dict[str, torch.Tensor]:
-        padded, sizes, keys = first_points(checked_points(context["points"], 5), model.grid, model.points_per_voxel)
+        points = checked_points(context["points"], POINT_FEATURES)
+        padded, sizes, keys = first_points(points, model.grid, model.points_per_voxel)
         width, height, depth = model.grid.shape
         coors = indices_of(keys, (height, width, depth))[:, [3, 1, 2]]
         return {

@@ -72,10 +72,13 @@ class SparseEncoder(nn.Module):
             shape = conv.geometry.output_shape(shape)
         self.out_channels, self.map_shape = channels[-1] * shape[2], (shape[0], shape[1])
 
-    def forward(self, means: torch.Tensor, indices: torch.Tensor, batch_size: int = 1) -> torch.Tensor:
+    def encoded(self, means: torch.Tensor) -> torch.Tensor:
+        if not self.encodes:
+            return means
         # All cosines, then all sines: a quarter turn makes them one operation, with nothing to concatenate.
-        if self.encodes:
-            means = torch.addcmul(self.phases, means[:, None, :, None] - self.lowest, self.frequencies).sin().flatten(1)
-        x: Any = SparseTensor(means, indices, self.shape, batch_size)
+        return torch.addcmul(self.phases, means[:, None, :, None] - self.lowest, self.frequencies).sin().flatten(1)
+
+    def forward(self, means: torch.Tensor, indices: torch.Tensor, batch_size: int = 1) -> torch.Tensor:
+        x: Any = SparseTensor(self.encoded(means), indices, self.shape, batch_size)
         grid = self.conv_out(self.encoder_layers(self.conv_input(x))).dense(channels_first=False)
         return grid.transpose(3, 4).flatten(3).permute(0, 3, 1, 2)  # channel c * depth + z, in channels-last memory

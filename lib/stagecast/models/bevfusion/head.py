@@ -38,6 +38,9 @@ class DecoderLayer(nn.Module):
     def __init__(self, channels: int, heads: int, feedforward: int) -> None:
         super().__init__()
         self.self_attn, self.cross_attn = (nn.MultiheadAttention(channels, heads, batch_first=True) for _ in range(2))
+        # Peaks have the map's largest features. With the usual scale each query would attend to one other alone, and
+        # a tie for the last proposal would move unrelated boxes.
+        self.self_attn.in_proj_weight.data[: 2 * channels] *= 0.1
         self.ffn = nn.Sequential(nn.Linear(channels, feedforward), nn.ReLU(), nn.Linear(feedforward, channels))
         self.norm1, self.norm2, self.norm3 = (nn.LayerNorm(channels) for _ in range(3))
         self.query_pos_encoding, self.key_pos_encoding = (_pointwise(2, channels, channels) for _ in range(2))

@@ -2,7 +2,6 @@
 
 import math
 from collections.abc import Mapping, Sequence
-from types import MappingProxyType
 from typing import Any
 
 import torch
@@ -10,7 +9,7 @@ from torch import nn
 
 from stagecast import BoxSelection, GraphStage, Padded, StageContext, TorchStage
 from stagecast.errors import ConfigError, choices
-from stagecast.lidar.grid import VoxelGrid, checked_points, unless_empty
+from stagecast.lidar.grid import NAN_PADDING, POINT_FEATURES, VoxelGrid, checked_points, unless_empty
 from stagecast.lidar.sparse import sparse_stages
 from stagecast.lidar.voxels import bounded_voxels, voxelize
 from stagecast.models.bevfusion.autoware import node_parameters, node_stages
@@ -20,7 +19,6 @@ from stagecast.models.bevfusion.head import Queries, TransFusionHead
 from stagecast.models.layers import CLASSES, NORM_EPSILON, SecondBackbone, SecondNeck
 from stagecast.stages import Stage, graph_stages
 
-POINT_FEATURES = 5
 LAYOUTS = ("stages", "autoware")
 PREDICTIONS = ("boxes", "scores", "labels", "proposals", "margins")
 
@@ -37,8 +35,7 @@ class DenseNetwork(nn.Module):
 class BEVFusion(nn.Module):
     """LiDAR only. The defaults are the nuScenes model. docs/bevfusion.md explains the arguments."""
 
-    # A NaN point lies in no cell, so a frame can be padded to a bucket's size with them.
-    input_padding = MappingProxyType({"points": math.nan})
+    input_padding = NAN_PADDING
 
     def __init__(
         self,

@@ -2,7 +2,6 @@
 
 import math
 from collections.abc import Mapping, Sequence
-from types import MappingProxyType
 from typing import Any
 
 import torch
@@ -11,7 +10,7 @@ from torch import nn
 from stagecast import BoxSelection, Padded
 from stagecast.errors import ConfigError, choices
 from stagecast.lidar import pillars
-from stagecast.lidar.grid import VoxelGrid, checked_points, unless_empty
+from stagecast.lidar.grid import NAN_PADDING, POINT_FEATURES, VoxelGrid, checked_points, unless_empty
 from stagecast.models.centerpoint.autoware import node_parameters
 from stagecast.models.centerpoint.coder import BoxCoder, Boxes
 from stagecast.models.centerpoint.encoder import PillarEncoder
@@ -25,15 +24,14 @@ from stagecast.stages import Stage
 class CenterPoint(nn.Module):
     """The defaults are the nuScenes model. docs/centerpoint.md explains the arguments."""
 
-    # A NaN point lies in no cell, so a frame can be padded to a bucket's size with them.
-    input_padding = MappingProxyType({"points": math.nan})
+    input_padding = NAN_PADDING
 
     def __init__(
         self,
         classes: Sequence[str] = CLASSES,
         point_range: Sequence[float] = (-51.2, -51.2, -5.0, 51.2, 51.2, 3.0),
         voxel_size: Sequence[float] = (0.2, 0.2, 8.0),
-        point_features: int = 5,
+        point_features: int = POINT_FEATURES,
         points_per_pillar: int = 32,
         max_pillars: int = 96_000,
         max_points: int = 4_194_304,

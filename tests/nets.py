@@ -251,3 +251,38 @@ class Amplifier(nn.Module):
 
 def tiny_rows():
     return [{"x": 0.01 * torch.randn(16, 8)}]
+
+
+class Loud(nn.Module):
+    """One input of `layers.4` is `loudness` times the rest. Its weights make up for that, but INT8's steps do not."""
+
+    def __init__(self, loudness=300.0):
+        super().__init__()
+        hidden = [each for _ in range(3) for each in (nn.Linear(32, 32), nn.ReLU())]
+        self.layers = nn.Sequential(*hidden, nn.Linear(32, 4))
+        for layer in self.layers[::2]:
+            nn.init.kaiming_normal_(layer.weight)
+        self.amplify(loudness)
+
+    @torch.no_grad()
+    def amplify(self, loudness):
+        self.layers[2].weight[0] *= loudness
+        self.layers[2].bias[0] *= loudness
+        self.layers[4].weight[:, 0] /= loudness
+
+    def forward(self, x):
+        return {"logits": self.layers(x)}
+
+    def loss(self, samples):
+        return sum(nn.functional.cross_entropy(self.layers(each["x"]), each["labels"]) for each in samples)
+
+
+def quadrants(count=64, labelled=True):
+    frames = [{"x": torch.randn(128, 32)} for _ in range(count)]
+    return [
+        each | {"labels": (each["x"][:, 0] > 0) * 2 + (each["x"][:, 1] > 0)} if labelled else each for each in frames
+    ]
+
+
+def top_accuracy(predictions, labels):
+    return (predictions["logits"].argmax(dim=1) == labels).float().mean()

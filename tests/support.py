@@ -3,6 +3,7 @@
 import importlib
 import json
 import os
+import re
 import shutil
 import subprocess
 import sys
@@ -119,6 +120,8 @@ class Project:
             self.step("export", model=model, stage=stage)
         for precision in steps.config.precisions:
             variant = {"model": model, "precision": precision, "target": steps.target.name}
+            if precision == "auto":
+                self.step("search", model=model)
             for stage in graphs:
                 self.step("precision", model=model, precision=precision, stage=stage)
                 if after_precision:
@@ -143,6 +146,10 @@ class Project:
 
     def load(self, backend, model="net", precision="fp16", **options):
         return stagecast.load(self.folder / "results" / model / precision, backend=backend, **options)
+
+
+def code_blocks(page, language):
+    return re.findall(rf"```{language}\n(.*?)```", (ROOT / page).read_text(), re.DOTALL)
 
 
 def assert_good(report):

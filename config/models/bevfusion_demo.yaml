@@ -24,7 +24,7 @@ model:
 checkpoint: weights/bevfusion_demo.safetensors
 data:
   target: stagecast.lidar.simulator:SimulatedScenes
-  args: {frames: 220, seed: 1}
+  args: {frames: 260, seed: 1}
   verification_frames: 16
 precisions: [fp32, fp16]
 stages:
@@ -34,6 +34,10 @@ verification:
     # A tie for the last proposal moves the others a little, through their attention to each other.
     fp32: {bbox_pred: 0.05, score: 0.02}
     fp16: {lidar_bev: 0.03, bbox_pred: 0.05, score: 0.02, peak_score: 0.005}
+    int8: &quantized {lidar_bev: 0.03, bbox_pred: 0.52, score: 0.1, peak_score: 0.1}
+    fp8: *quantized
+    auto: *quantized
+  quantized_agreement: {heading: 0.4}
 fit:
   data:
     target: stagecast.lidar.simulator:SimulatedScenes

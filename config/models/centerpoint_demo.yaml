@@ -16,7 +16,7 @@ model:
 checkpoint: weights/centerpoint_demo.safetensors
 data:
   target: stagecast.lidar.simulator:SimulatedScenes
-  args: {frames: 220, seed: 1}
+  args: {frames: 260, seed: 1}
   verification_frames: 16
 precisions: [fp32, fp16]
 stages:
@@ -26,6 +26,10 @@ verification:
     # TensorRT computes fp32 products in TF32, whose rounding is close to fp16's.
     fp32: {pillar_features: 0.05, vel: 0.015}
     fp16: {pillar_features: 0.05, heatmap: 0.025, reg: 0.005, height: 0.005, dim: 0.01, rot: 0.01, vel: 0.05}
+    int8: {relative: 0.27}
+    fp8: {relative: 0.15}
+    auto: {relative: 0.27}
+  quantized_agreement: {heading: 0.35}
 fit:
   data:
     target: stagecast.lidar.simulator:SimulatedScenes

@@ -3,22 +3,67 @@
 import argparse
 import os
 import sys
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from pathlib import Path
 
-from stagecast import snakefile
 from stagecast.errors import StagecastError
+from stagecast.stages import Backend
 
 
 def run(snakemake_arguments: Sequence[str]) -> None:
-    command = [sys.executable, "-m", "snakemake", "--snakefile", snakefile()]
-    os.execv(sys.executable, [*command, *snakemake_arguments])
+    from stagecast.commands.workflow import snakemake_command
+
+    os.execv(sys.executable, [*snakemake_command(), *snakemake_arguments])
+
+
+def show(lines: Iterable[str]) -> None:
+    for line in lines:
+        print(line, flush=True)
+
+
+def doctor(arguments: argparse.Namespace) -> None:
+    from stagecast.commands.doctor import doctor
+
+    show(doctor())
+    if arguments.selftest:
+        from stagecast.commands.selftest import selftest
+
+        print()
+        show(selftest())
+
+
+def inspect(arguments: argparse.Namespace) -> None:
+    from stagecast.commands.inspect import inspect
+
+    show(inspect(arguments.model))
+
+
+def placement(arguments: argparse.Namespace) -> None:
+    from stagecast.commands.inspect import placement
+
+    show(placement(arguments.model, arguments.precision))
+
+
+def predict(arguments: argparse.Namespace) -> None:
+    from stagecast.commands.predict import predict
+
+    reading = {key: value for key in ("columns", "intensity_max") if (value := getattr(arguments, key)) is not None}
+    show(predict(arguments.model, arguments.frames, arguments.precision, arguments.backend, arguments.output, reading))
+
+
+def schema(arguments: argparse.Namespace) -> None:
+    import json
+
+    from stagecast.config.json_schema import json_schema
+
+    print(json.dumps(json_schema(arguments.kind), indent=1))
 
 
 def fit(arguments: argparse.Namespace) -> None:
     from stagecast.config.files import read_model
     from stagecast.fit import fit
     from stagecast.loading.checkpoints import save_tensors
+    from stagecast.qat import fit_quantized
 
     output: Path = arguments.output
     if output.suffix != ".safetensors":
@@ -26,8 +71,9 @@ def fit(arguments: argparse.Namespace) -> None:
     if output.exists() and not arguments.force:
         raise StagecastError(f"{output} exists. Choose another name, or replace it with --force.")
     config = read_model(Path(), arguments.model)
-    model = fit(config, Path(), arguments.device, lambda line: print(line, flush=True))
-    save_tensors(output, model.state_dict())
+    given = (config, Path(), arguments.device, lambda line: print(line, flush=True))
+    model, ranges = fit_quantized(*given) if arguments.qat else (fit(*given), None)
+    save_tensors(output, model.state_dict(), ranges)
     print(f"wrote {output}")
 
 
@@ -40,14 +86,13 @@ def init(arguments: argparse.Namespace) -> None:
 def status(arguments: argparse.Namespace) -> None:
     from stagecast.commands.status import status
 
-    print(*status(arguments.select), sep="\n")
+    show(status(arguments.select))
 
 
 def debug(arguments: argparse.Namespace) -> None:
     from stagecast.commands.debug import debug
 
-    for line in debug(arguments.model, arguments.precision, arguments.backend):
-        print(line, flush=True)
+    show(debug(arguments.model, arguments.precision, arguments.backend))
 
 
 def build(arguments: argparse.Namespace) -> None:
@@ -83,6 +128,33 @@ def build_parser() -> argparse.ArgumentParser:
     command.add_argument("folder", type=Path, nargs="?", default=Path())
     command.set_defaults(handler=init)
 
+    command = commands.add_parser("doctor", help="show what is installed, and what this machine can build and run")
+    command.add_argument("--selftest", action="store_true", help="also build small engines, and run them on a GPU")
+    command.set_defaults(handler=doctor)
+
+    command = commands.add_parser("inspect", help="show a model's stages, shapes and profiles")
+    command.add_argument("model")
+    command.set_defaults(handler=inspect)
+
+    command = commands.add_parser("placement", help="show which layers would be quantized, and build nothing")
+    command.add_argument("model")
+    command.add_argument("precision", nargs="?", choices=["int8", "fp8"], default="int8")
+    command.set_defaults(handler=placement)
+
+    command = commands.add_parser("predict", help="run a deployed model on frames, and draw the results")
+    command.add_argument("model")
+    command.add_argument("frames", type=Path, nargs="*", help="files or folders (default: the verification frames)")
+    command.add_argument("--precision", help="default: fp16, or else the model's first")
+    command.add_argument("--backend", choices=list(map(str, Backend)), help="default: tensorrt on a GPU, else onnx")
+    command.add_argument("--output", type=Path, help="default: results/MODEL/PRECISION/predictions")
+    command.add_argument("--columns", type=lambda names: names.split(","), help="what the files hold: x,y,z,intensity")
+    command.add_argument("--intensity-max", type=float, help="the sensor's largest intensity (default: 255)")
+    command.set_defaults(handler=predict)
+
+    command = commands.add_parser("schema", help="print the JSON Schema of a config file, for editors")
+    command.add_argument("kind", nargs="?", choices=["model", "project"], default="model")
+    command.set_defaults(handler=schema)
+
     command = commands.add_parser("status", help="show what the next run would redo, and why")
     command.add_argument("select", nargs="?", help="models, as a,b (default: the project's selection)")
     command.set_defaults(handler=status)
@@ -109,6 +181,7 @@ def build_parser() -> argparse.ArgumentParser:
     command = commands.add_parser("fit", help="train a model on its config's frames")
     command.add_argument("model", help="a name in config/models/")
     command.add_argument("--output", type=Path, required=True, help="the .safetensors file to write")
+    command.add_argument("--qat", action="store_true", help="fine-tune its checkpoint for INT8")
     command.add_argument("--device", default="cpu")
     command.add_argument("--force", action="store_true", help="replace an existing file")
     command.set_defaults(handler=fit)

@@ -2,14 +2,14 @@
 
 import itertools
 import random
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from pathlib import Path
 from typing import Any
 
 import torch
 from torch.utils.data import DataLoader
 
-from stagecast.config.schema import ModelConfig
+from stagecast.config.schema import Fit, ModelConfig
 from stagecast.errors import ConfigError, DataError
 from stagecast.loading.frames import LABELS, model_inputs, open_source
 from stagecast.loading.model import build_model
@@ -18,25 +18,34 @@ REPORT_EVERY = 50
 
 
 def fit(config: ModelConfig, project: Path, device: str, log: Callable[[str], None]) -> torch.nn.Module:
-    """Train from seeded weights with AdamW on a one-cycle schedule."""
-    settings = config.fit
-    source = settings.data or config.data.all
+    """Train from seeded weights."""
+    source, settings = config.fit.data or config.data.all, config.fit
     if source is None:
         raise ConfigError("fit.data: name the frames to fit on.")
     frames = open_source(source, project)
     model = build_model(config.model, project, seed=settings.seed).to(device).train()
+    train(model, frames, settings, device, log)
+    return model.eval()
+
+
+def train(
+    model: torch.nn.Module, frames: Sequence[Any], settings: Fit, device: str, log: Callable[[str], None]
+) -> None:
+    """AdamW on a one-cycle schedule."""
+    steps, learning_rate = settings.steps, settings.learning_rate
     loss_of = getattr(model, "loss", None)
     if loss_of is None:
         raise ConfigError(f"{type(model).__name__} has no loss(samples) method, so it cannot be fitted.")
 
     optimizer = torch.optim.AdamW(model.parameters(), weight_decay=0.01)
-    schedule = torch.optim.lr_scheduler.OneCycleLR(optimizer, settings.learning_rate, settings.steps + 1)
-    order = list(itertools.islice(_epochs(len(frames), settings.seed), settings.steps * settings.batch_size))
+    schedule = torch.optim.lr_scheduler.OneCycleLR(optimizer, learning_rate, steps + 1)
+    order = list(itertools.islice(_epochs(len(frames), settings.seed), steps * settings.batch_size))
     # On a GPU, reading or simulating a frame takes longer than the step that it feeds.
     loader = DataLoader[Any](frames, None, sampler=order, collate_fn=dict, num_workers=0 if device == "cpu" else 2)  # type: ignore[arg-type]
     samples = zip(order, loader, strict=True)
+    torch.manual_seed(settings.seed)
     recent = []
-    for step in range(1, settings.steps + 1):
+    for step in range(1, steps + 1):
         batch = []
         for _ in range(settings.batch_size):
             index, sample = next(samples)
@@ -53,10 +62,9 @@ def fit(config: ModelConfig, project: Path, device: str, log: Callable[[str], No
         optimizer.step()
         schedule.step()
         recent.append(loss.item())
-        if step % REPORT_EVERY == 0 or step == settings.steps:
-            log(f"step {step}/{settings.steps}: loss {sum(recent) / len(recent):.3f}")
+        if step % REPORT_EVERY == 0 or step == steps:
+            log(f"step {step}/{steps}: loss {sum(recent) / len(recent):.3f}")
             recent.clear()
-    return model.eval()
 
 
 def _epochs(count: int, seed: int) -> Iterator[int]:

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from pathlib import Path
 from typing import Any, Literal, Self
 
@@ -55,10 +55,13 @@ class GraphPlan(BaseModel):
     weights: str  # content hashes, from here on
     calibration_frames: str
     verification_frames: str
+    trained_ranges: dict[str, float] | None = None  # by module, from a checkpoint that QAT wrote
 
-    def profile(self, configured: Mapping[str, ShapeRange]) -> Profile:
+    def profile(self, configured: Mapping[str, Any]) -> Profile:
+        """`configured` is config's `input_shapes`, parsed or as a step's settings hold it."""
+        ranges = {name: ShapeRange.model_validate(given) for name, given in configured.items()}
         limits = {axis: capacity.limit for axis, capacity in self.capacities.items()}
-        return resolve_profile(self.inputs, self.shapes_seen, limits, configured)
+        return resolve_profile(self.inputs, self.shapes_seen, limits, ranges)
 
 
 class Plan(Record):
@@ -69,15 +72,48 @@ class Plan(Record):
     predictions: list[str]
     caveats: dict[str, str]
     box_selection: BoxSelection
+    classes: list[str] = []
     weights: str
     samples: str
     frames: dict[str, list[int]]
     notes: list[str]
+    reuses_frames: bool = False  # those that calibrate also verify
+    quantization_frames: list[int] = []  # beside those that calibrate
+    quantization_inputs: dict[str, str] = {}  # each graph's, as a content hash
     is_converted: bool  # the checkpoint's names or layouts were changed to fit
     bundle_files: dict[str, str]
     code: Dependencies
     data: Dependencies
     metric_code: list[Dependencies]  # with the data's, whose modules it may share
+
+
+class PlacedLayer(BaseModel):
+    """A convolution or a Linear layer of a quantized graph."""
+
+    name: str
+    operator: str
+    precision: str
+    reason: str  # why it is not quantized
+    multiplications: float  # in a calibration frame
+
+
+def quantized_share(layers: Iterable[PlacedLayer]) -> float:
+    sizes = [(layer.multiplications, not layer.reason) for layer in layers]
+    return sum(size for size, is_quantized in sizes if is_quantized) / max(sum(size for size, _ in sizes), 1)
+
+
+class Choice(BaseModel):
+    """What the search gives one stage."""
+
+    precision: str
+    layers: list[str]
+    left_out: dict[str, str]  # layer to reason
+    notes: list[str]
+
+
+class Search(Record):
+    stages: dict[str, Choice]
+    frames_used: list[int]  # of the evaluation set
 
 
 class GraphRecord(Record):
@@ -87,6 +123,7 @@ class GraphRecord(Record):
     signature: Signature
     rewrites: dict[str, int]
     islands: dict[str, list[str]] = {}
+    layers: list[PlacedLayer] = []
     notes: list[str] = []
 
 

@@ -96,3 +96,15 @@ def test_the_most_specific_tolerance_wins_and_survives_a_round_trip(tolerance, a
 def test_every_shipped_config_is_valid():
     names = [path.stem for path in (ROOT / "config/models").iterdir()]
     assert list(read_project(ROOT, {"select": names}).models) == names
+
+
+def test_arguments_on_the_command_line_keep_their_types(project):
+    from snakemake.cli import parse_config
+
+    given = (
+        "override={model: {target: 'a:b', args: {n: 3, sizes: [0.5, 1e-2], flag: false, name: x1}}, checkpoint: '7'}"
+    )
+    project.use("OneGraph")
+    config = read_project(project.folder, parse_config([given])).models["net"]
+    assert config.model.args == {"n": 3, "sizes": [0.5, 0.01], "flag": False, "name": "x1"}
+    assert config.checkpoint.path == "7"

@@ -2,9 +2,15 @@ import re
 
 import onnx
 import pytest
+import torch
 import yaml
 
+from stagecast import BoxSelection
 from stagecast.commands.debug import debug
+from stagecast.config.schema import Verification
+from stagecast.verify.comparator import compare
+from stagecast.verify.gates import Gates
+from stagecast.verify.measurements import Check, Role
 from tests.support import GOOD_VERDICT, HAS_GPU, assert_good, on_both
 
 
@@ -119,3 +125,21 @@ def test_debug_names_the_first_node_and_its_advice_mends_it(project, backend):
     project.edit(stages={"model": {"keep_fp32": ["up", "down"]}})
     assert_good(project.deploy())
     assert "no node leaves the reference" in next(debug("net", "fp16", backend))
+
+
+def test_a_mean_gate_ignores_one_far_value_but_not_many():
+    gates = Gates(Verification(tolerance={"on_average": 0.01}), "int8", BoxSelection(), {}, {})
+
+    def finding(moved):
+        test = torch.zeros(1000).index_fill(0, torch.arange(moved), 0.9)
+        check = Check(subject="net", role=Role.BACKEND, ref="a", test="b", outputs=compare(torch.zeros(1000), test))
+        return gates.judge(check)[0]
+
+    assert (finding(1).status, finding(20).status) == ("held", "failed")
+    assert finding(20).observed == pytest.approx(0.018)
+
+
+def test_eight_bits_inherit_only_the_agreement_that_a_user_wrote():
+    settings = Verification(agreement={"center": 0.05, "flips": 0.001}, quantized_agreement={"flips": 0.01})
+    assert [getattr(settings.agreement_for("auto"), name) for name in ("center", "flips", "score")] == [0.05, 0.01, 0.2]
+    assert Verification(**settings.model_dump()).quantized_agreement == settings.quantized_agreement

@@ -145,6 +145,12 @@ CHANGES = {
         "not verified",
         chain(*BOTH, start="precision", prefix="fp32 "),
     ),
+    "an 8-bit precision, which needs more frames": (
+        lambda p: p.edit(precisions=["fp16", "fp8"]),
+        "quantization_frames",
+        # Its layers are too narrow to quantize, so the graphs come out the same, and so their engines are reused.
+        (chain(*BOTH, start="precision", prefix="fp8 ") | {"report"}) - {"engine fp8 first", "engine fp8 last"},
+    ),
 }
 
 

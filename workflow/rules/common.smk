@@ -2,7 +2,7 @@ import re
 import sys
 
 from stagecast.artifacts.paths import ModelPaths, VariantPaths, graph_record
-from stagecast.config.schema import PRECISIONS
+from stagecast.config.schema import AUTO, PRECISIONS
 from stagecast.planning.workflow import Deployment, plain_errors
 from stagecast.stages import NAME_PATTERN
 

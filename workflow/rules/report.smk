@@ -28,6 +28,7 @@ rule gate:
         steps=for_each_graph(
             *rules.export.output, *rules.precision.output, *rules.engine.output, *rules.verify_stage.output
         ),
+        choices=search_if_auto,
         manifest=VARIANT.manifest,
         pipeline=VARIANT.pipeline_checks,
     output:

@@ -43,6 +43,10 @@ class ModelPaths:
         return artifact_path(self.work / "export", stage, Backend.ONNX)
 
     @property
+    def search(self) -> Path:
+        return self.work / "search.json"
+
+    @property
     def receipts(self) -> Path:
         return self.work / "receipts"
 

@@ -30,7 +30,7 @@ def is_framework_file(path: Path) -> bool:
 
 @cache
 def framework_hash() -> str:
-    sources = filter(is_framework_file, [*PACKAGE.rglob("*.py"), *PACKAGE.rglob("*.html")])
+    sources = filter(is_framework_file, [*PACKAGE.rglob("*.py"), *PACKAGE.glob("report/templates/*")])
     return digest({str(path.relative_to(PACKAGE)): file_hash(path) for path in sources})
 
 

@@ -23,10 +23,9 @@ class OnnxRunner(GraphRunner):
         provider = (
             (CUDA_PROVIDER, {"device_id": self.device.index, "use_tf32": 0}) if on_gpu else "CPUExecutionProvider"
         )
+        options = session_options(optimize=not signature.is_quantized)  # its optimizer changes Q/DQ results
         try:
-            self._session = onnxruntime.InferenceSession(
-                path, session_options(), providers=[provider], enable_fallback=0
-            )
+            self._session = onnxruntime.InferenceSession(path, options, providers=[provider], enable_fallback=0)
         except Exception as error:  # its exceptions share no base class
             raise BackendError(f"{label}: ONNX Runtime cannot load {path} on {self.device}: {error}") from error
         # Without the provider it only logs a warning, and runs on the CPU.

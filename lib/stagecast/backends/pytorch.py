@@ -8,6 +8,7 @@ from typing import Any
 import torch
 
 from stagecast.backends.runner import Runner, Tensors
+from stagecast.config.schema import float_precision
 from stagecast.stages import GraphStage
 
 HALF_DTYPES = {"fp16": torch.float16, "bf16": torch.bfloat16}
@@ -62,7 +63,7 @@ class AcceleratedRunner(Runner):
         super().__init__(device)
         assert stage.accelerated is not None
         self._stage, self._module = stage, on_device(stage.accelerated, self.device).eval()
-        self._half = HALF_DTYPES.get(precision)
+        self._half = HALF_DTYPES.get(float_precision(precision))
         self.executed_by = f"accelerated module {type(self._module).__name__} on {self.device.type}"
 
     def __call__(self, inputs: Mapping[str, torch.Tensor]) -> Tensors:

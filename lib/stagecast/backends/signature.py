@@ -37,6 +37,7 @@ class Border(BaseModel):
 class Signature(BaseModel):
     inputs: dict[str, Border]
     outputs: dict[str, Border]
+    is_quantized: bool = False
 
     @classmethod
     def of(cls, model: onnx.ModelProto, channels_last: Collection[str] = ()) -> Signature:
@@ -56,6 +57,7 @@ class Signature(BaseModel):
         return cls(
             inputs={value.name: border(value) for value in model.graph.input},
             outputs={value.name: border(value) for value in model.graph.output},
+            is_quantized=any(node.op_type == "DequantizeLinear" for node in model.graph.node),
         )
 
 

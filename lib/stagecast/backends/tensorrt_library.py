@@ -29,13 +29,14 @@ class Library:
         self.is_rtx = target.package == RTX
         self.module: Any = importlib.import_module(target.package.replace("-", "_"))
         self._errors: deque[str] = deque(maxlen=6)
-        errors, base = self._errors, self.module.ILogger
+        errors, base, shown = self._errors, self.module.ILogger, set[str]()
 
         class Logger(base):  # type: ignore[misc, valid-type]
             def log(self, severity: Any, message: str) -> None:
                 if int(severity) <= int(base.ERROR):
                     errors.append(message.strip())
-                elif severity == base.WARNING:
+                elif severity == base.WARNING and message not in shown:
+                    shown.add(message)
                     print(f"TensorRT: {message}", file=sys.stderr)
 
         self.logger: tensorrt.ILogger = Logger()

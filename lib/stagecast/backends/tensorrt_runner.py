@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import json
 from collections.abc import Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
@@ -11,6 +10,7 @@ from typing import TYPE_CHECKING, Any
 import torch
 
 from stagecast.backends.cuda_graphs import Replayer, recording
+from stagecast.backends.engine_layers import EngineLayer, read_layers
 from stagecast.backends.runner import GraphRunner, Tensors
 from stagecast.backends.signature import Profile, Signature
 from stagecast.backends.target import Target
@@ -38,7 +38,8 @@ class _Bound:
 class TensorRTRunner(GraphRunner):
     """With `replay`, a repeated shape runs as a CUDA graph.
 
-    TensorRT-RTX compiles faster kernels for each new shape in the background; `specialize` waits for them.
+    TensorRT-RTX can compile faster kernels for one shape. A CUDA graph gets them, and with `specialize` so does
+    every other call, which then waits for them.
     """
 
     def __init__(
@@ -76,14 +77,9 @@ class TensorRTRunner(GraphRunner):
             replayed = self._replayer(inputs) if self._replayer and recording.get() is None else None
             return replayed or self._enqueue(inputs)
 
-    def layer_names(self) -> list[str]:
+    def layers(self) -> list[EngineLayer]:
         inspector = self._library.check(self.engine.create_engine_inspector(), "inspect the engine")
-        layers = json.loads(inspector.get_engine_information(self._library.module.LayerInformationFormat.JSON))[
-            "Layers"
-        ]
-        return [
-            layer if isinstance(layer, str) else f"{layer['Name']} {layer.get('TacticName', '')}" for layer in layers
-        ]
+        return read_layers(inspector.get_engine_information(self._library.module.LayerInformationFormat.JSON))
 
     def _enqueue(self, inputs: Tensors) -> Tensors:
         bound, check = self._bound(), self._library.check
@@ -126,7 +122,9 @@ class TensorRTRunner(GraphRunner):
                 config: Any = check(self.engine.create_runtime_config(), "create a runtime config")
                 config.set_execution_context_allocation_strategy(options)
                 strategy = trt.DynamicShapesKernelSpecializationStrategy
-                config.dynamic_shapes_kernel_specialization_strategy = strategy.EAGER if specialize else strategy.LAZY
+                # Compiling in the background for shapes that never return is wasted, and has crashed release 1.5.
+                otherwise = strategy.NONE if self._replayer else strategy.LAZY
+                config.dynamic_shapes_kernel_specialization_strategy = strategy.EAGER if specialize else otherwise
                 self._kernel_cache = self._kernel_cache or check(config.create_runtime_cache(), "create a kernel cache")
                 check(config.set_runtime_cache(self._kernel_cache), "share its kernel cache")
                 self._runtime_configs[specialize] = config

@@ -19,6 +19,7 @@ from stagecast.backends.tensorrt_runner import TensorRTRunner
 from stagecast.config.files import config_file, read_model
 from stagecast.errors import ArtifactError, ConfigError, choices
 from stagecast.passes.files import save_model
+from stagecast.passes.names import modules_of
 from stagecast.records import GraphRecord, Plan
 from stagecast.verify.localize import Departure, exposed, first_departure
 
@@ -87,6 +88,10 @@ def _advice(model: str, stage: str, departure: Departure, record: GraphRecord) -
     if record.precision == "fp32" or any(departure.node in names for names in record.islands.values()):
         return "  That node is in fp32 already, so precision is not the cause."
     pattern = json.dumps(departure.module or departure.node)
+    quantized = (layer.name for layer in record.layers if not layer.reason)
+    if layer := next((name for name in quantized if departure.node.startswith(name)), None):
+        setting = f"stages:\n  {stage}: {{unquantized: [{json.dumps(modules_of(layer)[0] or layer)}]}}\n"
+        return f"  To keep it in fp16, put this in {config_file(model)}:\n\n{setting}"
     return (
         f"  To keep it in fp32, put this in {config_file(model)}:\n\nstages:\n  {stage}: {{keep_fp32: [{pattern}]}}\n"
     )

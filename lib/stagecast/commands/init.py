@@ -2,18 +2,25 @@
 
 from pathlib import Path
 
-from stagecast.artifacts.atomic import copy_file
+from stagecast.artifacts.atomic import copy_file, write_json, write_text
 from stagecast.artifacts.provenance import packaged_project
 from stagecast.config.files import config_file
+from stagecast.config.json_schema import json_schema
 from stagecast.errors import StagecastError
 
 DEMO = "centerpoint_demo"
 FILES = (config_file(DEMO), f"weights/{DEMO}.safetensors")
 
 
+SCHEMA = "config/model.schema.json"
+
+
 def init(folder: Path) -> str:
-    if present := [name for name in FILES if (folder / name).exists()]:
+    if present := [name for name in (*FILES, SCHEMA) if (folder / name).exists()]:
         raise StagecastError(f"{folder / present[0]} exists, and init replaces nothing. Use an empty folder.")
-    for name in FILES:
-        copy_file(packaged_project() / name, folder / name)
-    return f"wrote {' and '.join(FILES)}\nnext: stagecast run --cores 2 engines"
+    config, weights = FILES
+    hint = f"# yaml-language-server: $schema=../{Path(SCHEMA).name}\n"
+    write_text(folder / config, hint + (packaged_project() / config).read_text(encoding="utf-8"))
+    copy_file(packaged_project() / weights, folder / weights)
+    write_json(folder / SCHEMA, json_schema("model"))
+    return f"wrote {config}, {weights} and {SCHEMA}\nnext: stagecast run --cores 2 engines"

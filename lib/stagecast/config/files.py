@@ -97,7 +97,7 @@ def read_project(root: Path, command_line: Mapping[str, Any] | None = None) -> P
     main_file = root / "config" / "config.yaml"
     content = read_yaml(main_file) if main_file.exists() else {}
     parse(ProjectConfig, content, main_file)
-    settings = parse(ProjectConfig, {**content, **(command_line or {})}, "--config")
+    settings = parse(ProjectConfig, {**content, **_typed(command_line or {})}, "--config")
 
     files = {path.stem: path for path in sorted((root / "config" / "models").glob("[!.]*.yaml"))}
     for path in (root / "config" / "models").glob("[!.]*.yml"):
@@ -123,6 +123,16 @@ def read_project(root: Path, command_line: Mapping[str, Any] | None = None) -> P
             each: parse(ModelConfig, content, origin) for each, content in members.items() if selected in (name, each)
         }
     return Project(root, settings, models)
+
+
+def _typed(value: Any, is_argument: bool = False) -> Any:
+    """Snakemake gives what is nested in a --config value as text. The schema converts all but a target's `args`."""
+    if isinstance(value, Mapping):
+        return {key: _typed(item, is_argument or key == "args") for key, item in value.items()}
+    if isinstance(value, list):
+        return [_typed(item, is_argument) for item in value]
+    is_scalar = isinstance(value, str) and re.fullmatch(r"-?\d+\.?\d*([eE][-+]?\d+)?|[Tt]rue|[Ff]alse|null", value)
+    return yaml.load(value, _Loader) if is_scalar and (is_argument or value == "null") else value
 
 
 def read_model(root: Path, name: str) -> ModelConfig:

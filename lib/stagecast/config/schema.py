@@ -21,11 +21,19 @@ from pydantic import (
 from stagecast.errors import choices
 from stagecast.stages import Backend
 
-Precision = Literal["fp32", "fp16", "bf16"]
+GraphPrecision = Literal["fp32", "fp16", "bf16", "int8", "fp8"]
+Precision = Literal[GraphPrecision, "auto"]
 PRECISIONS: tuple[str, ...] = get_args(Precision)
+AUTO = "auto"
+QUANTIZED = ("int8", "fp8", AUTO)
 ImportPath = Annotated[str, Field(pattern=r"^[\w.]+:[\w.]+$")]
 Limit = Annotated[float, Field(ge=0, allow_inf_nan=False)]
 Share = Annotated[float, Field(ge=0, lt=1)]
+
+
+def float_precision(precision: str) -> str:
+    """The type of whatever is not quantized."""
+    return "fp16" if precision in QUANTIZED else precision
 
 
 class Section(BaseModel):
@@ -150,6 +158,14 @@ class TensorRT(Section):
     cuda_graphs: bool = True
 
 
+class Quantization(Section):
+    frames: PositiveInt = 32
+    calibration: Literal["max", "percentile", "entropy", "mse"] = "max"
+    percentile: Annotated[float, Field(gt=50, le=100)] = 99.99
+    smoothquant: Annotated[float, Field(gt=0, le=1)] | None = None
+    search_frames: PositiveInt = 48
+
+
 class ShapeRange(Section):
     min: list[NonNegativeInt]
     opt: list[NonNegativeInt]
@@ -165,8 +181,9 @@ class ShapeRange(Section):
 
 
 class StageOptions(Section):
-    precision: Precision | None = None
+    precision: GraphPrecision | None = None
     keep_fp32: list[str] = []
+    unquantized: list[str] = []
     dynamic_axes: dict[str, dict[NonNegativeInt, str]] = {}
     input_shapes: dict[str, ShapeRange] = {}
     half_borders: list[str] | None = None
@@ -177,12 +194,20 @@ class StageOptions(Section):
 class Tolerance(Section):
     """Floats may differ by `absolute` + `relative` x the reference's largest magnitude.
 
-    Integers and booleans must be equal, but for a share of `mismatch`.
+    With `on_average`, their mean difference is held to that instead. Integers and booleans must be
+    equal, but for a share of `mismatch`.
     """
 
     absolute: Limit = 0.0
     relative: Limit = 0.0
+    on_average: Limit | None = None
     mismatch: Share = 0.0
+
+    @model_validator(mode="after")
+    def _one_measure(self) -> Self:
+        if self.on_average is not None and (self.absolute or self.relative):
+            raise ValueError("`on_average` takes the place of `absolute` and `relative`; keep one or the other")
+        return self
 
     @classmethod
     def expand(cls, value: Any) -> Any:
@@ -240,14 +265,43 @@ class Agreement(Section):
     flips: Share = 0.005
 
 
+class QuantizedAgreement(Agreement):
+    """The same gates for 8 bits, whose steps are some thirty times fp16's."""
+
+    center: Limit = 0.3
+    size: Limit = 0.25
+    heading: Limit = 0.25
+    velocity: Limit = 1.5
+    score: Limit = 0.2
+    lost: Share = 0.05
+    gained: Share = 0.05
+    ties: Share = 0.3
+    flips: Share = 0.02
+
+
 class Verification(Section):
     tolerance: Annotated[dict[str, dict[str, Tolerance]], BeforeValidator(_by_precision_and_output)] = {}
     agreement: Agreement = Field(default_factory=Agreement)
+    quantized_agreement: QuantizedAgreement = Field(default_factory=QuantizedAgreement)
     metric: Factory | None = None
     saved_predictions: str | None = None
     expected_metric: Limit | None = None
     max_metric_drop: Limit = 0.01
     scenarios: Annotated[list[Scenario], Field(min_length=1)] | None = None
+
+    @classmethod
+    def expand(cls, value: Any) -> Any:
+        """What a user asks of every precision holds for 8 bits too."""
+        if not isinstance(value, dict):
+            return value
+        shared, own = (value.get(key) or {} for key in ("agreement", "quantized_agreement"))
+        if not (isinstance(shared, dict) and isinstance(own, dict)):
+            return value
+        known = {key: gate for key, gate in shared.items() if key in Agreement.model_fields}
+        return value | {"quantized_agreement": known | own}
+
+    def agreement_for(self, precision: str) -> Agreement:
+        return self.quantized_agreement if precision in QUANTIZED else self.agreement
 
     def tolerance_for(self, precision: str, *names: str) -> Tolerance:
         """The most specific tolerance of an output that goes by any of `names`."""
@@ -256,7 +310,7 @@ class Verification(Section):
                 if name in self.tolerance.get(row, {}):
                     return self.tolerance[row][name]
         # Strict on purpose: each new model calibrates its own gates once, from what it measures.
-        return Tolerance(absolute=0.01)
+        return Tolerance(relative=0.1) if precision in QUANTIZED else Tolerance(absolute=0.01)
 
 
 class Fit(Section):
@@ -264,6 +318,8 @@ class Fit(Section):
     steps: PositiveInt = 1000
     batch_size: PositiveInt = 2
     learning_rate: PositiveFloat = 3e-3
+    qat_steps: PositiveInt = 300
+    qat_learning_rate: PositiveFloat = 2e-5
     seed: NonNegativeInt = 0
 
 
@@ -274,6 +330,7 @@ class ModelConfig(Section):
     precisions: Annotated[list[Precision], Field(min_length=1)] = ["fp32", "fp16"]
     onnx: Onnx = Field(default_factory=Onnx)
     tensorrt: TensorRT = Field(default_factory=TensorRT)
+    quantization: Quantization = Field(default_factory=Quantization)
     stages: dict[str, StageOptions] = {}
     verification: Verification = Field(default_factory=Verification)
     fit: Fit = Field(default_factory=Fit)
@@ -286,8 +343,14 @@ class ModelConfig(Section):
     def stage(self, name: str) -> StageOptions:
         return self.stages.get(name) or StageOptions()
 
+    def quantization_frames(self) -> int:
+        """How many frames calibrate 8 bits; 0 if nothing is quantized."""
+        precisions = {*self.precisions, *(options.precision for options in self.stages.values())}
+        return 0 if precisions.isdisjoint(QUANTIZED) else self.quantization.frames
+
     def stage_precision(self, name: str, variant: str) -> str:
-        return self.stage(name).precision or variant
+        # An accelerated module has no 8-bit form, and its graph must compute what it does.
+        return self.stage(name).precision or (float_precision(variant) if self.stage(name).accelerated else variant)
 
 
 class Tracking(Section):

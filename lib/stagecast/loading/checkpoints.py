@@ -1,20 +1,24 @@
 """Reading weights without running code, and loading them strictly."""
 
+import json
 import pickle
 import re
 import zipfile
 from collections import OrderedDict
 from collections.abc import Mapping, Sequence
 from pathlib import Path
-from typing import Any
+from typing import Annotated, Any
 
 import safetensors.torch
 import torch
+from pydantic import Field, TypeAdapter, ValidationError
 
 from stagecast.artifacts.atomic import replacing
 from stagecast.errors import CheckpointError, choices
 
 Tensors = dict[str, torch.Tensor]
+TrainedRanges = dict[str, dict[str, float]]  # by stage and module, the magnitude at which QAT clipped its input
+RANGES_KEY = "stagecast.int8_ranges.v1"  # in a safetensors file's metadata
 
 
 def read_checkpoint(path: Path, key: str | None = None, rename: Sequence[tuple[str, str | None]] = ()) -> Tensors:
@@ -117,13 +121,26 @@ def load_strictly(model: torch.nn.Module, weights: Tensors, origin: Path) -> Non
     model.load_state_dict(weights, strict=True)
 
 
-def save_tensors(path: Path, tensors: Mapping[str, torch.Tensor]) -> None:
+def read_trained_ranges(path: Path) -> TrainedRanges:
+    if path.suffix != ".safetensors":
+        return {}
+    with safetensors.safe_open(path, "pt") as file:
+        stored = (file.metadata() or {}).get(RANGES_KEY, "{}")
+    try:
+        return TypeAdapter(dict[str, dict[str, Annotated[float, Field(ge=0, allow_inf_nan=False)]]]).validate_json(
+            stored
+        )
+    except ValidationError as error:
+        raise CheckpointError(f"checkpoint {path}: its metadata {RANGES_KEY} is damaged. Run QAT again.") from error
+
+
+def save_tensors(path: Path, tensors: Mapping[str, torch.Tensor], ranges: TrainedRanges | None = None) -> None:
     # safetensors refuses views and tied weights, so each tensor gets memory of its own.
     plain = {
         name: tensor.detach().cpu().clone(memory_format=torch.contiguous_format) for name, tensor in tensors.items()
     }
     with replacing(path) as partial:
-        partial.write_bytes(safetensors.torch.save(plain))
+        partial.write_bytes(safetensors.torch.save(plain, {RANGES_KEY: json.dumps(ranges)} if ranges else None))
 
 
 def _some(keys: list[str], most: int = 12) -> str:

@@ -1,7 +1,8 @@
 """A model's stages: its own declaration, or one graph if it has none, with config's overrides."""
 
 import dataclasses
-from collections.abc import Mapping, Sequence
+import itertools
+from collections.abc import Iterable, Mapping, Sequence
 from typing import Any
 
 import torch
@@ -43,10 +44,11 @@ def whole_model_stage(
     return GraphStage(WHOLE_MODEL, _ByName(model, inputs), inputs, outputs, **fields)
 
 
-def infer_stage(model: torch.nn.Module, samples: Sequence[Mapping[str, torch.Tensor]]) -> GraphStage:
+def infer_stage(model: torch.nn.Module, samples: Iterable[Mapping[str, torch.Tensor]]) -> GraphStage:
     """The whole model as one graph. Axes on which the samples differ are dynamic."""
-    first = samples[0]
+    first = next(others := iter(samples))
     inputs = list(forward_arguments(model, first))
+    shapes = [{name: sample[name].shape for name in inputs} for sample in itertools.chain([first], others)]
     with torch.no_grad():
         returned = call_forward(model, {name: tensor.clone() for name, tensor in first.items()})
     if isinstance(returned, Mapping):
@@ -59,7 +61,7 @@ def infer_stage(model: torch.nn.Module, samples: Sequence[Mapping[str, torch.Ten
     names: dict[tuple[int, ...], str] = {}
     axes: dict[str, dict[int, str]] = {}
     for name in inputs:
-        for axis, sizes in enumerate(zip(*(sample[name].shape for sample in samples), strict=False)):
+        for axis, sizes in enumerate(zip(*(frame[name] for frame in shapes), strict=False)):
             if len(set(sizes)) > 1:
                 axes.setdefault(name, {})[axis] = names.setdefault(sizes, f"{name}_{axis}")
     return whole_model_stage(model, inputs, outputs, onnx_dynamic_axes=axes)

@@ -1,11 +1,9 @@
-"""Samples from a configured source, and their seeded split into parts."""
+"""Samples from a configured source, and on disk."""
 
 from __future__ import annotations
 
 import pickle
-import random
-from collections.abc import Iterable, Iterator, Mapping, Sequence
-from dataclasses import dataclass
+from collections.abc import Iterable, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -15,7 +13,7 @@ import torch
 from torch.utils._pytree import tree_map_only
 
 from stagecast.artifacts.atomic import replacing
-from stagecast.config.schema import Data, Source
+from stagecast.config.schema import Source
 from stagecast.errors import DataError
 from stagecast.loading import targets
 from stagecast.loading.checkpoints import save_tensors
@@ -95,49 +93,3 @@ def load_sample(path: Path) -> Sample:
         except pickle.UnpicklingError:
             raise DataError(f"'{LABELS}' may hold tensors, arrays, numbers and text, in lists and dicts.") from None
     return sample
-
-
-@dataclass(frozen=True)
-class Part:
-    """Some frames of a source, read one at a time."""
-
-    source: Sequence[Any]
-    indices: list[int]
-
-    def __len__(self) -> int:
-        return len(self.indices)
-
-    def __iter__(self) -> Iterator[Sample]:
-        return (self.source[index] for index in self.indices)
-
-
-@dataclass(frozen=True)
-class Split:
-    calibrate: Part
-    verify: Part
-    evaluate: Part
-    reused: bool  # too few frames to keep verification apart from calibration
-
-
-def split_frames(data: Data, project: Path) -> Split:
-    pool = open_source(data.all, project) if data.all else []
-    remaining = _shuffled(len(pool), data.seed)
-
-    def draw(own: Source | None, most: int | None, leave: int = 0) -> Part:
-        if own:
-            frames = open_source(own, project)
-            return Part(frames, sorted(_shuffled(len(frames), data.seed)[:most]))
-        taken = remaining[: len(remaining) - leave][:most]
-        del remaining[: len(taken)]
-        return Part(pool, sorted(taken))
-
-    for_calibration = 0 if data.calibrate else min(data.calibration_frames, len(pool) // 2)
-    verify = draw(data.verify, data.verification_frames, leave=for_calibration)
-    calibrate = draw(data.calibrate, data.calibration_frames)
-    evaluate = draw(data.evaluate, None)
-    reused = not calibrate or (data.calibrate is not None and data.calibrate == data.verify)
-    return Split(calibrate or verify, verify, evaluate or verify, reused)
-
-
-def _shuffled(count: int, seed: int) -> list[int]:
-    return random.Random(seed).sample(range(count), count)

@@ -1,17 +1,18 @@
 """Building the configured model and giving it weights."""
 
 import inspect
-from collections.abc import Iterable, Mapping
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from contextlib import AbstractContextManager, nullcontext
 from pathlib import Path
 from typing import Any
 
 import torch
 from torch.nn.modules.batchnorm import _BatchNorm
 
-from stagecast.config.schema import Factory
+from stagecast.config.schema import Checkpoint, Factory
 from stagecast.errors import ConfigError, DataError
 from stagecast.loading import targets
-from stagecast.loading.checkpoints import load_strictly, read_checkpoint
+from stagecast.loading.checkpoints import TrainedRanges, load_strictly, read_checkpoint, read_trained_ranges
 
 
 def build_model(factory: Factory, project: Path, weights: Path | None = None, seed: int = 0) -> torch.nn.Module:
@@ -24,6 +25,31 @@ def build_model(factory: Factory, project: Path, weights: Path | None = None, se
     if weights:
         load_strictly(model, read_checkpoint(weights), weights)
     return model.eval()
+
+
+def load_checkpoint(
+    model: torch.nn.Module,
+    checkpoint: Checkpoint,
+    project: Path,
+    around_user_code: Callable[[], AbstractContextManager[None]] = nullcontext,
+) -> TrainedRanges:
+    """Give the model config's weights, unless they are seeded. Returns the ranges that QAT stored with them."""
+    if not checkpoint.path:
+        return {}
+    path = project / Path(checkpoint.path).expanduser()
+    weights = read_checkpoint(path, checkpoint.key, checkpoint.rename)
+    # A kind of layer may know other layouts of its own weights.
+    converters = {each.checkpoint_converter for each in model.modules() if hasattr(each, "checkpoint_converter")}
+    with around_user_code():
+        for converter in [checkpoint.convert] if checkpoint.convert else sorted(map(str, converters)):
+            weights = targets.resolve(converter, project)(weights, model)
+    load_strictly(model, weights, path)
+    return read_trained_ranges(path)
+
+
+def class_names(model: object) -> list[str]:
+    classes = getattr(model, "classes", ())  # other models have a count by this name
+    return [str(name) for name in classes] if isinstance(classes, Sequence) else []
 
 
 def has_forward(model: torch.nn.Module) -> bool:

@@ -6,10 +6,14 @@ from typing import Any
 import numpy as np
 import onnx
 import onnx_graphsurgeon as gs
+from onnx_graphsurgeon.logger import G_LOGGER
 
 # Larger constants are weights, whose values say nothing about shapes.
 SHAPE_CONSTANT_SIZE = 256
 IR_VERSION = 10
+
+# It warns of each FP8 constant that NumPy cannot hold it, though with ml_dtypes it does.
+G_LOGGER.severity = G_LOGGER.ERROR
 
 
 def import_graph(model: onnx.ModelProto) -> gs.Graph:

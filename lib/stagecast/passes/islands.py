@@ -1,15 +1,15 @@
 """Which nodes stay in fp32, and why. docs/precision.md states the rules."""
 
 from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
-from fnmatch import fnmatchcase
 
 import ml_dtypes
 import numpy as np
 import onnx
 import onnx_graphsurgeon as gs
 
-from stagecast.errors import ConfigError, choices
 from stagecast.passes.graph import element_type, is_output, values_of
+from stagecast.passes.names import matching
+from stagecast.passes.quantized_chains import PAIR_OPS, need_for_fp32, quantized_chains
 from stagecast.passes.retype import FLOAT, TYPE_BLIND_OPS, float_tensors, supports
 
 # Frames that calibration did not see may reach this much higher.
@@ -61,15 +61,12 @@ class Islands:
             elif node.op == "ConvTranspose" and self._half == onnx.TensorProto.BFLOAT16:
                 self._keep([node], "TensorRT has no bf16 ConvTranspose")
         self._keep_stranded()
+        self._keep_quantized_chains()
         return self.reasons
 
     def _keep_configured(self, patterns: Sequence[str]) -> None:
         for pattern in patterns:
-            matches = [node for node in self._nodes if _matches(node.name, pattern)]
-            if not matches:
-                names = [node.name for node in self._nodes]
-                raise ConfigError(f"keep_fp32: '{pattern}' matches no node. {choices(pattern, names)}")
-            self._keep(matches, f"config: keep_fp32 has '{pattern}'")
+            self._keep(matching(self._nodes, pattern, "keep_fp32"), f"config: keep_fp32 has '{pattern}'")
 
     def _keep_overflow(self) -> None:
         largest = float(self._limits.max)
@@ -111,7 +108,8 @@ class Islands:
 
         for node in self._graph.nodes:
             inputs = [tensor for tensor in node.inputs if element_type(tensor) == FLOAT]
-            if _is_layer(node) or any(tensor.name in learned for tensor in inputs):
+            # What has been through 8 bits has no digits left to protect.
+            if _is_layer(node) or node.op in PAIR_OPS or any(tensor.name in learned for tensor in inputs):
                 learned.update(tensor.name for tensor in node.outputs)
             sources = [tensor for tensor in inputs if is_coordinate(tensor)]
             if _is_layer(node) or not (sources or any(map(is_coordinate, node.outputs))):
@@ -127,7 +125,7 @@ class Islands:
         """An epsilon that rounds to zero would not guard its division, so the whole path stays."""
         for node in self._nodes:
             small = [each for each in float_tensors(node) if 0 < self._peak(each) < float(self._limits.smallest_normal)]
-            if not small:
+            if not small or node.op in PAIR_OPS:  # a scale need only be exact
                 continue
             path, frontier = [], [node]
             while frontier:
@@ -146,13 +144,19 @@ class Islands:
         """A region with no layer in it gains less from half precision than its casts would cost."""
         sea = [node for node in self._nodes if node.name not in self.reasons and node.op not in TYPE_BLIND_OPS]
         unreached = {node.name: node for node in sea}
-        frontier = [node for node in sea if node.op in LAYER_OPS or node.domain or _reads_table(node)]
+        frontier = [node for node in sea if node.op in LAYER_OPS | PAIR_OPS or node.domain or _reads_table(node)]
         while frontier:
             if (node := frontier.pop()).name in unreached:
                 del unreached[node.name]
                 frontier += [writer for each in float_tensors(node) for writer in each.inputs]
                 frontier += [reader for each in float_tensors(node) if each.inputs for reader in each.outputs]
         self._keep(unreached.values(), "no gain: lies between fp32 tensors, with no layer to speed up")
+
+    def _keep_quantized_chains(self) -> None:
+        for chain in quantized_chains(self._graph):
+            kept = next((node.name for node in chain if node.name in self.reasons), None)
+            if reason := need_for_fp32(chain, self._half) or (kept and f"quantized: in one chain with '{kept}'"):
+                self._keep(chain, reason)
 
     def _keep(self, nodes: Iterable[gs.Node], reason: str) -> None:
         for node in nodes:
@@ -169,12 +173,6 @@ class Islands:
             self._peaks[tensor.name] = float(peak)
         peak = self._peaks.get(tensor.name, 0.0)
         return peak if np.isfinite(peak) else 0.0
-
-
-def _matches(name: str, pattern: str) -> bool:
-    """A pattern names a node, or a module that contains it. A merged node has several names."""
-    forms = (pattern, f"{pattern}/*", f"{pattern}.*")
-    return name == pattern or any(fnmatchcase(part, form) for part in name.split("+") for form in forms)
 
 
 def _is_integer(tensor: gs.Tensor) -> bool:

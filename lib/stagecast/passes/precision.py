@@ -11,6 +11,7 @@ import onnx_graphsurgeon as gs
 from stagecast.errors import ExportError
 from stagecast.passes.graph import export_graph, has_subgraph, import_graph
 from stagecast.passes.islands import Islands
+from stagecast.passes.names import name_every_node
 from stagecast.passes.probe import HALF_TYPES, RangeProbe
 from stagecast.passes.remove_redundant import remove_redundant
 from stagecast.passes.retype import retype
@@ -40,10 +41,10 @@ def convert_precision(
     if precision == "fp32":
         return Converted(model)
     if precision == "bf16":
-        model = _with_opset(model, BF16_OPSET)
+        model = with_opset(model, BF16_OPSET)
     graph = import_graph(model)
-    _check_convertible(graph)
-    _name_every_node(graph)
+    check_convertible(graph)
+    name_every_node(graph)
 
     notes = []
     peaks: dict[str, float] = defaultdict(float)
@@ -64,7 +65,7 @@ def convert_precision(
     return Converted(export_graph(graph), dict(islands), notes)
 
 
-def _check_convertible(graph: gs.Graph) -> None:
+def check_convertible(graph: gs.Graph) -> None:
     for node in graph.nodes:
         untyped = [tensor.name for tensor in node.outputs if tensor.outputs and tensor.dtype is None]
         if has_subgraph(node) or untyped:
@@ -75,19 +76,10 @@ def _check_convertible(graph: gs.Graph) -> None:
             )
 
 
-def _name_every_node(graph: gs.Graph) -> None:
-    """Islands go by node name, and a user's transform may leave names empty or repeated."""
-    seen = set()
-    for position, node in enumerate(graph.nodes):
-        if not node.name or node.name in seen:
-            node.name = f"{node.name or node.op}_{position}"
-        seen.add(node.name)
-
-
-def _with_opset(model: onnx.ModelProto, opset: int) -> onnx.ModelProto:
+def with_opset(model: onnx.ModelProto, opset: int) -> onnx.ModelProto:
     if any(entry.domain == "" and entry.version >= opset for entry in model.opset_import):
         return model
-    from onnxscript import ir, version_converter  # slow to import, and only bf16 needs it
+    from onnxscript import ir, version_converter  # slow to import, and seldom needed
 
     converted = ir.from_proto(model)
     version_converter.convert_version(converted, opset)

@@ -4,17 +4,13 @@ ONNX Runtime's CPU provider computes fp16 graphs in fp32 and so hides overflow. 
 is held as fp32 but passes through its own type once, as it would in an engine that fused nothing.
 """
 
-import tempfile
 from collections.abc import Mapping
 from dataclasses import dataclass
-from pathlib import Path
 
 import numpy as np
 import onnx
 import onnx_graphsurgeon as gs
-import onnxruntime
 
-from stagecast.passes.files import save_model
 from stagecast.passes.graph import (
     add_node,
     element_type,
@@ -23,7 +19,7 @@ from stagecast.passes.graph import (
     replace_reads,
     replace_write,
 )
-from stagecast.passes.sessions import session_options
+from stagecast.passes.sessions import ExactSession
 
 FLOAT = onnx.TensorProto.FLOAT
 HALF_TYPES = {"fp16": onnx.TensorProto.FLOAT16, "bf16": onnx.TensorProto.BFLOAT16}
@@ -51,17 +47,11 @@ class RangeProbe:
             graph.outputs += [_reduce(graph, op, rounded) for op in ("ReduceMin", "ReduceMax")]
         self._input_types = {tensor.name: tensor.dtype for tensor in graph.inputs}
 
-        options = session_options()
-        # The optimizer would remove the very casts that do the rounding.
-        options.graph_optimization_level = onnxruntime.GraphOptimizationLevel.ORT_DISABLE_ALL
-        options.enable_cpu_mem_arena = False
-        self._folder = tempfile.TemporaryDirectory()
-        save_model(export_graph(graph), path := Path(self._folder.name) / "probe.onnx")
-        self._session = onnxruntime.InferenceSession(path, options, providers=["CPUExecutionProvider"])
+        self._session = ExactSession(export_graph(graph))
 
     def run(self, feeds: Mapping[str, np.ndarray]) -> Reading:
         results = self._session.run(
-            None, {name: feeds[name].astype(dtype, copy=False) for name, dtype in self._input_types.items()}
+            {name: feeds[name].astype(dtype, copy=False) for name, dtype in self._input_types.items()}
         )
         outputs, extremes = results[: len(self._outputs)], results[len(self._outputs) :]
         # An empty tensor's minimum is +inf and its maximum -inf, which gives a peak of 0.

@@ -1,7 +1,7 @@
 """Running a model's stages in PyTorch on the CPU, to see what each graph is given."""
 
 from collections import defaultdict
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from functools import partial
 from typing import Any
 
@@ -84,7 +84,7 @@ def _copy(graph: GraphStage, name: str, value: Any) -> torch.Tensor:
 
 
 @torch.no_grad()
-def fit_batchnorm_statistics(model: torch.nn.Module, samples: Sequence[Tensors]) -> None:
+def fit_batchnorm_statistics(model: torch.nn.Module, samples: Iterable[Tensors]) -> None:
     """Give seeded weights the statistics of real frames; without them a deep network's signal dies out."""
     run = partial(call_forward, model) if has_forward(model) else Recorder(model, declared_stages(model) or ()).pipeline
     layers = batchnorm_layers(model)

@@ -10,6 +10,8 @@ from typing import Any
 
 import torch
 
+from stagecast.backends.cuda_graphs import Replayer
+from stagecast.backends.runner import GraphRunner
 from stagecast.loading.frames import model_inputs
 from stagecast.pipeline.staged import StagedPipeline
 
@@ -21,6 +23,25 @@ def elapsed_ms(work: Callable[[], Any], device: torch.device) -> float:
     work()
     wait()
     return (time.perf_counter() - start) * 1e3
+
+
+def device_ms(work: Callable[[], Any], repeats: int = 100) -> float:
+    """Median time on the device, as a CUDA graph, so that Python's share does not count."""
+    replayer = Replayer(lambda _: work(), torch.device("cuda"))
+    for _ in range(5):
+        replayer({})
+    events = [[torch.cuda.Event(enable_timing=True) for _ in range(2)] for _ in range(repeats)]
+    for start, end in events:
+        start.record()
+        replayer({})
+        end.record()
+    torch.cuda.synchronize()
+    return statistics.median(start.elapsed_time(end) for start, end in events)
+
+
+def engine_ms(runner: GraphRunner, inputs: Mapping[str, torch.Tensor]) -> float:
+    feeds = runner.prepare(inputs)
+    return device_ms(lambda: runner.execute(feeds))
 
 
 def summarize(times: Sequence[float]) -> dict[str, float]:

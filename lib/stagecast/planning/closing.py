@@ -12,7 +12,8 @@ from stagecast.report.overview import summary_table, write_overview
 from stagecast.report.schema import Report
 from stagecast.report.tables import VariantResults
 from stagecast.report.terminal import evaluation_table, summary, timing_table
-from stagecast.verify.gates import Finding, suggest_yaml
+from stagecast.verify.gates import Finding
+from stagecast.verify.suggestions import suggest_yaml
 
 
 def close(deployment: Deployment) -> str:

@@ -14,7 +14,7 @@ from stagecast.artifacts.provenance import framework_hash, tool_versions
 from stagecast.backends.gpus import visible_gpus
 from stagecast.backends.target import Target, resolve_target
 from stagecast.backends.tensorrt_library import existing_plugin
-from stagecast.config.schema import ModelConfig
+from stagecast.config.schema import AUTO, QUANTIZED, ModelConfig
 
 Settings = dict[str, Any]
 # The overrides that change a stage's declaration; the other options act on later steps.
@@ -43,6 +43,7 @@ class StepSettings:
             **self.config.model_dump(include={"model", "checkpoint", "data"}),
             "checkpoint_hash": self._checkpoint_hash,
             "metric": self.config.verification.metric,
+            "quantization_frames": self.config.quantization_frames(),
             "stages": {name: given for name, given in overrides.items() if given},
             "tools": tool_versions(),
         }
@@ -51,9 +52,24 @@ class StepSettings:
         return {"model": self.config.model, "onnx": self.config.onnx, "tools": tool_versions()}
 
     def precision(self, precision: str, stage: str) -> Settings:
-        name = self.config.stage_precision(stage, precision)
-        keep_fp32 = self.config.stage(stage).keep_fp32 if name != "fp32" else []
-        return {"precision": name, "keep_fp32": keep_fp32, "tools": tool_versions()}
+        name, options = self.config.stage_precision(stage, precision), self.config.stage(stage)
+        settings = {
+            "precision": name,
+            "keep_fp32": options.keep_fp32 if name != "fp32" else [],
+            "tools": tool_versions(),
+        }
+        if name in QUANTIZED:
+            quantization = self.config.quantization.model_dump(exclude={"search_frames"})
+            settings |= {"unquantized": options.unquantized, "quantization": quantization}
+        return settings
+
+    def search(self) -> Settings:
+        stages = {name: self.precision(AUTO, name) | self.engine(AUTO, name) for name in ["", *self.config.stages]}
+        return {
+            **self.benchmark(AUTO),
+            **self.config.model_dump(include={"model", "data", "verification", "quantization"}),
+            "stages": stages,  # the nameless one stands for those that config does not mention
+        }
 
     def engine(self, precision: str, stage: str) -> Settings:
         shapes = self.config.stage(stage).input_shapes
@@ -65,11 +81,14 @@ class StepSettings:
 
     def verify_stage(self, precision: str, stage: str) -> Settings:
         accelerated = self.config.stage(stage).accelerated
+        is_timed = self.config.stage_precision(stage, precision) in ("int8", "fp8") and not self.target.is_portable
         return {
             **self.benchmark(precision),
             "scenarios": self.config.verification.scenarios,
             "model": self.config.model,
             "accelerated": accelerated,
+            # An engine that config forces to 8 bits is timed beside the one in fp16.
+            "in_fp16": self._in_fp16(stage) if is_timed else None,
         }
 
     def manifest(self, precision: str) -> Settings:
@@ -90,7 +109,12 @@ class StepSettings:
         }
 
     def evaluate(self, precision: str) -> Settings:
-        return {**self.benchmark(precision), "data": self.config.data, "metric": self.config.verification.metric}
+        return {
+            **self.benchmark(precision),
+            "data": self.config.data,
+            "metric": self.config.verification.metric,
+            "quantization_frames": self.config.quantization_frames(),
+        }
 
     def judge_evaluation(self, precision: str) -> Settings:
         return self.report(precision)
@@ -119,6 +143,9 @@ class StepSettings:
 
     def gate(self, precision: str) -> Settings:
         return {}
+
+    def _in_fp16(self, stage: str) -> Settings:
+        return {"keep_fp32": self.config.stage(stage).keep_fp32, **self.engine("fp16", stage)}
 
     @cached_property
     def _tensorrt(self) -> Settings:

@@ -9,6 +9,7 @@ from typing import Any
 from stagecast.artifacts.hashing import canonical_json
 from stagecast.artifacts.paths import ModelPaths, VariantPaths
 from stagecast.artifacts.receipts import Receipt, read_receipts, withdraw_proof
+from stagecast.config.schema import AUTO
 from stagecast.planning.settings import StepSettings
 
 _PLAIN_NAMES = {
@@ -27,20 +28,19 @@ class Stale:
 
 
 def find_stale(model: str, target: str) -> list[Stale]:
-    found = []
-    for path, receipt in read_receipts(model).items():
-        if receipt.wildcards.get("target", target) != target:
-            continue
-        if damaged := receipt.damaged():
-            is_altered = any(Path(name).exists() for name in damaged)
-            found.append(
-                Stale(path, receipt, f"{damaged[0]} {'was altered' if is_altered else 'is missing'}", is_altered)
-            )
-        elif receipt.retry:
-            found.append(Stale(path, receipt, "it failed last time"))
-        elif changed := [name for each in receipt.dependencies for name in each.changes(Path())]:
-            found.append(Stale(path, receipt, f"{', '.join(changed[:3])} changed"))
-    return found
+    receipts = read_receipts(model).items()
+    own = (_own_reason(path, each) for path, each in receipts if each.wildcards.get("target", target) == target)
+    return list(filter(None, own))
+
+
+def _own_reason(path: Path, receipt: Receipt) -> Stale | None:
+    if damaged := receipt.damaged():
+        is_altered = any(Path(name).exists() for name in damaged)
+        return Stale(path, receipt, f"{damaged[0]} {'was altered' if is_altered else 'is missing'}", is_altered)
+    if receipt.retry:
+        return Stale(path, receipt, "it failed last time")
+    changed = [name for each in receipt.dependencies for name in each.changes(Path())]
+    return Stale(path, receipt, f"{', '.join(changed[:3])} changed") if changed else None
 
 
 def discard(stale: Stale) -> None:
@@ -57,18 +57,36 @@ def discard(stale: Stale) -> None:
         path.unlink(missing_ok=True)
 
 
+def is_current(model: str, job: str, steps: StepSettings) -> bool:
+    """Whether a job that reads only the plan, named as its log is, still holds."""
+    paths, receipts = ModelPaths(model), read_receipts(model)
+    own, plan = (paths.receipts / f"{name}.json" for name in (job, "plan"))
+    if own not in receipts or plan not in receipts or own.stat().st_mtime_ns < plan.stat().st_mtime_ns:
+        return False
+    # Planning again withdraws every report, which a look at the model is not worth for more or fewer frames.
+    return not _own_reason(own, receipts[own]) and _changed_settings(receipts[own], steps) in (
+        "",
+        "quantization_frames",
+    )
+
+
 def stale_jobs(model: str, variant: VariantPaths, steps: StepSettings) -> dict[str, list[str]]:
     """Each reason to redo some of a variant's work, with the jobs that it acts on first."""
     reasons = {stale.path: stale.reason for stale in find_stale(model, variant.target)}
     jobs: dict[str, list[str]] = {}
     for path, receipt in read_receipts(model).items():
         own, wanted = receipt.wildcards, {"precision": variant.folder.name, "target": variant.target}
-        if receipt.step == "page" or any(own.get(name, value) != value for name, value in wanted.items()):
+        is_foreign = receipt.step == "page" or (receipt.step == "search" and wanted["precision"] != AUTO)
+        if is_foreign or any(own.get(name, value) != value for name, value in wanted.items()):
             continue
-        changed = ", ".join(_changes(receipt.settings, json.loads(canonical_json(steps.of(receipt.step, own)))))
+        changed = _changed_settings(receipt, steps)
         if reason := reasons.get(path) or (changed and f"{changed} changed"):
             jobs.setdefault(reason, []).append(" ".join(filter(None, [receipt.step, own.get("stage")])))
     return jobs
+
+
+def _changed_settings(receipt: Receipt, steps: StepSettings) -> str:
+    return ", ".join(_changes(receipt.settings, json.loads(canonical_json(steps.of(receipt.step, receipt.wildcards)))))
 
 
 def _changes(before: Any, now: Any, path: str = "") -> Iterator[str]:

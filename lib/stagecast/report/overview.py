@@ -7,8 +7,8 @@ import pandas
 
 from stagecast.artifacts.atomic import write_text
 from stagecast.artifacts.paths import INDEX_PAGE, SUMMARY, ModelPaths, VariantPaths
-from stagecast.report.page import render
 from stagecast.report.tables import VariantResults, write_csv
+from stagecast.report.templating import render
 from stagecast.verify.measurements import Role
 
 

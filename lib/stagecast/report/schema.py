@@ -4,7 +4,7 @@ from typing import Any, Literal
 
 from pydantic import BaseModel
 
-from stagecast.records import Record
+from stagecast.records import PlacedLayer, Record
 from stagecast.verify.gates import Finding
 from stagecast.verify.measurements import MetricDrop, Role
 
@@ -32,6 +32,8 @@ class StageSummary(BaseModel):
     accelerated: bool = False
     rewrites: dict[str, int] = {}
     islands: dict[str, list[str]] = {}
+    layers: list[PlacedLayer] = []
+    ran_in: dict[str, str] = {}  # by layer, where the engine inspector shows it
 
 
 class Report(Record):

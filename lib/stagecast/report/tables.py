@@ -40,6 +40,7 @@ def model_tables(variants: Sequence[VariantResults]) -> dict[str, pandas.DataFra
         "metrics": [],
         "latency": [],
         "islands": [],
+        "layers": [],
         "rewrites": [],
     }
     for variant in variants:
@@ -70,6 +71,11 @@ def model_tables(variants: Sequence[VariantResults]) -> dict[str, pandas.DataFra
             place = {**lead, "stage": stage.name}
             rows["islands"] += [
                 {**place, "reason": why, "nodes": ", ".join(nodes)} for why, nodes in stage.islands.items()
+            ]
+            rows["layers"] += [
+                {**place, "layer": each.name, "placed in": each.precision, "ran in": stage.ran_in.get(each.name)}
+                | each.model_dump(include={"reason", "multiplications"})
+                for each in stage.layers
             ]
             rows["rewrites"] += [{**place, "rewrite": name, "places": count} for name, count in stage.rewrites.items()]
     return {name: pandas.DataFrame(each) for name, each in rows.items() if each}

@@ -1,13 +1,14 @@
 """From measurements and gates to a verdict."""
 
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping, Sequence
 
 from stagecast.config.schema import Verification
-from stagecast.records import Manifest, Plan
+from stagecast.records import Manifest, PlacedLayer, Plan, quantized_share
 from stagecast.report.schema import JudgedCheck, Report, StageSummary, Verdict
 from stagecast.stages import Backend
-from stagecast.verify.gates import Gates, suggest_yaml
+from stagecast.verify.gates import Gates
 from stagecast.verify.measurements import PIPELINE, Check, Measurements, Role
+from stagecast.verify.suggestions import suggest_yaml
 
 _BLAME = {
     Role.REPEAT: "the model itself gives different results on the same input. It is random or keeps state in "
@@ -20,9 +21,7 @@ _BLAME = {
 
 def judge(plan: Plan, manifest: Manifest, measured: Mapping[str, Measurements], settings: Verification) -> Report:
     """`measured` holds each graph's measurements and, except for a bundle, the pipeline's, in order."""
-    caveats = plan.caveats | {name: why for graph in plan.graphs.values() for name, why in graph.caveats.items()}
-    aliases = {key: output for graph in plan.graphs.values() for output, key in graph.output_fields.items()}
-    gates = Gates(settings, manifest.precision, plan.box_selection, caveats, aliases)
+    gates = Gates.of(plan, settings, manifest.precision)
     raw = [check for measurements in measured.values() for check in measurements.checks]
     checks = [judge_check(check, gates) for check in raw]
     executed = {check.subject for check in checks if _ran_engines(check)}
@@ -54,6 +53,7 @@ def judge(plan: Plan, manifest: Manifest, measured: Mapping[str, Measurements], 
 
     is_model_at_fault = any(check.role in _BLAME and check.status == "failed" for check in checks)
     findings = [finding for check in checks for finding in check.findings]
+    frames = plan.frames | ({"quantize": plan.quantization_frames} if plan.quantization_frames else {})
     return Report(
         verdict="failed" if failures else verdict,
         model=manifest.model,
@@ -62,17 +62,17 @@ def judge(plan: Plan, manifest: Manifest, measured: Mapping[str, Measurements], 
         failures=failures,
         suggestion=None if is_model_at_fault else suggest_yaml({manifest.precision: findings}),
         not_checked=not_checked,
-        caveats=caveats,
+        caveats=dict(gates.caveats),
         fallbacks=[
             f"{name}: PyTorch runs it in place of {backend}"
             for name, graph in plan.graphs.items()
             for backend in graph.fallback_backends
         ],
-        notes=_notes(plan, manifest, raw),
-        stages=[_summarize(name, manifest, executed) for name in plan.stages],
+        notes=_notes(plan, manifest, measured),
+        stages=[_summarize(name, manifest, executed, measured) for name in plan.stages],
         checks=checks,
         files=manifest.files,
-        provenance=manifest.provenance | {"frames": plan.frames, "verification": settings.model_dump(mode="json")},
+        provenance=manifest.provenance | {"frames": frames, "verification": settings.model_dump(mode="json")},
     )
 
 
@@ -139,17 +139,30 @@ def _not_checked(
     return list(dict.fromkeys(items))
 
 
-def _notes(plan: Plan, manifest: Manifest, checks: list[Check]) -> list[str]:
-    notes = [*plan.notes, *(note for check in checks for note in check.notes)]
+def _notes(plan: Plan, manifest: Manifest, measured: Mapping[str, Measurements]) -> list[str]:
+    notes = list(plan.notes)
+    for each in measured.values():
+        notes += [*(note for check in each.checks for note in check.notes), *each.notes]
     for name, graph in manifest.graphs.items():
-        notes += [f"{name}: {note}" for note in graph.graph.notes]
+        audit = _audit(graph.graph.layers, measured.get(name, Measurements()).ran_in)
+        notes += [f"{name}: {note}" for note in (*graph.graph.notes, *audit)]
         notes += filter(None, [graph.build.support_warning])
         if graph.build.status == "built" and (graph.graph.precision == "fp32" or graph.graph.islands):
             notes.append("TensorRT may compute fp32 convolutions and products in TF32; the reference does not")
     return list(dict.fromkeys(notes))
 
 
-def _summarize(name: str, manifest: Manifest, executed: set[str]) -> StageSummary:
+def _audit(layers: Sequence[PlacedLayer], ran_in: Mapping[str, str]) -> Iterator[str]:
+    quantized = [layer for layer in layers if not layer.reason]
+    if layers:
+        share = quantized_share(layers)
+        yield f"{len(quantized)} of {len(layers)} layers are quantized, with {share:.0%} of the multiplications"
+    if wider := [layer for layer in quantized if ran_in.get(layer.name, layer.precision) != layer.precision]:
+        listed = ", ".join(f"{layer.name} ({ran_in[layer.name]})" for layer in wider)
+        yield f"quantized, but TensorRT does NOT run them in {wider[0].precision}: {listed}"
+
+
+def _summarize(name: str, manifest: Manifest, executed: set[str], measured: Mapping[str, Measurements]) -> StageSummary:
     if name not in manifest.graphs:
         return StageSummary(name=name, kind="torch")
     deployed = manifest.graphs[name]
@@ -158,5 +171,6 @@ def _summarize(name: str, manifest: Manifest, executed: set[str]) -> StageSummar
         kind="graph",
         engine="executed" if name in executed else deployed.build.status,
         accelerated=deployed.accelerated,
-        **deployed.graph.model_dump(include={"precision", "rewrites", "islands"}),
+        **deployed.graph.model_dump(include={"precision", "rewrites", "islands", "layers"}),
+        ran_in=measured.get(name, Measurements()).ran_in,
     )

@@ -8,7 +8,6 @@ from stagecast.artifacts.paths import graph_record, onnx_files
 from stagecast.artifacts.receipts import withdraw_proof
 from stagecast.backends.gpus import visible_gpus
 from stagecast.backends.tensorrt_builder import build_engine
-from stagecast.config.schema import ShapeRange
 from stagecast.errors import BackendError, MissingPluginError
 from stagecast.records import BuildRecord, GraphRecord
 from stagecast.stages import Backend
@@ -20,15 +19,14 @@ def engine(job: Job) -> None:
     withdraw_proof(job.model, job.wildcards["precision"], variant.target)
     variant.engine(job.stage).unlink(missing_ok=True)
     source = variant.onnx(job.stage)
-    profile = planned.profile({name: ShapeRange(**given) for name, given in job.settings["input_shapes"].items()})
+    profile = planned.profile(job.settings["input_shapes"])
     falls_back = Backend.TENSORRT in planned.fallback_backends
 
     def build(folder: Path) -> None:
         signature = GraphRecord.read(graph_record(source)).signature
-        plugins = [Path(path) for path in job.settings["plugin_libraries"]]
-        timings = Path(job.site.store).expanduser() / "timing" / f"{job.target.name}.cache"
+        timings = job.store.root / "timing" / f"{job.target.name}.cache"
         serialized = build_engine(
-            source, signature, profile, job.target, job.settings["workspace_size"], plugins, timings
+            source, signature, profile, job.target, job.settings["workspace_size"], job.plugin_libraries, timings
         )
         (folder / variant.engine(job.stage).name).write_bytes(serialized)
 

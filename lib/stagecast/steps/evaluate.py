@@ -4,8 +4,9 @@ import sys
 import time
 
 from stagecast.artifacts.dependencies import Watcher
-from stagecast.config.schema import Data, Factory, Verification
+from stagecast.config.schema import AUTO, Data, Factory, Verification
 from stagecast.errors import DataError, StagecastError
+from stagecast.records import Search
 from stagecast.report.schema import Evaluation
 from stagecast.report.verdict import judge_check
 from stagecast.stages import BoxSelection
@@ -18,7 +19,8 @@ PROGRESS_SECONDS = 5
 
 def evaluate(job: Job) -> None:
     with job.gpu():
-        from stagecast.loading.frames import LABELS, model_inputs, split_frames
+        from stagecast.loading.frames import LABELS, model_inputs
+        from stagecast.loading.split import Part, split_frames
         from stagecast.pipeline.deployment import PipelineCache
         from stagecast.verify.pipeline_checks import named, paired_metric, reference_predictor
         from stagecast.verify.scenarios import runnable_endpoints
@@ -31,9 +33,12 @@ def evaluate(job: Job) -> None:
         pipelines = {each: cache.get(each.backend, each.device) for each in endpoints}
         function = job.settings["metric"] and Factory(**job.settings["metric"])
         with watcher.watching("data"):
-            frames = split_frames(Data(**job.settings["data"]), PROJECT).evaluate
+            frames = split_frames(Data(**job.settings["data"]), PROJECT, job.settings["quantization_frames"]).evaluate
             metrics = {each: paired_metric(function, cache.project, pipelines[each].model) for each in endpoints}
 
+        if job.wildcards["precision"] == AUTO:
+            searched = set(Search.read(job.paths.search).frames_used)
+            frames = Part(frames.source, [index for index in frames.indices if index not in searched])
         last_shown = time.monotonic()
         for done, index in enumerate(frames.indices, start=1):
             with watcher.watching("data"):

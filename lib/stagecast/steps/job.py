@@ -62,6 +62,14 @@ class Job:
     def plan(self) -> Plan:
         return Plan.read(self.paths.plan)
 
+    @property
+    def plugin_libraries(self) -> list[Path]:
+        return [Path(path) for path in self.settings["plugin_libraries"]]
+
+    @property
+    def store(self) -> Store:
+        return Store(Path(self.site.store).expanduser())
+
     def gpu(self, alone: bool = False) -> AbstractContextManager[None]:
         return own_gpu([] if self.target.is_portable else self.site.cards, self.site.jobs_per_gpu, alone)
 
@@ -76,10 +84,9 @@ class Job:
             self.retry = not write(folder)
             return not self.retry
 
-        store = Store(Path(self.site.store).expanduser())
-        restored = store.restore(self.step, key, destination)
+        restored = self.store.restore(self.step, key, destination)
         self.reused = restored is not None
-        self.written += restored or store.produce(self.step, key, destination, attempt)
+        self.written += restored or self.store.produce(self.step, key, destination, attempt)
 
 
 def run(snakemake: Any, step: Callable[[Job], None]) -> None:

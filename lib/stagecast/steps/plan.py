@@ -3,9 +3,10 @@
 from __future__ import annotations
 
 import hashlib
-from collections.abc import Mapping, Sequence
-from pathlib import Path
+from collections.abc import Iterator, Mapping, Sequence
+from functools import partial
 
+import safetensors.torch
 import torch
 
 from stagecast.artifacts.dependencies import Watcher
@@ -16,17 +17,18 @@ from stagecast.backends.runner import Tensors
 from stagecast.config.schema import Checkpoint, Data, Factory, StageOptions
 from stagecast.errors import DataError
 from stagecast.loading import targets
-from stagecast.loading.checkpoints import load_strictly, read_checkpoint, save_tensors
+from stagecast.loading.checkpoints import save_tensors
 from stagecast.loading.declaration import declared_stages, infer_stage, with_options
-from stagecast.loading.frames import model_inputs, save_sample, split_frames
-from stagecast.loading.model import build_model
+from stagecast.loading.frames import model_inputs, save_sample
+from stagecast.loading.model import build_model, class_names, load_checkpoint
+from stagecast.loading.split import split_frames
 from stagecast.pipeline.recorder import Recorder, fit_batchnorm_statistics
 from stagecast.records import GraphPlan, Plan
 from stagecast.stages import BoxSelection, GraphStage, graph_stages, validate_stages
 from stagecast.steps.job import PROJECT, Job
 from stagecast.verify.pipeline_checks import named
 
-PARTS = ("calibrate", "verify")
+PARTS, QUANTIZE = ("calibrate", "verify"), "quantize"
 # Each stage is checked on this many of the verification frames; the whole pipeline, on all of them.
 STAGE_FRAMES = 4
 
@@ -37,41 +39,41 @@ def plan(job: Job) -> None:
     watcher = Watcher(PROJECT)
     with watcher.watching("code"):
         model = build_model(Factory(**job.settings["model"]), PROJECT, seed=checkpoint.seed or 0)
-    if checkpoint.path:
-        path = Path(checkpoint.path).expanduser()
-        weights = read_checkpoint(path, checkpoint.key, checkpoint.rename)
-        # A kind of layer may know other layouts of its own weights.
-        converters = {each.checkpoint_converter for each in model.modules() if hasattr(each, "checkpoint_converter")}
-        with watcher.watching("code"):
-            for converter in [checkpoint.convert] if checkpoint.convert else sorted(map(str, converters)):
-                weights = targets.resolve(converter, PROJECT)(weights, model)
-        load_strictly(model, weights, path)
+    trained = load_checkpoint(model, checkpoint, PROJECT, partial(watcher.watching, "code"))
     with watcher.watching("data"):
-        split = split_frames(data, PROJECT)
-        frames = {part: list(getattr(split, part)) for part in PARTS}
-    samples = {part: [model_inputs(sample) for sample in frames[part]] for part in PARTS}
+        split = split_frames(data, PROJECT, job.settings["quantization_frames"])
+        for part in (QUANTIZE, *PARTS):
+            for number, sample in enumerate(getattr(split, part)):
+                save_sample(job.paths.recorded(part) / f"{number:05}.safetensors", sample)
+    entries = list(model_inputs(sample))
+
+    def samples(*parts: str) -> Iterator[Tensors]:
+        """Read back one at a time, so that memory does not grow with their number."""
+        for path in (path for part in parts for path in frame_files(job.paths.recorded(part))):
+            tensors = safetensors.torch.load_file(path)
+            yield {name: tensors[name] for name in entries if name in tensors} | tensors
 
     with watcher.watching("code"):
         # One such frame is a fair test; nothing but such frames would verify nothing.
-        objections = [getattr(model, "objection_to", lambda _: None)(each) for part in PARTS for each in samples[part]]
-        if all(objections):
-            raise DataError(f"data: in every frame, {objections[0]}")
+        objection_to = getattr(model, "objection_to", lambda _: None)
+        if all(map(objection_to, samples(*PARTS))):
+            raise DataError(f"data: in every frame, {objection_to(next(samples(*PARTS)))}")
         if checkpoint.path is None:
-            fit_batchnorm_statistics(model, samples["calibrate"])
-        declared = declared_stages(model) or [infer_stage(model, [*samples["calibrate"], *samples["verify"]])]
+            fit_batchnorm_statistics(model, samples("calibrate"))
+        declared = declared_stages(model) or [infer_stage(model, samples(*PARTS))]
         options = {name: StageOptions(**given) for name, given in job.settings["stages"].items()}
-        stages = validate_stages(with_options(declared, options), samples["calibrate"][0])
+        stages = validate_stages(with_options(declared, options), next(samples("calibrate")))
     save_tensors(job.paths.weights, model.state_dict())
 
+    # The shapes of the frames for 8 bits are not kept, so that adding a precision changes no profile.
     recorder = Recorder(model, stages, job.model)
-    for part in PARTS:
-        for number, sample in enumerate(samples[part]):
+    for part, recording in ((QUANTIZE, Recorder(model, stages, job.model)), *((part, recorder) for part in PARTS)):
+        for number, sample in enumerate(samples(part)):
             with watcher.watching("code"):
-                inputs, predictions = recorder.record(sample)
-            for stage, tensors in inputs.items() if part == "calibrate" or number < STAGE_FRAMES else ():
+                inputs, predictions = recording.record(sample)
+            for stage, tensors in inputs.items() if part != "verify" or number < STAGE_FRAMES else ():
                 save_tensors(job.paths.recorded(part, stage) / f"{number:05}.safetensors", tensors)
-    for number, sample in enumerate(frames["verify"]):
-        save_sample(job.paths.recorded("verify") / f"{number:05}.safetensors", sample)
+
     with watcher.watching("metric"):
         if job.settings["metric"]:
             targets.resolve(job.settings["metric"]["target"], PROJECT)
@@ -85,16 +87,27 @@ def plan(job: Job) -> None:
     if split.reused:
         notes.append("too few frames to keep apart: the frames that calibrate also verify")
     graphs = graph_stages(stages)
+    described = {graph.name: _describe(job, graph, recorder, _weights_of(graph, graphs, model)) for graph in graphs}
+    if trained:
+        notes.append("the checkpoint was trained for INT8, and brings its own placement and ranges")
+        for name, graph_plan in described.items():
+            graph_plan.trained_ranges = trained.get(name, {})
     Plan(
         stages=[stage.name for stage in stages],
-        graphs={graph.name: _describe(job, graph, recorder, _weights_of(graph, graphs, model)) for graph in graphs},
+        graphs=described,
         predictions=list(named(predictions)),
         caveats=dict(getattr(model, "caveats", {})),
         box_selection=getattr(model, "box_selection", BoxSelection()),
+        classes=class_names(model),
         weights=file_hash(job.paths.weights),
         samples=files_hash(job.paths.recorded("verify").iterdir()),
         frames={part: getattr(split, part).indices for part in PARTS},
         notes=notes,
+        reuses_frames=split.reused,
+        quantization_frames=split.quantize.indices,
+        quantization_inputs={
+            graph.name: files_hash(frame_files(job.paths.recorded(QUANTIZE, graph.name))) for graph in graphs
+        },
         is_converted=bool(checkpoint.convert or checkpoint.rename),
         bundle_files=getattr(model, "bundle_files", dict)(),
         code=code,

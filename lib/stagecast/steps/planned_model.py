@@ -2,21 +2,31 @@
 
 import dataclasses
 
+import torch
+
 from stagecast.config.schema import Factory
 from stagecast.loading.declaration import rebuild_stages
 from stagecast.loading.model import build_model
-from stagecast.stages import GraphStage, graph_stages
+from stagecast.stages import GraphStage, Stage, graph_stages
 from stagecast.steps.job import PROJECT, Job
 
 
-def planned_graph(job: Job, stage: str) -> GraphStage:
-    planned = job.plan.graphs[stage]
+def planned_stages(job: Job) -> tuple[torch.nn.Module, list[Stage]]:
     model = build_model(Factory(**job.settings["model"]), PROJECT, job.paths.weights)
-    graphs = graph_stages(rebuild_stages(model, {}, (list(planned.inputs), planned.outputs)))
-    graph = next(graph for graph in graphs if graph.name == stage)
-    return dataclasses.replace(
-        graph,
-        onnx_dynamic_axes=planned.dynamic_axes,
-        capacities=planned.capacities,
-        half_borders=planned.half_borders,
-    )
+    first = next(iter(job.plan.graphs.values()))
+
+    def as_planned(graph: GraphStage) -> GraphStage:
+        planned = job.plan.graphs[graph.name]
+        return dataclasses.replace(
+            graph,
+            onnx_dynamic_axes=planned.dynamic_axes,
+            capacities=planned.capacities,
+            half_borders=planned.half_borders,
+        )
+
+    stages = rebuild_stages(model, {}, (list(first.inputs), first.outputs))
+    return model, [as_planned(stage) if isinstance(stage, GraphStage) else stage for stage in stages]
+
+
+def planned_graph(job: Job, stage: str) -> GraphStage:
+    return next(graph for graph in graph_stages(planned_stages(job)[1]) if graph.name == stage)

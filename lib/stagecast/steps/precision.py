@@ -3,10 +3,10 @@
 from pathlib import Path
 
 from stagecast.artifacts.hashing import files_hash
-from stagecast.artifacts.paths import frame_files, graph_record, onnx_files
+from stagecast.artifacts.paths import graph_record, onnx_files
 from stagecast.artifacts.receipts import withdraw_proof
-from stagecast.backends.signature import Signature
-from stagecast.records import GraphRecord
+from stagecast.config.schema import AUTO, QUANTIZED
+from stagecast.records import Search
 from stagecast.steps.job import Job
 
 
@@ -16,40 +16,21 @@ def precision(job: Job) -> None:
     source, destination = job.paths.exported(job.stage), job.variant.onnx(job.stage)
     for outdated in onnx_files(destination):
         outdated.unlink(missing_ok=True)
+    searched = Search.read(job.paths.search).stages[job.stage] if name == AUTO else None
 
     def write(folder: Path) -> bool:
-        import onnx
-        import safetensors.numpy
+        from stagecast.steps.shipping import GraphShipper
 
-        from stagecast.passes.channels_last import channels_last
-        from stagecast.passes.files import save_model
-        from stagecast.passes.graph import export_graph, import_graph
-        from stagecast.passes.precision import convert_precision
-
-        frames = map(safetensors.numpy.load_file, frame_files(job.paths.recorded("calibrate", job.stage)))
-        converted = convert_precision(
-            onnx.load(source), name, frames, job.settings["keep_fp32"], planned.half_borders, planned.half_operators
-        )
-        model = converted.model
-        if planned.channels_last:
-            graph = import_graph(model)
-            channels_last(graph, planned.channels_last)
-            model = export_graph(graph)
-        onnx.helper.set_model_props(model, {"stagecast.weights": planned.weights})
-        GraphRecord(
-            precision=name,
-            signature=Signature.of(model, planned.channels_last),
-            rewrites=GraphRecord.read(graph_record(source)).rewrites,
-            islands=converted.islands,
-            notes=converted.notes,
-        ).write(graph_record(folder / destination.name))
-        save_model(model, folder / destination.name)
+        shipper = GraphShipper(job.model, job.plan, job.stage, job.settings)
+        shipper.write(searched or shipper.forced(name), folder / destination.name)
         return True
 
     borders = planned.model_dump(include={"half_borders", "half_operators", "channels_last", "weights"})
     frames_used = planned.calibration_frames if name != "fp32" else None
-    job.cached(
-        [files_hash([*onnx_files(source), graph_record(source)]), borders, frames_used],
-        destination.parent,
-        write,
+    quantized = (
+        [searched, planned.trained_ranges, job.plan.reuses_frames, job.plan.quantization_inputs[job.stage]]
+        if name in QUANTIZED
+        else None
     )
+    inputs = [files_hash([*onnx_files(source), graph_record(source)]), borders, frames_used, quantized]
+    job.cached(inputs, destination.parent, write)

@@ -18,15 +18,19 @@ def verify_stage(job: Job) -> None:
     destination = variant.stage_checks(job.stage)
 
     def write(folder: Path) -> bool:
-        with job.gpu():
+        with job.gpu(alone=bool(job.settings["in_fp16"])):
             from stagecast.pipeline.runners import RunnerFactory
             from stagecast.steps.planned_model import planned_graph
             from stagecast.verify.stage_checks import StageVerifier
 
-            plugins = [Path(path) for path in job.settings["plugin_libraries"]]
-            factory = RunnerFactory(job.model, variant, job.target, plugins, job.settings["cuda_graphs"])
+            factory = RunnerFactory(job.model, variant, job.target, job.plugin_libraries, job.settings["cuda_graphs"])
             frames = frame_files(job.paths.recorded("verify", job.stage))
-            measured = StageVerifier(planned_graph(job, job.stage), deployed, factory, frames).measure(_scenarios(job))
+            verifier = StageVerifier(planned_graph(job, job.stage), deployed, factory, frames)
+            measured = verifier.measure(_scenarios(job))
+            if job.settings["in_fp16"] and deployed.graph.signature.is_quantized and verifier.engine:
+                from stagecast.steps.engine_speed import beside_fp16
+
+                measured.notes.append(beside_fp16(job, verifier.engine, deployed.graph.precision))
         return _store(measured, folder / destination.name)
 
     _withdraw_verdict(job)

@@ -11,7 +11,7 @@ from stagecast.backends.signature import Signature
 from stagecast.errors import DeclarationError
 from stagecast.records import GraphPlan
 from stagecast.stages import GraphStage
-from stagecast.verify.measurements import BOX_KEYS, Detections, Difference
+from stagecast.verify.measurements import BOX_KEYS, MOST_POINTS, Detections, Difference, PointClasses
 
 _COMPARABLE = torch.Tensor | np.ndarray | np.generic | int | float
 
@@ -117,3 +117,17 @@ def as_detections(predictions: Mapping[str, Any]) -> Detections | None:
     if not (predictions["boxes"].isfinite().all() and predictions["scores"].isfinite().all()):
         return None
     return Detections(**{key: predictions[key].tolist() for key in Detections.model_fields if key in predictions})
+
+
+def are_point_classes(predictions: Mapping[str, Any], points: torch.Tensor | None) -> bool:
+    labels = predictions.get("labels")
+    if points is None or points.ndim != 2 or points.shape[1] < 2 or not isinstance(labels, torch.Tensor):
+        return False
+    return labels.shape == points.shape[:1] and kind_of(labels.dtype) == "integer" and not are_detections(predictions)
+
+
+def as_point_classes(labels: torch.Tensor, test: torch.Tensor | None = None) -> PointClasses:
+    stride = len(labels) // MOST_POINTS + 1
+    flips = [] if test is None else (labels != test).nonzero()[:, 0].tolist()
+    shown = flips[:: len(flips) // MOST_POINTS + 1]
+    return PointClasses(stride=stride, labels=labels[::stride].tolist(), flips=shown, flip_count=len(flips))

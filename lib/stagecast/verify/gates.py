@@ -2,10 +2,7 @@
 
 from __future__ import annotations
 
-import json
-import math
 import re
-from collections import defaultdict
 from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Literal
@@ -13,6 +10,7 @@ from typing import Literal
 from pydantic import BaseModel
 
 from stagecast.config.schema import Verification
+from stagecast.records import Plan
 from stagecast.stages import BoxSelection
 from stagecast.verify.agreement import agree
 from stagecast.verify.measurements import Check, Difference, MetricDrop
@@ -30,7 +28,7 @@ class Finding(BaseModel):
     """One measured figure against its gate."""
 
     name: str
-    kind: Literal["absolute", "mismatch", "flips", "ties", "agreement", "metric"]
+    kind: Literal["absolute", "on_average", "mismatch", "flips", "ties", "agreement", "metric"]
     status: Literal["held", "failed", "skipped"]
     observed: float | None = None
     gate: float | None = None
@@ -60,6 +58,12 @@ class Gates:
     aliases: Mapping[str, str]  # a prediction's key, to the graph output that it came from
     is_whole_set: bool = False
 
+    @classmethod
+    def of(cls, plan: Plan, settings: Verification, precision: str) -> Gates:
+        caveats = plan.caveats | {name: why for graph in plan.graphs.values() for name, why in graph.caveats.items()}
+        aliases = {key: output for graph in plan.graphs.values() for output, key in graph.output_fields.items()}
+        return cls(settings, precision, plan.box_selection, caveats, aliases)
+
     def judge(self, check: Check) -> list[Finding]:
         findings = [self._judge_output(name, difference) for name, difference in check.outputs.items()]
         findings += self._judge_boxes(check) if check.detections else []
@@ -79,18 +83,24 @@ class Gates:
             finding.detail = "empty in every frame, which proves nothing"
         else:
             tolerance = self.settings.tolerance_for(self.precision, *names)
-            if difference.is_float:
+            if difference.is_float and tolerance.on_average is not None:
+                finding.kind, finding.detail = (
+                    "on_average",
+                    f"the mean difference; the largest is {difference.max_abs:.4g}",
+                )
+                finding.observed, finding.gate = difference.sum_abs / difference.elements, tolerance.on_average
+            elif difference.is_float:
                 finding.observed, finding.scale = difference.max_abs, difference.scale
                 finding.gate = tolerance.absolute + tolerance.relative * difference.scale
             else:
                 finding.observed, finding.gate = difference.unequal / difference.elements, tolerance.mismatch
                 finding.detail = f"{difference.unequal:,} of {difference.elements:,} values differ"
             if not difference.is_float and any(re.search("label|class", each) for each in names):
-                finding.kind, finding.gate = "flips", self.settings.agreement.flips
+                finding.kind, finding.gate = "flips", self.settings.agreement_for(self.precision).flips
             if difference.is_key:
                 finding.kind = "ties"
                 finding.gate, finding.detail = (
-                    self.settings.agreement.ties,
+                    self.settings.agreement_for(self.precision).ties,
                     f"{difference.unequal:,} of {difference.elements:,} entries were not selected on both sides",
                 )
             assert finding.gate is not None
@@ -114,7 +124,7 @@ class Gates:
         if not any(side.scores for pair in check.detections for side in pair):
             detail = "neither side found a box, which proves nothing"
             return [Finding(name="boxes", kind="agreement", status="skipped", detail=detail)]
-        gates = self.settings.agreement
+        gates = self.settings.agreement_for(self.precision)
         findings = []
         for name, observed in (result.shares() | result.shifts).items():
             gate, default = getattr(gates, name), type(gates).model_fields[name].default
@@ -161,52 +171,3 @@ class Gates:
             detail += "; too few frames to tell"
         finding.detail = detail
         return finding
-
-
-def suggest_yaml(by_precision: Mapping[str, list[Finding]], also_held: bool = False) -> str | None:
-    """Config that would let the failed findings hold, except those that no rounding explains.
-
-    With `also_held`, every output gets a tolerance, from the largest difference seen.
-    """
-    sections: dict[tuple[str, ...], dict[str, tuple[float, str]]] = defaultdict(dict)
-    for precision, findings in by_precision.items():
-        faulty = {each.output for each in findings if each.status == "failed" and not each.can_loosen}
-        for each in findings:
-            is_wanted = each.status == "failed" or (also_held and each.kind == "absolute")
-            if not (is_wanted and each.observed and each.can_loosen) or (each.output in faulty and not also_held):
-                continue
-            if each.kind in ("absolute", "mismatch"):
-                section, key = sections["tolerance", precision], _yaml_key(each.output)
-            else:
-                section, key = (
-                    sections["agreement",],
-                    each.name.removeprefix("boxes.") if each.kind == "agreement" else each.kind,
-                )
-            section[key] = max(section.get(key, (0, "")), (each.observed, each.kind))
-
-    lines: list[str] = []
-    for path, section in sorted(sections.items(), reverse=True):
-        lines += [line for depth, name in enumerate(path, start=1) if (line := f"{'  ' * depth}{name}:") not in lines]
-        for key, (observed, kind) in section.items():
-            gate = _rounded_up(observed * SUGGESTED_MARGIN)
-            value = f"{{mismatch: {gate}}}" if kind == "mismatch" else gate
-            lines.append(f"{'  ' * (len(path) + 1)}{key}: {value}  # observed {observed:.4g}")
-    return "\n".join(["verification:", *lines]) if lines else None
-
-
-def _rounded_up(value: float) -> str:
-    step = 10.0 ** (math.floor(math.log10(value)) - 3)
-    return f"{math.ceil(value / step) * step:.4g}"
-
-
-def _yaml_key(name: str) -> str:
-    is_plain = re.fullmatch(r"[A-Za-z_][\w.]*", name) and name.lower() not in (
-        "on",
-        "off",
-        "no",
-        "yes",
-        "true",
-        "false",
-        "null",
-    )
-    return name if is_plain else json.dumps(name)

@@ -11,10 +11,11 @@ import onnx
 import onnx_graphsurgeon as gs
 
 from stagecast.passes.graph import element_type, export_graph, import_graph
+from stagecast.passes.names import modules_of
 from stagecast.passes.probe import FLOAT, HALF_TYPES
 
 # Rounding moves a tensor by about this share of its largest value; a departure is well above it.
-ROUNDING = {"fp32": 1e-4, "fp16": 1e-3, "bf16": 8e-3}
+ROUNDING = {"fp32": 1e-4, "fp16": 1e-3, "bf16": 8e-3, "int8": 8e-3, "fp8": 2e-2}
 DEPARTURE_FACTOR, GROWTH_FACTOR = 10, 4
 Arrays = Mapping[str, np.ndarray]
 
@@ -28,8 +29,7 @@ class Departure:
 
     @property
     def module(self) -> str:
-        """Nodes are named `<module path>/<operator>`."""
-        return self.node.split("+")[0].rpartition("/")[0].split("/")[0]
+        return modules_of(self.node)[0]
 
 
 def exposed(model: onnx.ModelProto) -> onnx.ModelProto:

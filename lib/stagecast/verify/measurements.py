@@ -9,6 +9,7 @@ from pydantic import BaseModel
 from stagecast.records import Record
 
 PIPELINE = "whole pipeline"
+MOST_PICTURES, MOST_POINTS = 2, 8000
 BOX_KEYS = ("boxes", "scores", "labels")
 
 
@@ -47,6 +48,15 @@ class Detections(BaseModel):
     margins: list[float] | None = None  # by how much each box's proposal made the cut
 
 
+class PointClasses(BaseModel):
+    """Enough of one frame's labels for a picture."""
+
+    stride: int
+    labels: list[int]  # the reference's, of every `stride`-th point
+    flips: list[int]  # points whose label differs, up to MOST_POINTS
+    flip_count: int
+
+
 class MetricDrop(BaseModel):
     """`reference` and `test` hold the figure called `name`, and its details."""
 
@@ -80,6 +90,7 @@ class Check(BaseModel):
     outputs: dict[str, Difference] = {}
     detections: list[tuple[Detections, Detections]] = []
     detection_frames: list[int] = []
+    point_classes: dict[int, PointClasses] = {}  # of the worst frames
     metric: MetricDrop | None = None
     error: str | None = None
     hint: str | None = None  # shown if the check fails
@@ -93,3 +104,5 @@ class Check(BaseModel):
 class Measurements(Record):
     checks: list[Check] = []
     not_run: list[str] = []
+    notes: list[str] = []
+    ran_in: dict[str, str] = {}  # each layer's precision, where the engine inspector shows it

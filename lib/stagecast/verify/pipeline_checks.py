@@ -14,12 +14,18 @@ from stagecast.config.schema import Endpoint, Factory, Scenario
 from stagecast.errors import DataError, describe
 from stagecast.loading import targets
 from stagecast.loading.frames import LABELS, Sample, model_inputs
-from stagecast.loading.model import call_forward, has_forward
+from stagecast.loading.model import call_forward, class_names, has_forward
 from stagecast.pipeline.deployment import PipelineCache
 from stagecast.pipeline.staged import ASSEMBLY, StagedPipeline
 from stagecast.stages import Backend, Padded
-from stagecast.verify.comparator import are_detections, as_detections, compare_named
-from stagecast.verify.measurements import PIPELINE, Check, Detections, Difference, Measurements, Role
+from stagecast.verify.comparator import (
+    are_detections,
+    are_point_classes,
+    as_detections,
+    as_point_classes,
+    compare_named,
+)
+from stagecast.verify.measurements import MOST_PICTURES, PIPELINE, Check, Detections, Difference, Measurements, Role
 from stagecast.verify.metrics.paired import PairedMetric
 from stagecast.verify.scenarios import pipeline_scenarios, reference_endpoint
 
@@ -68,8 +74,7 @@ def _forward(model: torch.nn.Module, device: torch.device, names: Sequence[str],
 
 def paired_metric(function: Factory | None, project: Path, model: object) -> PairedMetric:
     score = partial(targets.resolve(function.target, project), **function.args) if function else None
-    classes = getattr(model, "classes", ())
-    return PairedMetric(score, classes if isinstance(classes, Sequence) else ())
+    return PairedMetric(score, class_names(model))
 
 
 class PipelineVerifier:
@@ -133,6 +138,12 @@ class PipelineVerifier:
                 is_sound = not any(difference.fault for difference in check.outputs.values())
                 if role is Role.BACKEND and is_sound and number not in order[position + 1 :]:
                     metric.add(expected[number], actual, self._labels[number])
+                    if are_point_classes(actual, self._samples[number].get("points")):
+                        classes = as_point_classes(expected[number]["labels"], actual["labels"])
+                        worst = sorted(
+                            [*check.point_classes.items(), (number, classes)], key=lambda each: -each[1].flip_count
+                        )
+                        check.point_classes = dict(worst[:MOST_PICTURES])
             check.frames, check.metric = len(set(order)), metric.result()
             self._not_run += filter(None, [metric.unusable])
             if test.backend is Backend.TENSORRT and isinstance(predict, StagedPipeline):

@@ -8,6 +8,7 @@ from pathlib import Path
 import safetensors.torch
 import torch
 
+from stagecast.backends.engine_layers import executed_precisions
 from stagecast.backends.onnx_runtime import ProbeRunner
 from stagecast.backends.pytorch import AcceleratedRunner, TorchRunner
 from stagecast.backends.runner import Runner, Tensors, usable_device
@@ -35,6 +36,7 @@ class StageVerifier:
         self._stage, self._deployed, self._factory = stage, deployed, factory
         self._cases = [Case(partial(safetensors.torch.load_file, path)) for path in frames]
         self._result = Measurements()
+        self.engine: TensorRTRunner | None = None  # once it has run
         self._expected: dict[tuple[Endpoint, int], Tensors] = {}
 
     def measure(self, configured: Sequence[Scenario] | None) -> Measurements:
@@ -81,16 +83,20 @@ class StageVerifier:
                     differences = compare_outputs(self._expected[ref, number], actual, inputs, self._stage, signature)
                     check.add({f"{name}{case.label}": each for name, each in differences.items()})
                 check.frames += not case.label
-            if isinstance(runner, TensorRTRunner) and (
-                written := self._deployed.graph.rewrites.get("fuse_export_attention")
-            ):
-                fused = sum("mha" in name.lower() for name in runner.layer_names())
-                outcome = "" if fused >= written else "; the others run as separate products, which is slower"
-                check.notes.append(f"{self._stage.name}: TensorRT fused {fused} of {written} attention layers{outcome}")
+            if isinstance(runner, TensorRTRunner):
+                self._inspect(runner, check)
             if isinstance(runner, ProbeRunner) and runner.first_overflow:
                 check.hint = f"the first tensor that is not finite is '{runner.first_overflow}'"
         except Exception as error:  # whatever stops a check is its result
             check.error = f"{case.label.strip(' @')}: " * bool(case.label) + describe(error)
+
+    def _inspect(self, engine: TensorRTRunner, check: Check) -> None:
+        self.engine, layers, graph = engine, engine.layers(), self._deployed.graph
+        self._result.ran_in = executed_precisions(layers, {layer.name for layer in graph.layers})
+        if written := graph.rewrites.get("fuse_export_attention"):
+            fused = sum("mha" in layer.name.lower() for layer in layers)
+            outcome = "" if fused >= written else "; the others run as separate products, which is slower"
+            check.notes.append(f"{self._stage.name}: TensorRT fused {fused} of {written} attention layers{outcome}")
 
     def _edges_of_profile(self) -> Iterator[Case]:
         """A frame cut or repeated to the profile's ends. A size that was traced as a constant shows here."""

@@ -1,0 +1,29 @@
+"""The templates of pages and pictures. Jinja escapes every name that comes from a user."""
+
+import json
+from functools import cache
+from typing import Any
+
+import jinja2
+
+
+def render(template: str, **values: Any) -> str:
+    return _environment().get_template(template).render(**values)
+
+
+@cache
+def _environment() -> jinja2.Environment:
+    environment = jinja2.Environment(
+        loader=jinja2.PackageLoader("stagecast.report"),
+        autoescape=True,
+        trim_blocks=True,
+        lstrip_blocks=True,
+        undefined=jinja2.StrictUndefined,
+    )
+    environment.filters |= {"cell": _cell, "pretty": lambda value: json.dumps(value, indent=1, ensure_ascii=False)}
+    return environment
+
+
+def _cell(value: Any) -> str:
+    is_missing = value is None or value != value
+    return "" if is_missing else f"{value:.4g}" if isinstance(value, float) else str(value)

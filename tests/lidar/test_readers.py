@@ -6,10 +6,10 @@ import torch
 from pypcd4 import Encoding, PointCloud
 
 from stagecast.errors import DataError
-from stagecast.lidar.boxes import points_in_boxes
 from stagecast.lidar.kitti import KittiFrames
 from stagecast.lidar.readers import BinFrames, NpyFrames, NpzFrames, PcdFrames
 from stagecast.lidar.simulator import SimulatedScenes
+from tests.lidar.boxes import points_in_boxes
 
 CALIBRATION = "R0_rect: 1 0 0 0 1 0 0 0 1\nTr_velo_to_cam: 0 -1 0 0 0 0 -1 0 1 0 0 0\n"
 LABELS = "Car 0 0 0 0 0 0 0 1.5 1.8 4.2 -3 1.7 20 0\nDontCare -1 -1 -10 0 0 0 0 -1 -1 -1 -1000 -1000 -1000 -10\n"

@@ -1,4 +1,4 @@
-"""Full-size and freshly fitted detectors on real LiDAR frames, with engines executed."""
+"""Full-size and freshly fitted models on real LiDAR frames, with engines executed."""
 
 from pathlib import Path
 
@@ -15,12 +15,12 @@ def boxes_check(report):
     return {finding.name: finding for finding in check.findings}
 
 
-@pytest.mark.parametrize("name", ["centerpoint_nuscenes", "bevfusion_nuscenes"])
+@pytest.mark.parametrize("name", ["centerpoint_nuscenes", "bevfusion_nuscenes", "ptv3_nuscenes"])
 def test_a_full_size_model_passes_on_ten_sweeps(project, real_data, name):
     project.use_shipped(name, data={"format": "bin", "path": str(real_data / "nuscenes/ten_sweeps")}).run()
     assert_good(report := project.report(name))
     assert any("seeded" in note for note in report.notes)
-    assert boxes_check(report)["boxes.center"].status == "held"
+    assert boxes_check(report)["labels" if name.startswith("ptv3") else "boxes.center"].status == "held"
 
 
 def test_a_model_fitted_to_kitti_holds_in_tensorrt_until_a_fault_is_planted(project, real_data):

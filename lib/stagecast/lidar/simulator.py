@@ -8,7 +8,7 @@ import numpy as np
 import torch
 
 CLASSES = ("car", "truck", "pedestrian")
-CLUTTER = -1
+POINT_CLASSES = (*CLASSES, "wall", "pole", "bush", "ground")
 SENSOR_HEIGHT = 1.8
 SWEEP_PERIOD = 0.1
 FEWEST_POINTS = 5  # an object with fewer returns gets no label
@@ -17,7 +17,7 @@ UNTRACKED_SHARE = 0.1
 
 @dataclass(frozen=True)
 class Kind:
-    label: int
+    label: int  # in POINT_CLASSES; those that are also in CLASSES get a box
     size: tuple[float, float, float]
     spread: float  # of each size, as a share
     top_speed: float
@@ -30,9 +30,9 @@ KINDS = (
     Kind(0, (4.5, 1.9, 1.6), 0.1, 10.0, (8, 18), ((-0.5, 0.5, 0.12, 0.6), (-0.45, 0.15, 0.6, 1.0))),
     Kind(1, (8.0, 2.5, 3.1), 0.15, 8.0, (1, 4), ((-0.5, 0.22, 0.15, 1.0), (0.26, 0.5, 0.1, 0.7))),
     Kind(2, (0.7, 0.65, 1.75), 0.12, 1.8, (3, 9)),
-    Kind(CLUTTER, (12.0, 0.4, 3.0), 0.5, 0.0, (2, 6)),  # walls
-    Kind(CLUTTER, (0.25, 0.25, 5.0), 0.3, 0.0, (5, 14)),  # poles
-    Kind(CLUTTER, (1.6, 1.5, 0.8), 0.4, 0.0, (4, 10)),  # bushes
+    Kind(3, (12.0, 0.4, 3.0), 0.5, 0.0, (2, 6)),
+    Kind(4, (0.25, 0.25, 5.0), 0.3, 0.0, (5, 14)),
+    Kind(5, (1.6, 1.5, 0.8), 0.4, 0.0, (4, 10)),
 )
 
 
@@ -46,6 +46,7 @@ class SimulatedScenes(Sequence[dict[str, Any]]):
     beams: int = 32
     azimuth_steps: int = 720
     sweeps: int = 2
+    point_labels: bool = False  # `labels` is then each point's place in POINT_CLASSES
 
     def __len__(self) -> int:
         return self.frames
@@ -57,19 +58,23 @@ class SimulatedScenes(Sequence[dict[str, Any]]):
         slope = rng.normal(0, 0.008, 2)
         kinds, boxes = self._place_objects(rng, slope)
         brightness = np.append(rng.uniform(5, 120, len(kinds)), 12.0)  # the last is the ground's
-        sweeps, returns = [], np.zeros(len(kinds) + 1, int)
+        sweeps, objects = [], []
         for sweep in range(self.sweeps):
             lag = sweep * SWEEP_PERIOD
             xyz, struck = self._sweep(rng, slope, kinds, boxes, lag)
             intensity = np.clip(brightness[struck] + rng.normal(0, 4, len(xyz)), 0, 255)
             sweeps.append(np.column_stack([xyz, intensity, np.full(len(xyz), lag)]))
-            returns += np.bincount(struck, minlength=len(returns))
+            objects.append(struck)
 
         classes = np.array([kind.label for kind in kinds])
-        labelled = (classes != CLUTTER) & (returns[:-1] >= FEWEST_POINTS)
+        points, struck = torch.from_numpy(np.concatenate(sweeps)).float(), np.concatenate(objects)
+        if self.point_labels:
+            return {"points": points, "labels": torch.from_numpy(np.append(classes, len(POINT_CLASSES) - 1)[struck])}
+        returns = np.bincount(struck, minlength=len(kinds) + 1)
+        labelled = (classes < len(CLASSES)) & (returns[:-1] >= FEWEST_POINTS)
         boxes[rng.random(len(boxes)) < UNTRACKED_SHARE, 7:] = np.nan
         return {
-            "points": torch.from_numpy(np.concatenate(sweeps)).float(),
+            "points": points,
             "labels": {
                 "boxes": torch.from_numpy(boxes[labelled]).float(),
                 "classes": torch.from_numpy(classes[labelled]),

@@ -1,0 +1,131 @@
+"""A cloud as levels of ever coarser voxels, each in z-order, with the tables that point transformers read.
+
+A voxel's code interleaves the bits of its x, y and z, so dropping three bits gives its parent's code.
+One sort therefore orders every level, and a parent's children are consecutive rows.
+"""
+
+from functools import cache
+from typing import NamedTuple
+
+import torch
+from torch.nn import functional
+
+from stagecast.errors import ConfigError
+from stagecast.lidar.grid import VoxelGrid
+from stagecast.lidar.sparse.tables import Geometry, neighbour_table
+
+AXIS_BITS = 16
+OUTSIDE = 1 << 3 * AXIS_BITS  # sorts after every code
+CHILDREN = 8
+CURVES = 2  # z-order, and z-order with x and y swapped
+NEIGHBOURHOOD = Geometry((3, 3, 3), (1, 1, 1), (1, 1, 1), (1, 1, 1), submanifold=True)
+Z_BITS = (OUTSIDE - 1) // 7
+
+
+class Level(NamedTuple):
+    """Every table holds row numbers, as int32."""
+
+    neighbours: torch.Tensor  # [voxels, 27], or -1
+    windows: torch.Tensor  # [curves, windows, size]; the last window reaches back into the one before it
+    places: torch.Tensor  # [curves, voxels], where a voxel's own result lies among the flattened windows
+    children: torch.Tensor  # [voxels, 8] of the level below, the last one repeated; empty at level 0
+    parents: torch.Tensor  # [voxels] of the level above; empty at the top
+
+
+class Serialized(NamedTuple):
+    levels: list[Level]
+    first_points: torch.Tensor  # [voxels, features], each finest voxel's first point in input order
+    point_voxels: torch.Tensor  # [points], or -1 outside the grid
+
+
+def serialize(points: torch.Tensor, grid: VoxelGrid, depth: int, window: int, eager: bool = False) -> Serialized:
+    """Every level has at least one voxel: a cloud with no point in the grid gets one that no point belongs to.
+
+    With `eager`, a GPU runs this defining form too, and not its kernels.
+    """
+    if max(grid.shape) >= 1 << AXIS_BITS:
+        raise ConfigError(f"the grid is {list(grid.shape)} voxels; an axis must have fewer than {1 << AXIS_BITS:,}.")
+    if points.is_cuda and not eager:
+        from stagecast.lidar.serialization_kernels import serialize_quickly
+
+        if cloud := serialize_quickly(points, grid, depth, window):
+            return cloud
+    device = points.device
+    cells, inside = grid.locate(points)
+    cells = cells * inside[:, None]
+    codes, order = torch.where(inside, z_order(cells), OUTSIDE).sort(stable=True)
+
+    is_first, numbers = number_voxels(codes, depth)
+    heads = is_first.flatten().nonzero()[:, 0]
+    if not len(heads):
+        middle = [(low + high) / 2 for low, high in zip(grid.origin, grid.point_range[3:], strict=True)]
+        stand_in = functional.pad(points.new_tensor([middle]), (0, points.shape[1] - 3))
+        return serialize(stand_in, grid, depth, window, eager=True)._replace(point_voxels=torch.full_like(order, -1))
+    ends = (numbers[:, -1] + 1).tolist()
+    starts = [0, *ends[:-1]]
+
+    level_of, sources = heads // len(points), order[heads % len(points)]
+    indices = functional.pad(cells[sources] >> level_of[:, None], (1, 0)).int()
+    transposed = (_swap_x_and_y(codes[heads % len(points)] >> 3 * level_of) + level_of * OUTSIDE).argsort()
+    rows = torch.arange(len(heads), device=device)
+    curves = torch.stack([rows, transposed]).int()
+    positions = torch.stack([rows, torch.empty_like(rows).scatter_(0, transposed, rows)]).int()
+    parents = numbers.flatten()[heads[: starts[-1]] + len(points)].int()
+    eldest = numbers.flatten()[heads[ends[0] :] - len(points)]
+    youngest = torch.cat([eldest[1:], eldest.new_full((1,), starts[-1])])[: len(eldest)] - 1
+    children = torch.minimum(eldest[:, None] + _steps(CHILDREN, 1, device), youngest[:, None]).int()
+
+    levels = []
+    for number, (start, end) in enumerate(zip(starts, ends, strict=True)):
+        shape = tuple(-(-size >> number) for size in grid.shape)
+        levels.append(
+            Level(
+                neighbour_table(indices[start:end], shape, indices[start:end], NEIGHBOURHOOD),
+                *_windows(curves[:, start:end] - start, positions[:, start:end] - start, window),
+                children[max(start - ends[0], 0) : end - ends[0]] - starts[number - 1],
+                parents[start:end] - end,
+            )
+        )
+    point_voxels = torch.empty_like(order).scatter_(0, order, torch.where(codes < OUTSIDE, numbers[0], -1).long())
+    return Serialized(levels, points[sources[: ends[0]]], point_voxels)
+
+
+def number_voxels(codes: torch.Tensor, depth: int) -> tuple[torch.Tensor, torch.Tensor]:
+    """For each level and sorted point: whether it is its voxel's first, and that voxel's number.
+
+    The voxels of all levels are numbered in one sequence, so that each later step is one launch.
+    """
+    changed_bits = codes ^ functional.pad(codes, (1, 0), value=OUTSIDE)[:-1]
+    is_first = (changed_bits >> _steps(depth, 3, codes.device)[:, None] != 0) & (codes < OUTSIDE)
+    return is_first, is_first.flatten().cumsum(0, dtype=torch.int32).view(depth, len(codes)) - 1
+
+
+def z_order(cells: torch.Tensor) -> torch.Tensor:
+    """Of each three bits, x has the highest and z the lowest."""
+    return (spread_bits(cells.device)[cells] << (2 - _steps(3, 1, cells.device))).sum(dim=1)
+
+
+def _swap_x_and_y(codes: torch.Tensor) -> torch.Tensor:
+    unequal = ((codes >> 1) ^ codes) & (Z_BITS << 1)
+    return codes ^ (unequal * 3)
+
+
+def _windows(curves: torch.Tensor, positions: torch.Tensor, window: int) -> tuple[torch.Tensor, torch.Tensor]:
+    """A level smaller than a window is one short window, so no window holds padding and none needs a mask."""
+    count = curves.shape[1]
+    size = min(window, count)
+    before_last = (count - 1) // size * size
+    windows = torch.cat([curves[:, :before_last], curves[:, -size:]], dim=1).view(CURVES, -1, size)
+    return windows, positions.add(positions >= before_last, alpha=-count % size)
+
+
+@cache
+def _steps(count: int, step: int, device: torch.device) -> torch.Tensor:
+    return torch.arange(count, device=device) * step
+
+
+@cache
+def spread_bits(device: torch.device) -> torch.Tensor:
+    """Each number with two zero bits put before each of its own."""
+    bits = torch.arange(AXIS_BITS)
+    return ((torch.arange(1 << AXIS_BITS)[:, None] >> bits & 1) << 3 * bits).sum(dim=1).to(device)

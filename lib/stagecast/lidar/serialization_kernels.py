@@ -1,0 +1,152 @@
+"""`serialize` on the GPU, in three kernels, two sorts and one wait for the levels' sizes."""
+
+from __future__ import annotations
+
+import math
+
+import torch
+import triton
+import triton.language as tl
+
+from stagecast.lidar import serialization
+from stagecast.lidar.grid import VoxelGrid
+from stagecast.lidar.grouping_kernels import POINT_BLOCK, grid_arguments, point_key
+from stagecast.lidar.serialization import CURVES, Level, Serialized, number_voxels, spread_bits
+
+VOXEL_BLOCK = 32
+OUTSIDE, Z_BITS, CHILDREN = map(tl.constexpr, (serialization.OUTSIDE, serialization.Z_BITS, serialization.CHILDREN))
+
+
+@triton.jit(do_not_specialize=["total"])
+def _encode(
+    points: tl.tensor, spread: tl.tensor, codes: tl.tensor, total: tl.tensor, grid: tl.tuple, SHAPE: tl.constexpr,
+    FEATURES: tl.constexpr, BLOCK: tl.constexpr,
+) -> None:  # fmt: skip
+    index = tl.program_id(0) * BLOCK + tl.arange(0, BLOCK)
+    key = point_key(points, index, total, grid, SHAPE, FEATURES)
+    code = tl.load(spread + key // SHAPE[2] % SHAPE[0], key >= 0, other=0) << 2
+    code |= tl.load(spread + key // (SHAPE[0] * SHAPE[2]), key >= 0, other=0) << 1
+    code |= tl.load(spread + key % SHAPE[2], key >= 0, other=0)
+    tl.store(codes + index, tl.where(key >= 0, code, OUTSIDE), index < total)
+
+
+@triton.jit
+def _start(numbers: tl.tensor, level: tl.tensor, total: tl.tensor) -> tl.tensor:
+    """The number of a level's first voxel."""
+    return tl.load(numbers + level * total - 1, level > 0, other=-1) + 1
+
+
+@triton.jit(do_not_specialize=["total"])
+def _list_voxels(
+    codes: tl.tensor, order: tl.tensor, numbers: tl.tensor, is_first: tl.tensor, keys: tl.tensor, swapped: tl.tensor,
+    parents: tl.tensor, eldest: tl.tensor, sources: tl.tensor, point_voxels: tl.tensor, total: tl.tensor,
+    BLOCK: tl.constexpr,
+) -> None:  # fmt: skip
+    """A key is a code with its level above it, so the keys of all levels ascend together."""
+    index, level = tl.program_id(0) * BLOCK + tl.arange(0, BLOCK), tl.program_id(1)
+    place, present = level * total + index, index < total
+    first, number = tl.load(is_first + place, present, other=0) != 0, tl.load(numbers + place, present, other=0)
+    code = tl.load(codes + index, present, other=0)
+    key = (code >> (3 * level)) + level.to(tl.int64) * OUTSIDE
+    tl.store(keys + number, key, first)
+    tl.store(swapped + number, key ^ ((((key >> 1) ^ key) & (Z_BITS << 1)) * 3), first)
+    if level + 1 < tl.num_programs(1):
+        above = tl.load(numbers + place + total, first, other=0) - _start(numbers, level + 1, total)
+        tl.store(parents + number, above, first)
+    if level > 0:
+        tl.store(eldest + number, tl.load(numbers + place - total, first, other=0), first)
+    else:
+        source = tl.load(order + index, present, other=0)
+        tl.store(sources + number, source, first)
+        tl.store(point_voxels + source, tl.where(code < OUTSIDE, number, -1), present)
+
+
+@triton.jit(do_not_specialize=["total", "voxels"])
+def _fill_tables(
+    keys: tl.tensor, transposed: tl.tensor, eldest: tl.tensor, numbers: tl.tensor, neighbours: tl.tensor,
+    children: tl.tensor, windows: tl.tensor, places: tl.tensor, total: tl.tensor, voxels: tl.tensor,
+    WINDOW: tl.constexpr, HALVINGS: tl.constexpr, BLOCK: tl.constexpr,
+) -> None:  # fmt: skip
+    number = tl.program_id(0) * BLOCK + tl.arange(0, BLOCK)
+    present = number < voxels
+    key = tl.load(keys + number, present, other=0)
+    level = (key // OUTSIDE).to(tl.int32)
+    start = _start(numbers, level, total)
+    count = _start(numbers, level + 1, total) - start
+
+    # A step along one axis is a sum whose carries skip the other axes' bits.
+    offset, wanted = tl.arange(0, 32)[None, :], (key & -OUTSIDE)[:, None] + tl.zeros((1, 32), tl.int64)
+    for axis in tl.static_range(3):
+        bits = tl.full((1, 1), Z_BITS << (2 - axis), tl.int64)
+        step, own = offset // (3 ** (2 - axis)) % 3, key[:, None] & bits
+        wanted |= tl.where(step == 1, own, tl.where(step == 0, own - 1, (own | ~bits) + 1) & bits)
+    is_asked, found = present[:, None] & (offset < 27), tl.zeros((BLOCK, 32), tl.int32)
+    for halving in range(HALVINGS):
+        ahead = found + (1 << (HALVINGS - 1 - halving))
+        fits = is_asked & (ahead < voxels)
+        found = tl.where(fits & (tl.load(keys + ahead, fits, other=0) <= wanted), ahead, found)
+    row = tl.where(tl.load(keys + found) == wanted, found - start[:, None], -1)
+    tl.store(neighbours + number[:, None] * 27 + offset, row, is_asked)
+
+    is_parent, child = present & (level > 0), tl.arange(0, CHILDREN)[None, :]
+    youngest = tl.where(number + 1 < voxels, tl.load(eldest + number + 1, number + 1 < voxels, other=0), start) - 1
+    born = tl.minimum(tl.load(eldest + number, is_parent, other=0)[:, None] + child, youngest[:, None])
+    below = _start(numbers, level - 1, total)[:, None]
+    tl.store(children + number[:, None] * CHILDREN + child, born - below, is_parent[:, None])
+
+    position, size = number - start, tl.minimum(count, WINDOW)
+    before_last = (count - 1) // size * size
+    borrowed = before_last + size - count
+    for curve in tl.static_range(2):
+        member = position if curve == 0 else tl.load(transposed + number, present, other=0).to(tl.int32) - start
+        slots = windows + 2 * (start + level * WINDOW) + curve * (before_last + size) + position
+        tl.store(slots, member, present & (position < before_last))
+        tl.store(slots + borrowed, member, present & (position >= count - size))
+        own_place = tl.where(position < before_last, position, position + borrowed)
+        tl.store(places + 2 * start + curve * count + member, own_place, present)
+
+
+def serialize_quickly(points: torch.Tensor, grid: VoxelGrid, depth: int, window: int) -> Serialized | None:
+    """None for a cloud with no point in the grid, and for a grid whose cells an int32 cannot number."""
+    (total, features), points = points.shape, points.contiguous()
+    if not total or math.prod(grid.shape) >= 2**31:
+        return None
+    blocks, codes = triton.cdiv(total, POINT_BLOCK), points.new_empty(total, dtype=torch.int64)
+    _encode[(blocks,)](points, spread_bits(points.device), codes, total, *grid_arguments(grid), features, POINT_BLOCK)
+    codes, order = codes.sort(stable=True)
+    is_first, numbers = number_voxels(codes, depth)
+    ends = [last + 1 for last in numbers[:, -1].tolist()]
+    if not (voxels := ends[-1]):
+        return None
+
+    keys, swapped, sources, point_voxels = map(codes.new_empty, (voxels, voxels, ends[0], total))
+    sizes = (
+        voxels,
+        voxels,
+        (voxels, 27),
+        (voxels, CHILDREN.value),
+        CURVES * voxels,
+        CURVES * (voxels + depth * window),
+    )
+    parents, eldest, neighbours, children, places, windows = map(numbers.new_empty, sizes)
+    _list_voxels[(blocks, depth)](
+        codes, order, numbers, is_first, keys, swapped, parents, eldest, sources, point_voxels, total, POINT_BLOCK
+    )
+    _fill_tables[(triton.cdiv(voxels, VOXEL_BLOCK),)](
+        keys, swapped.argsort(), eldest, numbers, neighbours, children, windows, places, total, voxels, window,
+        max(voxels.bit_length(), 20), VOXEL_BLOCK,
+    )  # fmt: skip
+    levels = []
+    for number, (start, end) in enumerate(zip([0, *ends], ends, strict=False)):
+        size = min(end - start, window)
+        slots = -(-(end - start) // size) * size
+        levels.append(
+            Level(
+                neighbours[start:end],
+                windows.as_strided((CURVES, slots // size, size), (slots, size, 1), CURVES * (start + number * window)),
+                places[CURVES * start : CURVES * end].view(CURVES, -1),
+                children[start : end if number else start],
+                parents[start : end if end < voxels else start],
+            )
+        )
+    return Serialized(levels, points[sources], point_voxels)

@@ -1,0 +1,81 @@
+"""The encoder and the head as graphs: flat inputs, with one name for each axis that they share."""
+
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+from torch import nn
+
+from stagecast import Capacity, GraphStage
+from stagecast.lidar.serialization import Level
+from stagecast.models.ptv3.fused import FusedLayers
+from stagecast.models.ptv3.network import PLAIN, Encoder, Layers, SegmentationHead
+
+FEATURES = "voxel_features"
+OUTPUTS = ("pred_labels", "pred_probs")
+_BLOCK_TABLES = ("neighbours", "windows", "places")
+
+Table = tuple[str, int]  # a field of Level, and the level's number
+
+
+def table_name(field: str, number: int) -> str:
+    return f"{field}_{number}"
+
+
+def classify(logits: torch.Tensor) -> tuple[torch.Tensor, torch.Tensor]:
+    return logits.argmax(dim=1), logits.softmax(dim=1)
+
+
+class _OnTables(nn.Module):
+    """Takes its features, and then `tables`."""
+
+    def __init__(self, network: nn.Module, tables: Sequence[Table], depth: int, run: Layers) -> None:
+        super().__init__()
+        self.network, self.tables, self.depth, self.run = network, tables, depth, run
+
+    def forward(self, *inputs: torch.Tensor) -> Any:
+        count = len(inputs) - len(self.tables)
+        given: dict[Table, Any] = dict(zip(self.tables, inputs[count:], strict=True))
+        levels = [Level._make(given.get((field, number)) for field in Level._fields) for number in range(self.depth)]
+        if isinstance(self.network, Encoder):
+            return self.network(inputs[0], levels, self.run)
+        return classify(self.network(inputs[:count], levels, self.run))
+
+
+def declare_graphs(encoder: Encoder, head: SegmentationHead, window: int) -> list[GraphStage]:
+    depth = len(encoder.blocks)
+    skips = {f"point_feat_{number}": number for number in range(depth)}
+
+    def stage(
+        name: str,
+        network: Encoder | SegmentationHead,
+        inputs: dict[str, int],
+        outputs: dict[str, int],
+        links: list[Table],
+    ) -> GraphStage:
+        """`inputs` and `outputs` give each feature tensor's level."""
+        attending = [number for number, blocks in enumerate(network.blocks) if len(blocks)]  # type: ignore[arg-type]
+        tables = [*links, *((field, number) for number in attending for field in _BLOCK_TABLES)]
+        axes = {tensor: {0: f"voxels_{number}"} for tensor, number in (inputs | outputs).items()}
+        return GraphStage(
+            name,
+            _OnTables(network, tables, depth, PLAIN),
+            inputs=(*inputs, *(table_name(*table) for table in tables)),
+            outputs=tuple(outputs),
+            onnx_dynamic_axes=axes | {table_name(*table): _axes(*table) for table in tables},
+            capacities={f"window_size_{number}": Capacity(window) for number in attending},
+            half_borders=tuple(skips),
+            accelerated=_OnTables(network, tables, depth, FusedLayers()),
+        )
+
+    children, parents = [("children", n) for n in range(1, depth)], [("parents", n) for n in range(depth - 1)]
+    return [
+        stage("encoder", encoder, {FEATURES: 0}, skips, children),
+        stage("seg3d_head", head, skips, dict.fromkeys(OUTPUTS, 0), parents),
+    ]
+
+
+def _axes(field: str, number: int) -> dict[int, str]:
+    if field == "windows":
+        return {1: f"window_count_{number}", 2: f"window_size_{number}"}
+    return {int(field == "places"): f"voxels_{number}"}

@@ -1,0 +1,167 @@
+"""The Triton kernels of the fused layers. Like `rows_of`, they clamp the rows that a table names."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+import triton
+import triton.language as tl
+from torch import nn
+
+TILE = 2048  # elements, for the kernels that work row by row
+# Queries and keys of a tile, warps, pipeline stages. Tuned on an H100 in fp16.
+ATTENTION_TILE = (64, 64, 4, 5)
+
+
+@triton.jit
+def _normalized(
+    x: tl.tensor, norm: tl.tuple, column: tl.tensor, CHANNELS: tl.constexpr, EPSILON: tl.constexpr
+) -> tl.tensor:
+    centered = tl.where(column < CHANNELS, x - tl.sum(x, 1)[:, None] / CHANNELS, 0.0)
+    unit = centered * tl.rsqrt(tl.sum(centered * centered, 1) / CHANNELS + EPSILON)[:, None]
+    return unit * tl.load(norm[0] + column, column < CHANNELS, 0.0) + tl.load(norm[1] + column, column < CHANNELS, 0.0)
+
+
+@triton.jit
+def _tile(rows: tl.tensor, CHANNELS: tl.constexpr, ROWS: tl.constexpr, COLUMNS: tl.constexpr) -> tl.tuple:
+    row, column = (tl.program_id(0) * ROWS + tl.arange(0, ROWS))[:, None], tl.arange(0, COLUMNS)[None, :]
+    return row, column, (row < rows) & (column < CHANNELS)
+
+
+@triton.jit
+def _load(values: tl.tensor, row: tl.tensor, column: tl.tensor, inside: tl.tensor, CHANNELS: tl.constexpr) -> tl.tensor:
+    return tl.load(values + row * CHANNELS + column, inside, other=0.0).to(tl.float32)
+
+
+@triton.jit
+def _gelu(x: tl.tensor) -> tl.tensor:
+    return 0.5 * x * (1 + tl.erf(x * 0.7071067811865476))
+
+
+def _by_rows(kernel: Any, shape: Sequence[int], *arguments: Any) -> None:
+    rows, channels = shape
+    columns = 1 << (channels - 1).bit_length()
+    tile = max(TILE // columns, 1)
+    kernel[(-(-rows // tile),)](*arguments, rows, channels, tile, columns)
+
+
+_row_kernel = triton.jit(do_not_specialize=["rows", "last"], do_not_specialize_on_alignment=["table"])
+
+
+@_row_kernel
+def _add_and_normalize(
+    stream: tl.tensor, branch: tl.tensor, table: tl.tensor, summed: tl.tensor, normal: tl.tensor, norm: tl.tuple,
+    branch_norm: tl.tuple, later_bias: tl.tensor, last: tl.tensor, EPSILON: tl.constexpr, rows: tl.tensor,
+    CHANNELS: tl.constexpr, ROWS: tl.constexpr, COLUMNS: tl.constexpr,
+) -> None:  # fmt: skip
+    row, column, inside = _tile(rows, CHANNELS, ROWS, COLUMNS)
+    source = row if table is None else tl.minimum(tl.load(table + row, row < rows, other=0), last)
+    total = _load(branch, source, column, inside, CHANNELS)
+    if branch_norm is not None:
+        total = _normalized(total, branch_norm, column, CHANNELS, EPSILON)
+    total += _load(stream, row, column, inside, CHANNELS)
+    tl.store(normal + row * CHANNELS + column, _normalized(total, norm, column, CHANNELS, EPSILON), inside)
+    if later_bias is not None:
+        total += _load(later_bias, 0, column, column < CHANNELS, CHANNELS)
+    tl.store(summed + row * CHANNELS + column, total, inside)
+
+
+def add_and_normalize(
+    stream: torch.Tensor,
+    branch: torch.Tensor,
+    norm: nn.LayerNorm,
+    branch_norm: nn.LayerNorm | None = None,
+    table: torch.Tensor | None = None,
+    later_bias: torch.Tensor | None = None,
+) -> tuple[torch.Tensor, torch.Tensor]:
+    """With `total = stream + branch_norm(branch[table])`: `total + later_bias`, and `norm(total)`."""
+    results = torch.empty_like(stream), torch.empty_like(stream)
+    norms = (norm.weight, norm.bias), branch_norm and (branch_norm.weight, branch_norm.bias)
+    last = branch.shape[0] - 1
+    _by_rows(_add_and_normalize, stream.shape, stream, branch, table, *results, *norms, later_bias, last, norm.eps)
+    return results
+
+
+@_row_kernel
+def _pool(
+    values: tl.tensor, table: tl.tensor, scale: tl.tensor, shift: tl.tensor, result: tl.tensor, last: tl.tensor,
+    CHILDREN: tl.constexpr, rows: tl.tensor, CHANNELS: tl.constexpr, ROWS: tl.constexpr, COLUMNS: tl.constexpr,
+) -> None:  # fmt: skip
+    row, column, inside = _tile(rows, CHANNELS, ROWS, COLUMNS)
+    largest = tl.full((ROWS, COLUMNS), -float("inf"), tl.float32)
+    for child in tl.static_range(CHILDREN):
+        source = tl.minimum(tl.load(table + row * CHILDREN + child, row < rows, other=0), last)
+        largest = tl.maximum(largest, _load(values, source, column, inside, CHANNELS))
+    largest *= _load(scale, 0, column, column < CHANNELS, CHANNELS)
+    largest += _load(shift, 0, column, column < CHANNELS, CHANNELS)
+    tl.store(result + row * CHANNELS + column, _gelu(largest), inside)
+
+
+def pool(values: torch.Tensor, children: torch.Tensor, scale: torch.Tensor, shift: torch.Tensor) -> torch.Tensor:
+    """`gelu(values[children].amax(1) * scale + shift)`."""
+    result = values.new_empty(children.shape[0], values.shape[1])
+    _by_rows(_pool, result.shape, values, children, scale, shift, result, values.shape[0] - 1, children.shape[1])
+    return result
+
+
+@_row_kernel
+def _unpool(
+    coarse: tl.tensor, table: tl.tensor, fine: tl.tensor, last: tl.tensor, rows: tl.tensor, CHANNELS: tl.constexpr,
+    ROWS: tl.constexpr, COLUMNS: tl.constexpr,
+) -> None:  # fmt: skip
+    row, column, inside = _tile(rows, CHANNELS, ROWS, COLUMNS)
+    source = tl.minimum(tl.load(table + row, row < rows, other=0), last)
+    total = _gelu(_load(coarse, source, column, inside, CHANNELS)) + _gelu(_load(fine, row, column, inside, CHANNELS))
+    tl.store(fine + row * CHANNELS + column, total, inside)
+
+
+def unpool(coarse: torch.Tensor, parents: torch.Tensor, fine: torch.Tensor) -> torch.Tensor:
+    """`gelu(coarse[parents]) + gelu(fine)`, written over `fine`."""
+    _by_rows(_unpool, fine.shape, coarse, parents, fine, coarse.shape[0] - 1)
+    return fine
+
+
+@triton.jit(do_not_specialize=["size", "last"], do_not_specialize_on_alignment=["windows"])
+def _window_attention(
+    qkv: tl.tensor, windows: tl.tensor, result: tl.tensor, size: tl.tensor, last: tl.tensor, SCALE: tl.constexpr,
+    CHANNELS: tl.constexpr, HEAD: tl.constexpr, WIDTH: tl.constexpr, QUERIES: tl.constexpr, KEYS: tl.constexpr,
+    SPAN: tl.constexpr, RAGGED: tl.constexpr,
+) -> None:  # fmt: skip
+    """Softmax by a running maximum, in base 2."""
+    first = tl.program_id(2) * size
+    column, is_column = (tl.program_id(1) * HEAD + tl.arange(0, WIDTH))[None, :], (tl.arange(0, WIDTH) < HEAD)[None, :]
+    slot = (tl.program_id(0) * QUERIES + tl.arange(0, QUERIES))[:, None]
+    own = tl.minimum(tl.load(windows + first + slot, slot < size, other=0), last)
+    query = tl.load(qkv + own * (3 * CHANNELS) + column, is_column, other=0.0)
+    peak, mass = tl.full((QUERIES,), -float("inf"), tl.float32), tl.zeros((QUERIES,), tl.float32)
+    total = tl.zeros((QUERIES, WIDTH), tl.float32)
+    for start in range(0, SPAN, KEYS):
+        other = start + tl.arange(0, KEYS)
+        rows = tl.load(windows + first + other, other < size, other=0) if RAGGED else tl.load(windows + first + other)
+        place = qkv + tl.minimum(rows, last)[:, None] * (3 * CHANNELS) + column
+        logits = tl.dot(query, tl.trans(tl.load(place + CHANNELS, is_column, other=0.0)), input_precision="tf32x3")
+        if RAGGED:
+            logits = tl.where((other < size)[None, :], logits, -float("inf"))
+        higher = tl.maximum(peak, tl.max(logits, 1) * SCALE)
+        shares, fade = tl.exp2(logits * SCALE - higher[:, None]), tl.exp2(peak - higher)
+        value = tl.load(place + 2 * CHANNELS, is_column, other=0.0)
+        total = tl.dot(shares.to(value.dtype), value, total * fade[:, None], input_precision="tf32x3")
+        peak, mass = higher, mass * fade + tl.sum(shares, 1)
+    tl.store(result + (first + slot) * CHANNELS + column, total / mass[:, None], (slot < size) & is_column)
+
+
+def window_attention(qkv: torch.Tensor, windows: torch.Tensor, head_size: int) -> torch.Tensor:
+    """The result for each slot of one curve's `windows`."""
+    (count, size), channels = windows.shape, qkv.shape[1] // 3
+    queries, keys, warps, stages = ATTENTION_TILE
+    # Short windows round up, so that their many sizes need few kernels.
+    result, span = qkv.new_empty(count * size, channels), max(1 << (size - 1).bit_length(), keys)
+    _window_attention[(-(-size // queries), channels // head_size, count)](
+        qkv, windows.contiguous(), result, size, qkv.shape[0] - 1, math.log2(math.e) / head_size**0.5, channels,
+        head_size, max(1 << (head_size - 1).bit_length(), 16), queries, keys, span, size != span,
+        num_warps=warps, num_stages=stages,
+    )  # fmt: skip
+    return result

@@ -1,0 +1,114 @@
+"""The PTv3 network, its plain forward pass, its loss and its stages."""
+
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+import torch
+from torch import nn
+from torch.nn import functional
+
+from stagecast import StageContext, TorchStage
+from stagecast.errors import ConfigError
+from stagecast.lidar.grid import POINT_FEATURES, VoxelGrid, checked_points
+from stagecast.lidar.serialization import Serialized, serialize
+from stagecast.models.ptv3.graphs import FEATURES, OUTPUTS, classify, declare_graphs, table_name
+from stagecast.models.ptv3.network import Encoder, SegmentationHead
+from stagecast.stages import Stage
+
+UNLABELLED = -1
+# nuScenes-lidarseg's.
+CLASSES = (
+    *("barrier", "bicycle", "bus", "car", "construction_vehicle", "motorcycle", "pedestrian", "traffic_cone"),
+    *("trailer", "truck", "driveable_surface", "other_flat", "sidewalk", "terrain", "manmade", "vegetation"),
+)
+
+
+class PTv3(nn.Module):
+    """The defaults are the nuScenes model. docs/ptv3.md explains the arguments."""
+
+    feature_scales: torch.Tensor
+
+    def __init__(
+        self,
+        classes: Sequence[str] = CLASSES,
+        point_range: Sequence[float] = (-51.2, -51.2, -5.0, 51.2, 51.2, 3.0),
+        voxel_size: float = 0.05,
+        feature_scales: Sequence[float] = (1.0, 1.0, 1.0, 1 / 255),
+        encoder_channels: Sequence[int] = (32, 64, 128, 256, 512),
+        encoder_depths: Sequence[int] = (2, 2, 2, 6, 2),
+        decoder_channels: Sequence[int] = (64, 64, 128, 256),
+        decoder_depths: Sequence[int] = (2, 2, 2, 2),
+        head_size: int = 16,
+        window: int = 1024,
+    ) -> None:
+        super().__init__()
+        if not len(encoder_channels) == len(encoder_depths) == len(decoder_channels) + 1 == len(decoder_depths) + 1:
+            raise ConfigError("PTv3: give channels and a depth for each level, and for the decoder one level fewer.")
+        self.classes, self.window = tuple(classes), window
+        self.grid = VoxelGrid(tuple(point_range), (voxel_size,) * 3)
+        self.register_buffer("feature_scales", torch.tensor(feature_scales, dtype=torch.float32), persistent=False)
+        self.encoder = Encoder(len(feature_scales), encoder_channels, encoder_depths, head_size)
+        self.seg3d_head = SegmentationHead(encoder_channels, decoder_channels, decoder_depths, head_size, len(classes))
+
+    def serialize(self, points: torch.Tensor, eager: bool) -> tuple[torch.Tensor, Serialized]:
+        """The voxels' features, and the tables."""
+        depth = len(self.encoder.blocks)
+        cloud = serialize(checked_points(points, POINT_FEATURES), self.grid, depth, self.window, eager)
+        return cloud.first_points[:, : len(self.feature_scales)] * self.feature_scales, cloud
+
+    def logits(self, points: torch.Tensor) -> tuple[torch.Tensor, torch.Tensor]:
+        """Of each voxel; and each point's voxel."""
+        features, cloud = self.serialize(points, eager=True)
+        return self.seg3d_head(self.encoder(features, cloud.levels), cloud.levels), cloud.point_voxels
+
+    def forward(self, points: torch.Tensor) -> dict[str, torch.Tensor]:
+        logits, point_voxels = self.logits(points)
+        return per_point(*classify(logits), point_voxels)
+
+    def loss(self, samples: Sequence[Mapping[str, Any]]) -> torch.Tensor:
+        """Cross entropy, and a soft IoU so that rare classes count."""
+        logits, labels = [], []
+        for sample in samples:
+            of_voxels, point_voxels = self.logits(sample["points"])
+            truth = sample["labels"].to(point_voxels.device)
+            counted = (point_voxels >= 0) & (truth >= 0)
+            logits.append(of_voxels[point_voxels[counted]])
+            labels.append(truth[counted].long())
+        scores, wanted = torch.cat(logits), functional.one_hot(torch.cat(labels), len(self.classes)).float()
+        shares = scores.softmax(dim=1)
+        both = (shares * wanted).sum(dim=0)
+        overlap = (both + 1) / (shares.sum(dim=0) + wanted.sum(dim=0) - both + 1)
+        return functional.cross_entropy(scores, wanted) + (1 - overlap).mean()
+
+    def build_stages(self) -> list[Stage]:
+        graphs = declare_graphs(self.encoder, self.seg3d_head, self.window)
+        return [TorchStage("serialize_points", self._serialize), *graphs, TorchStage("label_points", self._label)]
+
+    def assemble_predictions(self, fields: Mapping[str, torch.Tensor]) -> dict[str, torch.Tensor]:
+        return {name: fields[name] for name in ("labels", "probabilities")}
+
+    def objection_to(self, sample: Mapping[str, torch.Tensor]) -> str | None:
+        return self.grid.objection_to(checked_points(sample["points"], POINT_FEATURES))
+
+    def _serialize(self, context: StageContext) -> dict[str, torch.Tensor]:
+        return named_tables(*self.serialize(context["points"], eager=False))
+
+    def _label(self, context: StageContext) -> dict[str, torch.Tensor]:
+        return per_point(*(context[name] for name in (*OUTPUTS, "point_voxels")))
+
+
+def named_tables(features: torch.Tensor, cloud: Serialized) -> dict[str, torch.Tensor]:
+    tables = {
+        table_name(field, number): table
+        for number, level in enumerate(cloud.levels)
+        for field, table in level._asdict().items()
+    }
+    return {FEATURES: features, "point_voxels": cloud.point_voxels, **tables}
+
+
+def per_point(labels: torch.Tensor, shares: torch.Tensor, point_voxels: torch.Tensor) -> dict[str, torch.Tensor]:
+    """A point outside the grid reads the last row, which holds no label and no probability."""
+    return {
+        "labels": functional.pad(labels, (0, 1), value=UNLABELLED)[point_voxels],
+        "probabilities": functional.pad(shares, (0, 0, 0, 1))[point_voxels],
+    }

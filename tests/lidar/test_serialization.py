@@ -1,0 +1,48 @@
+from functools import partial
+
+import pytest
+import torch
+
+from stagecast.lidar.grid import VoxelGrid
+from stagecast.lidar.serialization import serialize
+from stagecast.lidar.serialization_kernels import serialize_quickly
+from tests.support import DEVICE, on_both
+
+GRID = VoxelGrid((0, 0, 0, 21, 13, 5), (1, 1, 1))
+
+
+def code_of(x, y, z):
+    return int("".join(map("".join, zip(*(f"{value:08b}" for value in (x, y, z)), strict=True))), 2)
+
+
+@on_both
+@pytest.mark.parametrize(("count", "depth", "window"), [(1, 3, 4), (7, 1, 4), (60, 4, 8), (400, 5, 16)])
+@pytest.mark.parametrize("form", [partial(serialize, eager=True), serialize_quickly], ids=["eager", "kernels"])
+def test_the_tables_are_those_of_a_plain_loop(form, count, depth, window):
+    points = torch.rand(count, 4) * torch.tensor([23, 13, 5, 1])
+    points[0, 0], points[1::17, 3] = 3, torch.nan
+    cloud = form(points.to(DEVICE), GRID, depth, window)
+    cells = [tuple(map(int, row[:3])) if row[0] < 21 and row.isfinite().all() else None for row in points]
+    voxels = [
+        sorted({tuple(value >> level for value in cell) for cell in cells if cell}, key=lambda cell: code_of(*cell))
+        for level in range(depth)
+    ]
+    assert cloud.point_voxels.tolist() == [voxels[0].index(cell) if cell else -1 for cell in cells]
+    assert cloud.first_points.tolist() == [points[cells.index(cell)].tolist() for cell in voxels[0]]
+    offsets = torch.cartesian_prod(*[torch.arange(-1, 2)] * 3).tolist()
+    for number, (level, own) in enumerate(zip(cloud.levels, voxels, strict=True)):
+        rows = {cell: row for row, cell in enumerate(own)}
+        around = [[rows.get((x + a, y + b, z + c), -1) for a, b, c in offsets] for x, y, z in own]
+        assert level.neighbours.tolist() == around
+        if number + 1 < depth:
+            parents = [voxels[number + 1].index((x // 2, y // 2, z // 2)) for x, y, z in own]
+            assert level.parents.tolist() == parents
+            for parent, children in enumerate(cloud.levels[number + 1].children.tolist()):
+                assert set(children) == {row for row, each in enumerate(parents) if each == parent}
+        swapped = sorted(rows.values(), key=lambda row: code_of(own[row][1], own[row][0], own[row][2]))
+        for curve, order in enumerate([list(rows.values()), swapped]):
+            windows = [order[start : start + window] for start in range(0, len(order), window)]
+            assert level.windows[curve].tolist() == [*windows[:-1], order[-window:]]
+            size, places = level.windows.shape[2], level.places[curve].tolist()
+            assert level.windows[curve].flatten()[places].tolist() == list(rows.values())
+            assert all(row in windows[place // size] for row, place in enumerate(places))

@@ -10,7 +10,7 @@ from pathlib import Path
 import pytest
 import torch
 
-from tests.support import GOOD_VERDICT, HAS_GPU, ROOT, assert_good, on_both
+from tests.support import GOOD_VERDICT, HAS_GPU, ROOT, assert_good, code_blocks, on_both
 
 
 @on_both
@@ -30,7 +30,7 @@ def test_the_demo_deploys_with_snakemake_in_a_copy_of_the_repository(project):
     assert re.search(f"fp16 +{GOOD_VERDICT} +pillar_encoder", first.stderr)
     assert HAS_GPU or "not run: the engines were built but not executed" in first.stderr
     print(first.stderr.rpartition("checked (largest")[2])
-    snippet = re.search(r"```python\n(.*?)```", (ROOT / "README.md").read_text(), re.DOTALL)[1]
+    snippet = code_blocks("README.md", "python")[0]
     assert ", 9])" in subprocess.check_output([sys.executable, "-c", snippet], text=True)
     assert "Nothing to be done" in subprocess.run(command, capture_output=True, text=True).stderr
 
@@ -70,14 +70,39 @@ def test_mistakes_stop_the_run_as_early_as_they_can_be_known(project):
     assert not list(Path("results").rglob("*.onnx"))
 
 
-def test_pretrained_resnet_deploys_and_knows_a_bell_tower(project):
+def with_weights(project, example, repository):
     from huggingface_hub import hf_hub_download
 
     try:
-        weights = hf_hub_download("timm/resnet18.a1_in1k", "model.safetensors")
+        weights = hf_hub_download(repository, "model.safetensors")
     except OSError as error:
         pytest.skip(f"the weights cannot be downloaded: {error}")
-    shutil.copy(weights, project.copy_example("resnet18").write("weights/model.safetensors", ""))
+    shutil.copy(weights, project.copy_example(example).write("weights/model.safetensors", ""))
+
+
+def test_pretrained_detr_deploys_and_finds_a_boat_at_any_size(project):
+    with_weights(project, "detr", "facebook/detr-resnet-50")
+    project.edit("detr", onnx={"dynamo": False})  # three times as quick; the next test has the other exporter
+    assert_good(report := project.deploy("detr"))
+    assert report.stages[-1].rewrites["fuse_export_attention"] == 18
+    pipeline = project.load("onnx", "detr")
+    image = sys.modules["detr"].photos()[1]["image"][:, :, 7:, :-30]
+    found, expected = pipeline({"image": image}), pipeline.model(image)
+    query, label = divmod(int(found["probabilities"][0, :, :-1].argmax()), 91)
+    assert (label, found["probabilities"][0, query, label] > 0.9) == (9, True)  # COCO's "boat"
+    torch.testing.assert_close(found["pred_boxes"][0, query], expected["pred_boxes"][0, query], atol=0.003, rtol=0)
+
+
+@pytest.mark.gpu
+def test_seeded_detr_passes_with_its_attention_fused(project):
+    project.copy_example("detr").edit("detr", checkpoint={"seed": 0})
+    assert_good(report := project.deploy("detr"))
+    print(report.notes, report.checks[-1].findings)
+    assert any("attention layers" in note for note in report.notes)
+
+
+def test_pretrained_resnet_deploys_and_knows_a_bell_tower(project):
+    with_weights(project, "resnet18", "timm/resnet18.a1_in1k")
     project.run()
     assert_good(project.report("resnet18"))
     pipeline = project.load("onnx", "resnet18")

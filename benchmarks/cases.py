@@ -34,6 +34,7 @@ CASES = {
     "centerpoint_nuscenes": Case("centerpoint_nuscenes", "centerpoint", other_frames=True),
     "centerpoint_120m": Case("centerpoint_120m", "centerpoint"),
     "bevfusion_nuscenes": Case("bevfusion_nuscenes", "bevfusion"),
+    "ptv3_nuscenes": Case("ptv3_nuscenes", "ptv3"),
     "centerpoint_autoware": Case(
         "centerpoint_nuscenes",
         "centerpoint",

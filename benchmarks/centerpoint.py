@@ -8,7 +8,7 @@ import torch
 
 from benchmarks.cases import NODE_PILLARS
 from benchmarks.contenders import Step
-from benchmarks.engines import Tensors, arithmetic_floor_ms, engine_ms, plain_engine
+from benchmarks.engines import Tensors, arithmetic_floor_ms, plain_engine
 from stagecast import GraphStage
 from stagecast.backends.tensorrt_runner import TensorRTRunner
 from stagecast.config.schema import ShapeRange
@@ -17,6 +17,7 @@ from stagecast.models.centerpoint import CenterPoint
 from stagecast.models.centerpoint.head import HeadMaps
 from stagecast.models.centerpoint.layouts import autoware_layout, dense_network
 from stagecast.pipeline.staged import StagedPipeline
+from stagecast.pipeline.timing import engine_ms
 from stagecast.stages import graph_stages
 
 

@@ -1,4 +1,4 @@
-"""The three ways to get from points on the device to predictions on the host."""
+"""The ways to get from points on the device to predictions on the host."""
 
 import importlib
 import statistics
@@ -17,7 +17,7 @@ from stagecast.pipeline.staged import StagedPipeline
 from stagecast.pipeline.timing import elapsed_ms, time_stages
 
 Step = tuple[str, Callable[[Any], Any]]
-NAMES = ("plain", "torch_compile", "stagecast")
+BASELINES = ("plain", "spconv_triton", "torch_compile")  # each is a function of the families that have it
 
 
 @dataclass(frozen=True)
@@ -32,8 +32,8 @@ def family_of(case: str) -> ModuleType:
     return importlib.import_module(f"benchmarks.{CASES[case].family}")
 
 
-def plain_folder(case: str, work: Path) -> Path:
-    return work / "plain" / case
+def engine_folder(name: str, case: str, work: Path) -> Path:
+    return work / "baselines" / case / name
 
 
 def open_contender(name: str, case: str, work: Path, points: torch.Tensor, compile_mode: str) -> Contender:
@@ -47,9 +47,9 @@ def open_contender(name: str, case: str, work: Path, points: torch.Tensor, compi
         )
     model, family = stagecast.load(variant_of(case, work), "pytorch", "cuda").model, family_of(case)
     steps = (
-        family.plain(model, points, plain_folder(case, work))
-        if name == "plain"
-        else family.torch_compile(model, compile_mode)
+        family.torch_compile(model, compile_mode)
+        if name == "torch_compile"
+        else getattr(family, name)(model, points, engine_folder(name, case, work))
     )
 
     def predict(value: Any) -> Any:

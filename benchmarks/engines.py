@@ -1,6 +1,5 @@
 """Engines outside a pipeline: the plain export of a stage, and an engine's own time and floor."""
 
-import statistics
 from collections.abc import Callable, Mapping
 from pathlib import Path
 from typing import Any
@@ -9,15 +8,25 @@ import torch
 from torch.utils.flop_counter import FlopCounterMode
 
 from stagecast import GraphStage
-from stagecast.backends.cuda_graphs import Replayer
-from stagecast.backends.signature import Profile, Signature
+from stagecast.backends.signature import Profile, Signature, resolve_profile
 from stagecast.backends.target import resolve_target
 from stagecast.backends.tensorrt_builder import build_engine
 from stagecast.backends.tensorrt_runner import TensorRTRunner
 from stagecast.config.schema import Onnx, TensorRT
+from stagecast.pipeline.timing import device_ms
 
 Tensors = Mapping[str, torch.Tensor]
 CUDA = torch.device("cuda")
+
+
+def profile_of(stage: GraphStage, inputs: Tensors) -> Profile:
+    """What the workflow would choose from this one frame."""
+    shapes = {name: list(inputs[name].shape) for name in stage.inputs}
+    declared = {
+        name: [stage.onnx_dynamic_axes.get(name, {}).get(axis, size) for axis, size in enumerate(shape)]
+        for name, shape in shapes.items()
+    }
+    return resolve_profile(declared, [shapes], {axis: each.limit for axis, each in stage.capacities.items()}, {})
 
 
 def plain_engine(stage: GraphStage, example: Callable[[], Tensors], profile: Profile, folder: Path) -> TensorRTRunner:
@@ -38,25 +47,6 @@ def plain_engine(stage: GraphStage, example: Callable[[], Tensors], profile: Pro
     signature = Signature.model_validate_json(path.with_suffix(".json").read_text())
     # It waits for the kernels of each new shape, so that it is never timed on fallback ones.
     return TensorRTRunner(stage.name, path, signature, profile, target, replay=False, specialize=True)
-
-
-def device_ms(work: Callable[[], Any], repeats: int = 100) -> float:
-    """Median time on the device, as a CUDA graph, so that Python's share does not count."""
-    replayer = Replayer(lambda _: work(), CUDA)
-    for _ in range(5):
-        replayer({})
-    events = [[torch.cuda.Event(enable_timing=True) for _ in range(2)] for _ in range(repeats)]
-    for start, end in events:
-        start.record()
-        replayer({})
-        end.record()
-    torch.cuda.synchronize()
-    return statistics.median(start.elapsed_time(end) for start, end in events)
-
-
-def engine_ms(runner: TensorRTRunner, inputs: Tensors) -> float:
-    feeds = runner.prepare(inputs)
-    return device_ms(lambda: runner.execute(feeds))
 
 
 def arithmetic_floor_ms(module: torch.nn.Module, *inputs: torch.Tensor) -> float:

@@ -13,7 +13,7 @@ from tabulate import tabulate
 import stagecast
 from benchmarks import memory
 from benchmarks.cases import CASES, Frames, deploy, variant_of
-from benchmarks.contenders import NAMES, Contender, family_of, open_contender, plain_folder
+from benchmarks.contenders import BASELINES, Contender, engine_folder, family_of, open_contender
 from benchmarks.engines import CUDA, kernel_times
 from stagecast.backends.pytorch import true_fp32
 from stagecast.config.schema import Verification
@@ -47,20 +47,42 @@ def disagreements(contender: Contender, clouds: list[torch.Tensor], report: Repo
     return [str(each) for each in Gates(settings, "fp16", selection, {}, {}).judge(check) if each.status != "held"]
 
 
+def baselines_of(case: str, options: argparse.Namespace) -> list[str]:
+    return [name for name in options.against if hasattr(family_of(case), name) and not CASES[case].engines_only]
+
+
+def compile_modes(case: str, options: argparse.Namespace) -> list[str]:
+    return list(getattr(family_of(case), "COMPILE_MODES", options.compile_modes))
+
+
+def prepare(frames: Frames, options: argparse.Namespace) -> None:
+    """Run each baseline once, all at the same time, so that its engines and compiled kernels are on disk."""
+    running = [
+        memory.start_measuring(name, case, options.work, frames, memory.MAIN, mode, calls=20)
+        for case in options.models
+        for name in baselines_of(case, options)
+        for mode in (compile_modes(case, options) if name == "torch_compile" else [""])
+    ]
+    for process in running:
+        memory.result_of(process)
+
+
 def run_case(case: str, frames: Frames, options: argparse.Namespace) -> Results:
     work, family = options.work, family_of(case)
     clouds = [cloud.cuda() for cloud in frames.main()]
-    engine_times = partial(family.engine_times, points=clouds[0], folder=plain_folder(case, work))
+    engine_times = partial(family.engine_times, points=clouds[0], folder=engine_folder("plain", case, work))
     if CASES[case].engines_only:
         engines = engine_times(stagecast.load(variant_of(case, work)))
         totals = {name: sum(each[name] for each in engines.values()) for name in ("plain", "stagecast")}
         return {name: {"median_ms": total, "engines_ms": engines} for name, total in totals.items()}
 
     opened = partial(open_contender, case=case, work=work, points=clouds[0])
-    contenders = {name: opened(name, compile_mode="") for name in options.contenders if name != "torch_compile"}
+    names = [*baselines_of(case, options), "stagecast"]
+    contenders = {name: opened(name, compile_mode="") for name in names if name != "torch_compile"}
     mode = ""
-    if "torch_compile" in options.contenders and hasattr(family, "torch_compile"):
-        compiled = {mode: opened("torch_compile", compile_mode=mode) for mode in options.compile_modes}
+    if "torch_compile" in names:
+        modes = compile_modes(case, options)
+        compiled = {mode: opened("torch_compile", compile_mode=mode) for mode in modes}
         by_mode = race(compiled, clouds)
         mode = min(by_mode, key=lambda name: by_mode[name]["median_ms"])
         contenders["torch_compile"] = compiled[mode]
@@ -134,7 +156,7 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--json", type=Path, help="write {model: {contender: {median_ms, p99_ms, ...}}} here")
     parser.add_argument("--models", nargs="+", choices=CASES, default=list(CASES))
-    parser.add_argument("--against", nargs="*", choices=NAMES[:2], default=NAMES[:2])
+    parser.add_argument("--against", nargs="*", choices=BASELINES, default=BASELINES)
     parser.add_argument("--compile-modes", nargs="+", default=["reduce-overhead", "max-autotune"])
     parser.add_argument("--data", type=Path, default=Path("../shared/data"), help="real frames; else simulated")
     parser.add_argument("--work", type=Path, default=Path(".stagecast/benchmark"))
@@ -142,11 +164,12 @@ def main() -> None:
     options = parser.parse_args()
     if not torch.cuda.is_available():
         parser.exit(1, "This benchmark needs a GPU.\n")
-    options.contenders, options.profiles = [*options.against, "stagecast"], {}
+    options.profiles = {}
 
     frames = Frames(options.data)
     deploy(options.models, frames, options.work)
-    shutil.rmtree(options.work / "plain", ignore_errors=True)
+    shutil.rmtree(options.work / "baselines", ignore_errors=True)
+    prepare(frames, options)
     torch.backends.cudnn.benchmark = True
     results = {}
 

@@ -3,7 +3,8 @@ import torch
 
 from stagecast.config.schema import Data
 from stagecast.errors import DataError
-from stagecast.loading.frames import model_inputs, split_frames
+from stagecast.loading.frames import model_inputs
+from stagecast.loading.split import split_frames
 
 
 @pytest.mark.parametrize("count", [1, 2, 3, 8, 50])

@@ -1,5 +1,6 @@
 """Where the workflow runs: installed, as a module, on Slurm, and with MLflow."""
 
+import os
 import shutil
 import signal
 import subprocess
@@ -13,7 +14,7 @@ import torch
 
 from stagecast.artifacts.receipts import read_receipts
 from tests.nets import OneGraph
-from tests.support import GOOD_VERDICT, ROOT, assert_good
+from tests.support import GOOD_VERDICT, ROOT, assert_good, code_blocks
 
 
 def call(*command, **options):
@@ -55,11 +56,20 @@ def test_an_installed_copy_deploys_the_demo_in_an_empty_folder(project, tmp_path
     shutil.rmtree(source)
 
     assert str(environment) in call(environment / "bin/python", "-c", "import stagecast; print(stagecast.__file__)")
-    call(environment / "bin/stagecast", "init")
-    if origin == "git":  # the whole demo has just run from the wheel, so a part of it is enough
-        project.edit("centerpoint_demo", precisions=["fp16"], onnx={"dynamo": False})
-    assert "workflow specific profile" in call(environment / "bin/stagecast", "run", "--cores", "2", "engines")
-    assert_good(project.report("centerpoint_demo"))
+    on_path = os.environ | {"PATH": f"{environment / 'bin'}{os.pathsep}{os.environ['PATH']}"}
+    if origin == "wheel":
+        output = call("sh", "-ec", code_blocks("docs/commands.md", "sh")[0], env=on_path)
+        assert "workflow specific profile" in output
+        assert f"centerpoint_demo/fp16: up to date, {GOOD_VERDICT}" in output
+        assert len(list(Path("results/centerpoint_demo/fp16/predictions").glob("*.svg"))) == 16
+    else:
+        call(environment / "bin/stagecast", "init")
+        data = {"target": "stagecast.lidar.simulator:SimulatedScenes", "args": {"frames": 12, "seed": 1}}
+        quick = {"data": data | {"verification_frames": 2}, "onnx": {"dynamo": False}, "fit": {"qat_steps": 2}}
+        project.edit("centerpoint_demo", **quick, tensorrt={"gpu": "portable"})
+        output = call("sh", "-ec", code_blocks("docs/quantization.md", "sh")[0], env=on_path)
+        assert project.report("centerpoint_demo", "int8").verdict == "partial"
+        assert "training with 24 layers in INT8, on 8 frames" in output
     assert "replaces nothing" in project.stagecast("init", succeeds=False)
 
 

@@ -55,7 +55,7 @@ def placement(model: str, precision: str) -> Iterator[str]:
             yield f"{stage}: {why}\n"
             continue
         rows = [[each.precision, f"{each.multiplications / 1e6:,.1f}", each.name, each.reason] for each in layers]
-        yield f"{stage}: {quantized_share(layers):.0%} of the multiplications are quantized"
+        yield f"{stage}: {quantized_share(layers):.1%} of the multiplications are quantized"
         yield tabulate(rows, ["precision", "millions", "layer", "why not"], maxcolwidths=[None, None, 70]) + "\n"
 
 

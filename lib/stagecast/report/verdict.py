@@ -156,7 +156,7 @@ def _audit(layers: Sequence[PlacedLayer], ran_in: Mapping[str, str]) -> Iterator
     quantized = [layer for layer in layers if not layer.reason]
     if layers:
         share = quantized_share(layers)
-        yield f"{len(quantized)} of {len(layers)} layers are quantized, with {share:.0%} of the multiplications"
+        yield f"{len(quantized)} of {len(layers)} layers are quantized, with {share:.1%} of the multiplications"
     if wider := [layer for layer in quantized if ran_in.get(layer.name, layer.precision) != layer.precision]:
         listed = ", ".join(f"{layer.name} ({ran_in[layer.name]})" for layer in wider)
         yield f"quantized, but TensorRT does NOT run them in {wider[0].precision}: {listed}"

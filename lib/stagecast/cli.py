@@ -102,7 +102,7 @@ def build(arguments: argparse.Namespace) -> None:
 
 
 def verify(arguments: argparse.Namespace) -> None:
-    from stagecast.bundle.rebuild import verify
+    from stagecast.bundle.check import verify
     from stagecast.report.terminal import summary
 
     print(summary([report := verify(arguments.bundle)]))

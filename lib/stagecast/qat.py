@@ -70,7 +70,7 @@ def _calibrated_layers(
     recorder, own = Recorder(model, stages), set(model.modules())
 
     def recorded(graph: GraphStage) -> Iterator[dict[str, torch.Tensor]]:
-        return (recorder.record(model_inputs(sample))[0][graph.name] for sample in frames)
+        return (recorder.record(model_inputs(sample))[graph.name] for sample in frames)
 
     def as_arrays(graph: GraphStage) -> Iterator[dict[str, np.ndarray]]:
         return ({name: tensor.numpy() for name, tensor in inputs.items()} for inputs in recorded(graph))

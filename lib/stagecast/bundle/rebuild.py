@@ -1,24 +1,16 @@
-"""`stagecast build` and `stagecast verify`: a bundle's engines on the machine that will run them."""
+"""`stagecast build`: a bundle's engines for the machine that will run them."""
 
 from collections.abc import Sequence
 from pathlib import Path
 
-import safetensors.torch
-
 from stagecast.artifacts.atomic import replacing
 from stagecast.artifacts.hashing import file_hash
-from stagecast.artifacts.paths import VariantPaths, frame_files
-from stagecast.backends.target import Target, resolve_target
+from stagecast.artifacts.paths import VariantPaths
+from stagecast.backends.target import resolve_target
 from stagecast.backends.tensorrt_builder import build_engine
-from stagecast.backends.tensorrt_runner import TensorRTRunner
-from stagecast.bundle.contents import Bundle, open_bundle, reference_folder
+from stagecast.bundle.contents import open_bundle
 from stagecast.config.schema import TensorRT
-from stagecast.errors import ArtifactError, BackendError, describe
-from stagecast.records import BuildRecord, Manifest
-from stagecast.report.schema import Report
-from stagecast.report.verdict import judge
-from stagecast.verify.comparator import compare_outputs
-from stagecast.verify.measurements import Check, Measurements, Role
+from stagecast.records import BuildRecord
 
 
 def build(folder: Path, plugin_libraries: Sequence[Path] = ()) -> Path:
@@ -46,42 +38,3 @@ def build(folder: Path, plugin_libraries: Sequence[Path] = ()) -> Path:
         manifest.graphs[stage].build = record
     manifest.write(paths.manifest)
     return paths.target_folder
-
-
-def verify(folder: Path) -> Report:
-    bundle, target = open_bundle(folder), resolve_target(TensorRT())
-    paths = VariantPaths(folder, target.name)
-    if target.is_portable:
-        raise BackendError("this machine has no GPU, so no engine can be executed here.")
-    if not paths.manifest.exists():
-        raise ArtifactError(f"{folder} has no engines for {target.name}. Run `stagecast build` on it first.")
-    manifest = Manifest.read(paths.manifest)
-    if altered := [name for name, known in manifest.files.items() if file_hash(folder / name) != known]:
-        raise ArtifactError(f"{folder / altered[0]} differs from {paths.manifest}. Run `stagecast build` again.")
-    built = [stage for stage, graph in manifest.graphs.items() if graph.build.status == "built"]
-    measured = {stage: Measurements(checks=[_check(bundle, manifest, paths, target, stage)]) for stage in built}
-    report = judge(bundle.plan, manifest, measured, bundle.verification)
-    # The report that the bundle came with also covers the pipeline, so only a failure replaces it.
-    if report.failures or not paths.report.exists():
-        report.write(paths.report)
-    return report
-
-
-def _check(bundle: Bundle, manifest: Manifest, paths: VariantPaths, target: Target, stage: str) -> Check:
-    contract, planned = bundle.graphs[stage], bundle.plan.graphs[stage]
-    check = Check(subject=stage, role=Role.BACKEND, ref="the bundle's outputs", test="tensorrt/cuda")
-    plugins = [paths.folder / path for path in manifest.plugin_libraries]
-    try:
-        label = f"{manifest.model}/{stage}"
-        runner = TensorRTRunner(
-            label, paths.engine(stage), contract.signature, contract.profile, target, "cuda", plugins
-        )
-        check.executed_by = {stage: runner.executed_by}
-        sides = (frame_files(reference_folder(paths.folder, stage, side)) for side in ("inputs", "outputs"))
-        for files in zip(*sides, strict=True):
-            inputs, expected = map(safetensors.torch.load_file, files)
-            check.add(compare_outputs(expected, runner(inputs), inputs, planned, contract.signature))
-            check.frames += 1
-    except Exception as error:  # whatever stops a check is its result
-        check.error = describe(error)
-    return check

@@ -23,10 +23,14 @@ class Recorder:
         self.pipeline = StagedPipeline(model, stages, runners, torch.device("cpu"), name)
         self.shapes: dict[str, list[dict[str, list[int]]]] = defaultdict(list)
         self.types: dict[str, dict[str, str]] = {}
+        self.predictions: Any = None  # of the first frame
 
     @torch.no_grad()
-    def record(self, sample: Tensors) -> tuple[dict[str, Tensors], Any]:
-        """Each graph's inputs, with the true counts of its padded axes; and the predictions."""
+    def record(self, sample: Tensors) -> dict[str, Tensors]:
+        """Each graph's inputs, with the true counts of its padded axes.
+
+        The last graph is often most of the work and feeds no other, so it runs for the first frame only.
+        """
         context = self.pipeline.start(sample)
         recorded = {}
         for step in self.pipeline.steps:
@@ -40,10 +44,14 @@ class Recorder:
             self.shapes[graph.name].append({name: list(inputs[name].shape) for name in graph.inputs})
             self.types[graph.name] = {name: str(inputs[name].dtype) for name in graph.inputs}
             self.declared_shapes(graph)
+            if len(recorded) == len(self._graphs) and self.predictions is not None:
+                self.pipeline.check_limits(graph, context)
+                return recorded
             step.run(context)
             for name in graph.outputs:
                 _copy(graph, name, context[name])
-        return recorded, self.pipeline.finish(context, [])
+        self.predictions = self.pipeline.finish(context, [])
+        return recorded
 
     def declared_shapes(self, graph: GraphStage) -> dict[str, list[int | str]]:
         """Each input's shape, with names for its dynamic axes. The frames must bear the declaration out."""

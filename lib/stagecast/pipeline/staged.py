@@ -83,11 +83,21 @@ class StagedPipeline:
         """Run these steps, then bring the predictions and the true counts to the host in one wait."""
         for step in steps:
             step.run(context)
-        counts = [context[limit.count] if limit.count else 0 for _, _, limit in self._limits]
-        predictions, counts = to_host((context[_PREDICTIONS], counts), self.device)
+        predictions, counts = to_host((context[_PREDICTIONS], self._counts(context)), self.device)
+        self._check_counts(counts)
+        return predictions.trimmed() if isinstance(predictions, Padded) else predictions
+
+    def check_limits(self, last_graph: GraphStage, context: StageContext) -> None:
+        """The checks of capacity that are left for a frame that stops before the last graph."""
+        self._check_sizes(last_graph, context)
+        self._check_counts(self._counts(context))
+
+    def _counts(self, context: StageContext) -> list[Any]:
+        return [context[limit.count] if limit.count else 0 for _, _, limit in self._limits]
+
+    def _check_counts(self, counts: Sequence[Any]) -> None:
         for (stage, axis, capacity), count in zip(self._limits, counts, strict=True):
             self._check_capacity(stage, axis, capacity.limit, int(count))
-        return predictions.trimmed() if isinstance(predictions, Padded) else predictions
 
     def _run_stage(self, stage: Stage, context: StageContext, gives_fields: bool) -> None:
         context.reader = stage.name
@@ -107,12 +117,14 @@ class StagedPipeline:
             context[_FIELDS] = context.get(_FIELDS, {}) | {keys.get(name, name): v for name, v in written.items()}
 
     def _run_graph(self, stage: GraphStage, context: StageContext) -> Tensors:
-        inputs = {name: context[name] for name in stage.inputs}
-        for name, tensor in inputs.items():
+        self._check_sizes(stage, context)
+        return self.runners[stage.name]({name: context[name] for name in stage.inputs})
+
+    def _check_sizes(self, stage: GraphStage, context: StageContext) -> None:
+        for name in stage.inputs:
             for position, axis in stage.onnx_dynamic_axes.get(name, {}).items():
                 if axis in stage.capacities:
-                    self._check_capacity(stage.name, axis, stage.capacities[axis].limit, tensor.shape[position])
-        return self.runners[stage.name](inputs)
+                    self._check_capacity(stage.name, axis, stage.capacities[axis].limit, context[name].shape[position])
 
     def _assemble(self, context: StageContext) -> None:
         assemble = getattr(self.model, ASSEMBLY, None)

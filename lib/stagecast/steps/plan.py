@@ -70,7 +70,7 @@ def plan(job: Job) -> None:
     for part, recording in ((QUANTIZE, Recorder(model, stages, job.model)), *((part, recorder) for part in PARTS)):
         for number, sample in enumerate(samples(part)):
             with watcher.watching("code"):
-                inputs, predictions = recording.record(sample)
+                inputs = recording.record(sample)
             for stage, tensors in inputs.items() if part != "verify" or number < STAGE_FRAMES else ():
                 save_tensors(job.paths.recorded(part, stage) / f"{number:05}.safetensors", tensors)
 
@@ -95,7 +95,7 @@ def plan(job: Job) -> None:
     Plan(
         stages=[stage.name for stage in stages],
         graphs=described,
-        predictions=list(named(predictions)),
+        predictions=list(named(recorder.predictions)),
         caveats=dict(getattr(model, "caveats", {})),
         box_selection=getattr(model, "box_selection", BoxSelection()),
         classes=class_names(model),

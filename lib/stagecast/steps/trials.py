@@ -41,6 +41,7 @@ class Trials(tempfile.TemporaryDirectory[str]):
         self._graphs = graph_stages(self._stages)
         self._torch: dict[str, Runner] = {graph.name: TorchRunner(graph, CPU) for graph in self._graphs}
         self._latest: dict[str, tuple[Choice, OnnxRunner]] = {}
+        self._recorder = Recorder(self._model, self._stages)
         self._expected_fields: list[Tensors] = []
         self._expected: dict[int, Tensors] = {}
         self._stage_inputs: dict[int, dict[str, Tensors]] = {}
@@ -85,9 +86,7 @@ class Trials(tempfile.TemporaryDirectory[str]):
         check = _empty_check()
         for index in frames.indices[: 2 * FEW_FRAMES]:
             if index not in self._stage_inputs:
-                self._stage_inputs[index], _ = Recorder(self._model, self._stages).record(
-                    model_inputs(frames.source[index])
-                )
+                self._stage_inputs[index] = self._recorder.record(model_inputs(frames.source[index]))
             inputs = self._stage_inputs[index][graph.name]
             actual = runner(inputs)
             check.add(compare_outputs(self._torch[graph.name](inputs), actual, inputs, graph, self._signature(graph)))

@@ -1,3 +1,5 @@
+from pathlib import Path
+
 import pytest
 import torch
 from torch import nn
@@ -5,6 +7,7 @@ from torch import nn
 from stagecast.artifacts.store import Store
 from stagecast.config.schema import Onnx
 from stagecast.export.exporter import export_stage
+from tests.nets import mlp
 from tests.support import Function, assert_computes, stage_of, with_statistics
 
 
@@ -44,3 +47,13 @@ def test_values_that_reach_the_graph_by_other_ways_are_never_stale(export):
     for _ in range(2):
         outside = nn.Linear(4, 4).weight.detach()
         assert export(Function(lambda self, x, outside=outside: self.layer(x) @ outside, layer=layer))[1] == 2
+
+
+def test_the_checkpoints_of_a_sweep_share_one_trace(project):
+    for name in ("first", "second"):
+        torch.save(mlp().state_dict(), f"{name}.pt")
+    project.configure(model={"target": "tests.nets:mlp"}, checkpoints="*.pt", data={"target": "tests.nets:rows"})
+    for model in ("net@first", "net@second"):
+        project.step("plan", model=model)
+        project.step("export", model=model, stage="model")
+    assert [len(list(Path(".stagecast/store", step).iterdir())) for step in ("template", "export")] == [1, 2]

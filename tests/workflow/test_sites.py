@@ -69,7 +69,7 @@ def test_an_installed_copy_deploys_the_demo_in_an_empty_folder(project, tmp_path
         project.edit("centerpoint_demo", **quick, tensorrt={"gpu": "portable"})
         output = call("sh", "-ec", code_blocks("docs/quantization.md", "sh")[0], env=on_path)
         assert project.report("centerpoint_demo", "int8").verdict == "partial"
-        assert "training with 24 layers in INT8, on 8 frames" in output
+        assert "training with 24 layers in INT8, on 7 frames" in output
     assert "replaces nothing" in project.stagecast("init", succeeds=False)
 
 

@@ -32,20 +32,19 @@ def train(
     model: torch.nn.Module, frames: Sequence[Any], settings: Fit, device: str, log: Callable[[str], None]
 ) -> None:
     """AdamW on a one-cycle schedule."""
-    steps, learning_rate = settings.steps, settings.learning_rate
     loss_of = getattr(model, "loss", None)
     if loss_of is None:
         raise ConfigError(f"{type(model).__name__} has no loss(samples) method, so it cannot be fitted.")
 
     optimizer = torch.optim.AdamW(model.parameters(), weight_decay=0.01)
-    schedule = torch.optim.lr_scheduler.OneCycleLR(optimizer, learning_rate, steps + 1)
-    order = list(itertools.islice(_epochs(len(frames), settings.seed), steps * settings.batch_size))
+    schedule = torch.optim.lr_scheduler.OneCycleLR(optimizer, settings.learning_rate, settings.steps + 1)
+    order = list(itertools.islice(_epochs(len(frames), settings.seed), settings.steps * settings.batch_size))
     # On a GPU, reading or simulating a frame takes longer than the step that it feeds.
     loader = DataLoader[Any](frames, None, sampler=order, collate_fn=dict, num_workers=0 if device == "cpu" else 2)  # type: ignore[arg-type]
     samples = zip(order, loader, strict=True)
     torch.manual_seed(settings.seed)
     recent = []
-    for step in range(1, steps + 1):
+    for step in range(1, settings.steps + 1):
         batch = []
         for _ in range(settings.batch_size):
             index, sample = next(samples)
@@ -62,8 +61,8 @@ def train(
         optimizer.step()
         schedule.step()
         recent.append(loss.item())
-        if step % REPORT_EVERY == 0 or step == steps:
-            log(f"step {step}/{steps}: loss {sum(recent) / len(recent):.3f}")
+        if step % REPORT_EVERY == 0 or step == settings.steps:
+            log(f"step {step}/{settings.steps}: loss {sum(recent) / len(recent):.3f}")
             recent.clear()
 
 

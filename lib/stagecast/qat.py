@@ -22,12 +22,11 @@ from stagecast.loading.model import batchnorm_layers, build_model, load_checkpoi
 from stagecast.loading.split import Part, split_frames
 from stagecast.passes.names import modules_of
 from stagecast.pipeline.recorder import Recorder
-from stagecast.quantize.formats import FORMATS
+from stagecast.quantize.formats import FORMATS, INT8_LEVELS
 from stagecast.quantize.quantizer import Quantizer
 from stagecast.stages import GraphStage, graph_stages
 
 INT8 = FORMATS["int8"]
-LEVELS = int(INT8.largest)
 
 
 def fit_quantized(
@@ -94,7 +93,7 @@ def _holds_a_matrix(module: nn.Module) -> bool:
 
 def _round_input(peak: float, _: nn.Module, inputs: tuple[Any, ...]) -> tuple[Any, ...]:
     scale = float(INT8.scale(peak))
-    return torch.fake_quantize_per_tensor_affine(inputs[0], scale, 0, -LEVELS - 1, LEVELS), *inputs[1:]
+    return torch.fake_quantize_per_tensor_affine(inputs[0], scale, 0, -INT8_LEVELS - 1, INT8_LEVELS), *inputs[1:]
 
 
 class _RoundedWeight(nn.Module):
@@ -104,6 +103,6 @@ class _RoundedWeight(nn.Module):
 
     def forward(self, weight: torch.Tensor) -> torch.Tensor:
         rows = weight.reshape(1 if self._has_one_scale else len(weight), -1)
-        scales = (rows.detach().abs().amax(dim=1) / LEVELS).clamp(min=1e-30)
+        scales = (rows.detach().abs().amax(dim=1) / INT8_LEVELS).clamp(min=1e-30)
         zeros = torch.zeros_like(scales, dtype=torch.int32)
-        return torch.fake_quantize_per_channel_affine(rows, scales, zeros, 0, -LEVELS, LEVELS).view_as(weight)
+        return torch.fake_quantize_per_channel_affine(rows, scales, zeros, 0, -INT8_LEVELS, INT8_LEVELS).view_as(weight)

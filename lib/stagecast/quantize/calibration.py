@@ -11,10 +11,9 @@ from stagecast.config.schema import Quantization
 from stagecast.errors import DataError
 from stagecast.passes.graph import export_graph
 from stagecast.passes.sessions import ExactSession
-from stagecast.quantize.formats import FORMATS
+from stagecast.quantize.formats import INT8_LEVELS
 
 BINS = 2048
-LEVELS = int(FORMATS["int8"].largest)
 
 Frames = Callable[[], Iterable[Mapping[str, np.ndarray]]]
 
@@ -55,7 +54,7 @@ def threshold(counts: np.ndarray, peak: float, options: Quantization) -> float:
 
 def _least_squares(counts: np.ndarray) -> float:
     centers, limits = (np.arange(BINS) + 0.5) / BINS, np.linspace(1, 0, BINS // 8, endpoint=False)[:, None]
-    errors = np.where(centers > limits, (centers - limits) ** 2, (limits / LEVELS) ** 2 / 12)
+    errors = np.where(centers > limits, (centers - limits) ** 2, (limits / INT8_LEVELS) ** 2 / 12)
     return float(limits[(errors @ counts).argmin(), 0])
 
 
@@ -68,7 +67,7 @@ def _by_onnx_runtime(counts: np.ndarray, options: Quantization) -> float:
         counts, edges = np.concatenate([counts[::-1], counts]), 2 * edges - 1
     else:
         edges = edges[1:]  # it answers with a bin's lower edge, which would clip that bin
-    collector = HistogramCollector(options.calibration, True, BINS, 2 * LEVELS + 1, options.percentile, "same")
+    collector = HistogramCollector(options.calibration, True, BINS, 2 * INT8_LEVELS + 1, options.percentile, "same")
     collector.histogram_dict["x"] = (counts, edges, np.float32(-1), np.float32(1))
     with contextlib.redirect_stdout(io.StringIO()):
         return float(collector.compute_collection_result()["x"][1])

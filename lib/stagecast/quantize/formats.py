@@ -28,3 +28,4 @@ class Format:
 
 
 FORMATS = {"int8": Format(np.int8, 127), "fp8": Format(ml_dtypes.float8_e4m3fn, 448)}
+INT8_LEVELS = int(FORMATS["int8"].largest)  # on each side of zero

@@ -58,9 +58,9 @@ class Quantizer:
     def candidates(self) -> list[str]:
         return [name for name in self.layers if name not in self.excluded]
 
-    def input_range(self, name: str, precision: str = "int8") -> float:
-        """The magnitude at which a layer's input is clipped."""
-        return self._ranges(self._graph, self._chosen(self.candidates), precision)[self._key(self.layers[name])]
+    def input_range(self, name: str) -> float:
+        """The magnitude at which a layer's input is clipped in INT8."""
+        return self._ranges(self._graph, self._chosen(self.candidates), "int8")[self._key(self.layers[name])]
 
     def quantized(self, precision: str, names: Collection[str]) -> onnx.ModelProto:
         """Still in fp32 around the pairs; the precision pass comes next."""
@@ -126,10 +126,10 @@ class Quantizer:
             ranges = dict(self._peaks if self._options.calibration == "max" or not layers else self._clipped_peaks())
         tensors = graph.tensors()
         for layer in layers:
-            tied = [key for each in tied_to(tensors[layer.source]) if (key := (each.name, False)) in ranges]
             if self._trained and precision == "int8":
                 ranges[self._key(layer)] = max(self._trained[module] for module in modules_of(layer.name))
             elif not self._key(layer)[1]:
+                tied = [key for each in tied_to(tensors[layer.source]) if (key := (each.name, False)) in ranges]
                 group = [*tied, self._key(layer)]
                 ranges |= dict.fromkeys(group, max(ranges[key] for key in group))
         return ranges

@@ -21,8 +21,9 @@ from stagecast.errors import StagecastError
 from stagecast.loading.checkpoints import save_tensors
 from stagecast.records import Manifest
 from stagecast.report.schema import Report
+from stagecast.stages import graph_stages
 from stagecast.steps.job import Job
-from stagecast.steps.planned_model import planned_graph
+from stagecast.steps.planned_model import planned_stages
 
 REFERENCE_FRAMES = 2
 
@@ -63,17 +64,16 @@ def _fill(job: Job, folder: Path, report: Report) -> None:
         write_text(folder / "PARTIAL.txt", "\n".join(["Not all of this bundle was verified:", *report.not_checked, ""]))
 
     options, graphs = TensorRT(**manifest.provenance["config"]["tensorrt"]), {}
+    references = {graph.name: TorchRunner(graph, "cpu") for graph in graph_stages(planned_stages(job)[1])}
     for stage, deployed in manifest.graphs.items():
         signature, profile = deployed.graph.signature, deployed.build.profile
         graphs[stage] = GraphContract(
             signature=signature, profile=profile, trtexec=trtexec_line(stage, signature, profile, options)
         )
-        reference = TorchRunner(planned_graph(job, stage), "cpu")
         for frame in frame_files(job.paths.recorded("verify", stage))[:REFERENCE_FRAMES]:
             copy_file(frame, reference_folder(folder, stage, "inputs") / frame.name)
-            save_tensors(
-                reference_folder(folder, stage, "outputs") / frame.name, reference(safetensors.torch.load_file(frame))
-            )
+            outputs = references[stage](safetensors.torch.load_file(frame))
+            save_tensors(reference_folder(folder, stage, "outputs") / frame.name, outputs)
     gates = Verification(**report.provenance["verification"])
     Bundle(
         verdict=report.verdict, graphs=graphs, tensorrt=options, verification=gates, plan=job.plan, manifest=manifest

@@ -45,11 +45,9 @@ def plan(job: Job) -> None:
         for part in (QUANTIZE, *PARTS):
             for number, sample in enumerate(getattr(split, part)):
                 save_sample(job.paths.recorded(part) / f"{number:05}.safetensors", sample)
+    entries = list(model_inputs(sample))
     # Listed here, or the folders would count among what the model's code reads.
-    entries, files = (
-        list(model_inputs(sample)),
-        {part: frame_files(job.paths.recorded(part)) for part in (QUANTIZE, *PARTS)},
-    )
+    files = {part: frame_files(job.paths.recorded(part)) for part in (QUANTIZE, *PARTS)}
 
     def samples(*parts: str) -> Iterator[Tensors]:
         """Read back one at a time, so that memory does not grow with their number."""

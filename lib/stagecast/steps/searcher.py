@@ -44,18 +44,16 @@ class Searcher:
             gain |= self._choose_format(stage)
         searching, confirming, used = self._frames()
         verification = Verification(**self._job.settings["verification"])
-        with Trials(self._job, self._shippers, verification) as trials:
-            harm = {layer: trials.harm(self._choices([layer])) for layer in gain}
+        trials = Trials(self._job, self._shippers, verification)
+        harm = {layer: trials.harm(self._choices([layer])) for layer in gain}
 
-            def holds(frames: Part, room: float, mix: Sequence[Layer]) -> bool:
-                strain = trials.strain(self._choices(mix), frames)
-                print(
-                    f"{self._job.model}: {len(mix)} of {len(gain)} layers use {strain:.0%} of a gate", file=sys.stderr
-                )
-                return strain * room <= 1
+        def holds(frames: Part, room: float, mix: Sequence[Layer]) -> bool:
+            strain = trials.strain(self._choices(mix), frames)
+            print(f"{self._job.model}: {len(mix)} of {len(gain)} layers use {strain:.0%} of a gate", file=sys.stderr)
+            return strain * room <= 1
 
-            found = fastest_mix(harm, gain, partial(holds, searching, SUGGESTED_MARGIN))
-            mix = retreat(found, harm, partial(holds, confirming, 1)) if confirming else found
+        found = fastest_mix(harm, gain, partial(holds, searching, SUGGESTED_MARGIN))
+        mix = retreat(found, harm, partial(holds, confirming, 1)) if confirming else found
         for layer in gain.keys() - set(mix):
             self._left_out[layer] = f"auto: a gate fails with it; alone, it moves the outputs by {harm[layer]:.2%}"
         mix = [layer for stage in self._open for layer in self._unless_slower(stage, mix, len(gain))]

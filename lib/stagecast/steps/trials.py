@@ -3,6 +3,7 @@
 import math
 import tempfile
 from collections.abc import Mapping
+from functools import cached_property
 from pathlib import Path
 
 import safetensors.torch
@@ -33,32 +34,26 @@ CPU = torch.device("cpu")
 Choices = Mapping[str, Choice]
 
 
-class Trials(tempfile.TemporaryDirectory[str]):
+class Trials:
     def __init__(self, job: Job, shippers: Mapping[str, GraphShipper], verification: Verification) -> None:
-        super().__init__()
         self._job, self._shippers, self._gates = job, shippers, Gates.of(job.plan, verification, AUTO)
         self._model, self._stages = planned_stages(job)
         self._graphs = graph_stages(self._stages)
         self._torch: dict[str, Runner] = {graph.name: TorchRunner(graph, CPU) for graph in self._graphs}
         self._latest: dict[str, tuple[Choice, OnnxRunner]] = {}
         self._recorder = Recorder(self._model, self._stages)
-        self._expected_fields: list[Tensors] = []
         self._expected: dict[int, Tensors] = {}
         self._stage_inputs: dict[int, dict[str, Tensors]] = {}
-
-    def __enter__(self) -> "Trials":  # type: ignore[override]
-        return self
 
     def harm(self, choices: Choices) -> float:
         """How far the last graph's outputs move on average, as a share of their size. Other stages stay exact."""
         runners = self._torch | {
             graph.name: self._runner(graph, choices[graph.name]) for graph in self._graphs if choices[graph.name].layers
         }
-        self._expected_fields = self._expected_fields or self._fields(self._torch)
         check, last = _empty_check(), self._graphs[-1]
         for expected, actual in zip(self._expected_fields, self._fields(runners), strict=True):
-            outputs = ({name: side[name] for name in last.outputs} for side in (expected, actual))
-            check.add(compare_outputs(next(outputs), next(outputs), expected, last, self._signature(last)))
+            reference, test = ({name: side[name] for name in last.outputs} for side in (expected, actual))
+            check.add(compare_outputs(reference, test, expected, last, self._signature(last)))
         compared = [each for name, each in check.outputs.items() if name not in self._gates.caveats]
         if any(each.fault for each in compared):
             return 1.0
@@ -107,6 +102,10 @@ class Trials(tempfile.TemporaryDirectory[str]):
         check.metric = metric.result()
         return check
 
+    @cached_property
+    def _expected_fields(self) -> list[Tensors]:
+        return self._fields(self._torch)
+
     @torch.no_grad()
     def _fields(self, runners: Mapping[str, Runner]) -> list[Tensors]:
         """Each calibration frame's context, as the last graph leaves it."""
@@ -126,10 +125,10 @@ class Trials(tempfile.TemporaryDirectory[str]):
         if Backend.ONNX in graph.torch_fallback_backends or choice.precision == "bf16":
             return self._torch[graph.name]
         if graph.name not in self._latest or self._latest[graph.name][0].layers != choice.layers:
-            path = Path(tempfile.mkdtemp(dir=self.name)) / f"{graph.name}.onnx"
-            signature = self._shippers[graph.name].write(choice, path).signature
-            self._latest[graph.name] = choice, OnnxRunner(f"{self._job.model}/{graph.name}", path, signature, CPU)
-            path.unlink()
+            with tempfile.TemporaryDirectory() as folder:
+                path = Path(folder, f"{graph.name}.onnx")
+                signature = self._shippers[graph.name].write(choice, path).signature
+                self._latest[graph.name] = choice, OnnxRunner(f"{self._job.model}/{graph.name}", path, signature, CPU)
         return self._latest[graph.name][1]
 
     def _signature(self, graph: GraphStage) -> Signature:

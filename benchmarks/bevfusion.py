@@ -8,16 +8,16 @@ from torch import nn
 
 from benchmarks.contenders import Step
 from benchmarks.engines import arithmetic_floor_ms, plain_engine, profile_of
-from stagecast.backends.tensorrt_runner import TensorRTRunner
 from stagecast.lidar.sparse import SparseConv3d, SparseSequential
 from stagecast.lidar.sparse.convert import deployable_copy
 from stagecast.lidar.voxels import voxelize
+from stagecast.model.stages import graph_stages
 from stagecast.models.bevfusion import BEVFusion
 from stagecast.models.bevfusion.coder import Proposals
 from stagecast.models.bevfusion.encoder import ResidualBlock
-from stagecast.pipeline.staged import StagedPipeline
-from stagecast.pipeline.timing import engine_ms
-from stagecast.stages import graph_stages
+from stagecast.runtime.backends.tensorrt_runner import TensorRTRunner
+from stagecast.runtime.pipeline import StagedPipeline
+from stagecast.runtime.timing import engine_ms
 
 
 def plain(model: BEVFusion, points: torch.Tensor, folder: Path) -> list[Step]:

@@ -9,11 +9,11 @@ from typing import Any
 import torch
 import yaml
 
-from stagecast.artifacts.provenance import packaged_project
-from stagecast.config.files import config_file, read_yaml
 from stagecast.lidar.kitti import KittiFrames
 from stagecast.lidar.readers import BinFrames
 from stagecast.lidar.simulator import SimulatedScenes
+from stagecast.model.project import config_file, read_yaml
+from stagecast.provenance import packaged_project
 
 NODE_PILLARS = 40_000
 SHARES = (1.0, 0.97, 0.94, 0.91, 0.88)

@@ -10,15 +10,15 @@ from benchmarks.cases import NODE_PILLARS
 from benchmarks.contenders import Step
 from benchmarks.engines import Tensors, arithmetic_floor_ms, plain_engine
 from stagecast import GraphStage
-from stagecast.backends.tensorrt_runner import TensorRTRunner
-from stagecast.config.schema import ShapeRange
 from stagecast.lidar import pillars
+from stagecast.model.config import ShapeRange
+from stagecast.model.stages import graph_stages
 from stagecast.models.centerpoint import CenterPoint
 from stagecast.models.centerpoint.head import HeadMaps
 from stagecast.models.centerpoint.layouts import autoware_layout, dense_network
-from stagecast.pipeline.staged import StagedPipeline
-from stagecast.pipeline.timing import engine_ms
-from stagecast.stages import graph_stages
+from stagecast.runtime.backends.tensorrt_runner import TensorRTRunner
+from stagecast.runtime.pipeline import StagedPipeline
+from stagecast.runtime.timing import engine_ms
 
 
 def without_nms(model: CenterPoint) -> None:

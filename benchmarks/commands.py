@@ -10,8 +10,8 @@ import yaml
 from tabulate import tabulate
 
 from benchmarks.workflow import RUN, seconds
-from stagecast.artifacts.provenance import packaged_project
-from stagecast.config.files import config_file, read_yaml
+from stagecast.model.project import config_file, read_yaml
+from stagecast.provenance import packaged_project
 
 STAGECAST = [sys.executable, "-m", "stagecast"]
 AZIMUTH_STEPS = {"small": 500, "ten times": 5000}

@@ -13,8 +13,8 @@ import torch
 import stagecast
 from benchmarks.cases import CASES, variant_of
 from benchmarks.engines import CUDA
-from stagecast.pipeline.staged import StagedPipeline
-from stagecast.pipeline.timing import elapsed_ms, time_stages
+from stagecast.runtime.pipeline import StagedPipeline
+from stagecast.runtime.timing import elapsed_ms, time_stages
 
 Step = tuple[str, Callable[[Any], Any]]
 BASELINES = ("plain", "spconv_triton", "torch_compile")  # each is a function of the families that have it

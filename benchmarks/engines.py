@@ -8,12 +8,12 @@ import torch
 from torch.utils.flop_counter import FlopCounterMode
 
 from stagecast import GraphStage
-from stagecast.backends.signature import Profile, Signature, resolve_profile
-from stagecast.backends.target import resolve_target
-from stagecast.backends.tensorrt_builder import build_engine
-from stagecast.backends.tensorrt_runner import TensorRTRunner
-from stagecast.config.schema import Onnx, TensorRT
-from stagecast.pipeline.timing import device_ms
+from stagecast.model.config import Onnx, TensorRT
+from stagecast.runtime.backends.signature import Profile, Signature, resolve_profile
+from stagecast.runtime.backends.target import resolve_target
+from stagecast.runtime.backends.tensorrt_builder import build_engine
+from stagecast.runtime.backends.tensorrt_runner import TensorRTRunner
+from stagecast.runtime.timing import device_ms
 
 Tensors = Mapping[str, torch.Tensor]
 CUDA = torch.device("cuda")
@@ -33,9 +33,9 @@ def plain_engine(stage: GraphStage, example: Callable[[], Tensors], profile: Pro
     """The usual recipe: no rewrites, fp16 with fp32 borders, one enqueue a call. Built once per folder."""
     target, path = resolve_target(TensorRT()), folder / f"{stage.name}.engine"
     if not path.exists():
-        from stagecast.export.exporter import export_stage
-        from stagecast.passes.files import save_model
-        from stagecast.passes.precision import convert_precision
+        from stagecast.graph.export.exporter import export_stage
+        from stagecast.graph.files import save_model
+        from stagecast.graph.precision.convert import convert_precision
 
         inputs = {name: tensor.cpu() for name, tensor in example().items()}
         exported, _ = export_stage(stage, inputs, Onnx(rewrites=False, fuse_export_attention=False))

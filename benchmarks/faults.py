@@ -7,8 +7,8 @@ from pathlib import Path
 
 from tabulate import tabulate
 
-from stagecast.report.schema import Report
 from stagecast.verify.measurements import PIPELINE, Role
+from stagecast.verify.reports import Report
 from tests.support import Project
 from tests.verify.mutations import DENSE, MUTATIONS, deploy_demos, report_with
 

@@ -15,13 +15,13 @@ from benchmarks import memory
 from benchmarks.cases import CASES, Frames, deploy, variant_of
 from benchmarks.contenders import BASELINES, Contender, engine_folder, family_of, open_contender
 from benchmarks.engines import CUDA, kernel_times
-from stagecast.backends.pytorch import true_fp32
-from stagecast.config.schema import Verification
-from stagecast.pipeline.timing import summarize, time_frames
-from stagecast.report.schema import Report
+from stagecast.model.config import Verification
+from stagecast.runtime.backends.pytorch import true_fp32
+from stagecast.runtime.timing import summarize, time_frames
 from stagecast.verify.gates import Gates
 from stagecast.verify.measurements import Check, Role
 from stagecast.verify.pipeline_checks import add_frame
+from stagecast.verify.reports import Report
 
 ROUNDS, CALLS = 4, 250
 TENFOLD = "ten times the points"

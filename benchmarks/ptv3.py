@@ -9,12 +9,12 @@ import torch
 from benchmarks.contenders import Step
 from benchmarks.engines import plain_engine, profile_of
 from stagecast.lidar.serialization import Level, Serialized
+from stagecast.model.stages import graph_stages
 from stagecast.models.ptv3 import PTv3
 from stagecast.models.ptv3.graphs import OUTPUTS, classify
 from stagecast.models.ptv3.model import named_tables, per_point
 from stagecast.models.ptv3.network import PLAIN, Block
-from stagecast.pipeline.staged import StagedPipeline
-from stagecast.stages import graph_stages
+from stagecast.runtime.pipeline import StagedPipeline
 
 # Every frame has its own sizes, so the modes that record CUDA graphs would record one for each frame.
 COMPILE_MODES = ["default"]

@@ -12,13 +12,13 @@ import onnx
 import safetensors.numpy
 from tabulate import tabulate
 
-from stagecast.artifacts.paths import ModelPaths, frame_files
-from stagecast.config.schema import Quantization
-from stagecast.passes.precision import convert_precision
-from stagecast.passes.probe import RangeProbe
-from stagecast.quantize.quantizer import Quantizer
-from stagecast.records import quantized_share
-from stagecast.report.schema import Evaluation, JudgedCheck, Report
+from stagecast.graph.precision.convert import convert_precision
+from stagecast.graph.precision.probe import RangeProbe
+from stagecast.graph.quantization.quantizer import Quantizer
+from stagecast.model.config import Quantization
+from stagecast.runtime.paths import ModelPaths, frame_files
+from stagecast.runtime.records import quantized_share
+from stagecast.verify.reports import Evaluation, JudgedCheck, Report
 from tests.support import Project
 
 DEMOS = ("centerpoint_demo", "bevfusion_demo", "ptv3_demo")

@@ -14,9 +14,9 @@ from pathlib import Path
 import safetensors.torch
 from tabulate import tabulate
 
-from stagecast.artifacts.provenance import packaged_project
-from stagecast.commands.init import FILES, init
-from stagecast.config.files import read_yaml
+from stagecast.cli.init import FILES, init
+from stagecast.model.project import read_yaml
+from stagecast.provenance import packaged_project
 
 RUN = [sys.executable, "-m", "stagecast", "run", "--cores", "2"]
 VARIANTS = 100

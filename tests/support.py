@@ -18,13 +18,13 @@ import yaml
 
 import stagecast
 from stagecast import GraphStage
-from stagecast.artifacts.hashing import canonical_json
-from stagecast.config.files import config_file, read_yaml
-from stagecast.config.schema import Onnx
-from stagecast.export.exporter import export_stage
-from stagecast.planning.workflow import Deployment
-from stagecast.report.schema import Report
-from stagecast.steps.job import Job
+from stagecast.graph.export.exporter import export_stage
+from stagecast.hashing import canonical_json
+from stagecast.model.config import Onnx
+from stagecast.model.project import config_file, read_yaml
+from stagecast.verify.reports import Report
+from stagecast.workflow.deployment import Deployment
+from stagecast.workflow.job import Job
 
 ROOT = Path(__file__).resolve().parents[1]
 REAL_DATA = ROOT.parent / "shared" / "data"
@@ -107,7 +107,7 @@ class Project:
         """One real step in this process, which spares a test Snakemake and the import of torch."""
         deployment = Deployment({})
         settings = json.loads(canonical_json(deployment.steps[wildcards["model"]].of(name, wildcards)))
-        module = importlib.import_module(f"stagecast.steps.{_STEP_MODULES.get(name, name)}")
+        module = importlib.import_module(f"stagecast.workflow.steps.{_STEP_MODULES.get(name, name)}")
         site = type(deployment.site)(deployment.site.store, cards=[], jobs_per_gpu=1)
         getattr(module, name)(Job(name, wildcards, settings, site))
         return deployment

@@ -7,8 +7,8 @@ import jsonschema
 import pytest
 import yaml
 
-from stagecast.cli import build_parser
-from stagecast.config.json_schema import json_schema
+from stagecast.cli.arguments import build_parser
+from stagecast.cli.json_schema import json_schema
 from tests.support import HAS_GPU, ROOT, code_blocks
 
 PAGES = ["README.md", *(str(path.relative_to(ROOT)) for path in sorted(ROOT.glob("docs/*.md")))]

@@ -7,7 +7,7 @@ import torch
 
 from stagecast import Backend, Capacity, GraphStage, StageContext, TorchStage, artifact_path, validate_stages
 from stagecast.errors import DeclarationError
-from stagecast.pipeline.recorder import Recorder
+from stagecast.runtime.recorder import Recorder
 
 IDENTITY = torch.nn.Identity()
 

@@ -5,7 +5,7 @@ from __future__ import annotations
 from typing import TYPE_CHECKING, Any
 
 from stagecast.errors import StagecastError
-from stagecast.stages import (
+from stagecast.model.stages import (
     Backend,
     BoxSelection,
     Capacity,
@@ -18,7 +18,7 @@ from stagecast.stages import (
 )
 
 if TYPE_CHECKING:
-    from stagecast.pipeline.deployment import load
+    from stagecast.runtime.loading import load
 
 __all__ = [
     "Backend",
@@ -38,7 +38,7 @@ __all__ = [
 
 def snakefile() -> str:
     """The packaged workflow, for a Snakemake `module`."""
-    from stagecast.artifacts.provenance import packaged_project
+    from stagecast.provenance import packaged_project
 
     return str(packaged_project() / "Snakefile")
 
@@ -46,7 +46,7 @@ def snakefile() -> str:
 def __getattr__(name: str) -> Any:
     # `load` needs torch, which the Snakefile and the command line must not pay for.
     if name == "load":
-        from stagecast.pipeline.deployment import load
+        from stagecast.runtime.loading import load
 
         return load
     raise AttributeError(f"module 'stagecast' has no attribute {name!r}")

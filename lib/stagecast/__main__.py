@@ -1,3 +1,3 @@
-from stagecast.cli import main
+from stagecast.cli.arguments import main
 
 main()

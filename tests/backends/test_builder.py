@@ -5,11 +5,11 @@ from pathlib import Path
 
 import pytest
 
-from stagecast.artifacts.hashing import file_hash
-from stagecast.backends.target import resolve_target
-from stagecast.backends.tensorrt_library import library_for
-from stagecast.config.schema import TensorRT
 from stagecast.errors import ConfigError
+from stagecast.hashing import file_hash
+from stagecast.model.config import TensorRT
+from stagecast.runtime.backends.target import resolve_target
+from stagecast.runtime.backends.tensorrt_library import library_for
 from tests.support import HAS_GPU, assert_good, on_both
 
 

@@ -1,8 +1,8 @@
 import pytest
 
-from stagecast.backends.signature import resolve_profile
-from stagecast.config.schema import ShapeRange
 from stagecast.errors import ConfigError
+from stagecast.model.config import ShapeRange
+from stagecast.runtime.backends.signature import resolve_profile
 
 DECLARED = {"x": ["rows", 8], "mask": ["rows"], "fixed": [3]}
 SEEN = [{"x": [rows, 8], "mask": [rows], "fixed": [3]} for rows in (30, 10, 20)]

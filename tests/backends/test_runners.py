@@ -2,17 +2,17 @@ import pytest
 import torch
 from torch import nn
 
-from stagecast.backends.onnx_runtime import OnnxRunner, has_cuda_provider
-from stagecast.backends.pytorch import TorchRunner
-from stagecast.backends.signature import Signature
-from stagecast.backends.target import resolve_target
-from stagecast.backends.tensorrt_builder import build_engine
-from stagecast.backends.tensorrt_runner import TensorRTRunner
-from stagecast.config.schema import ShapeRange, TensorRT
 from stagecast.errors import BackendError, InputError
-from stagecast.passes.channels_last import channels_last
-from stagecast.passes.files import save_model
-from stagecast.passes.graph import export_graph, import_graph
+from stagecast.graph.files import save_model
+from stagecast.graph.passes.channels_last import channels_last
+from stagecast.graph.passes.graph import export_graph, import_graph
+from stagecast.model.config import ShapeRange, TensorRT
+from stagecast.runtime.backends.onnx_runtime import OnnxRunner, has_cuda_provider
+from stagecast.runtime.backends.pytorch import TorchRunner
+from stagecast.runtime.backends.signature import Signature
+from stagecast.runtime.backends.target import resolve_target
+from stagecast.runtime.backends.tensorrt_builder import build_engine
+from stagecast.runtime.backends.tensorrt_runner import TensorRTRunner
 from tests.nets import mlp
 from tests.support import BACKENDS, Function, exported, on_both, stage_of
 

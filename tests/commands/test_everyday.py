@@ -11,11 +11,11 @@ import numpy as np
 import pytest
 import torch
 
-from stagecast.commands.predict import predict
-from stagecast.config.files import read_yaml
-from stagecast.config.json_schema import json_schema
+from stagecast.cli.json_schema import json_schema
+from stagecast.cli.predict import predict
 from stagecast.errors import StagecastError
 from stagecast.lidar.simulator import CLASSES, SimulatedScenes
+from stagecast.model.project import read_yaml
 from tests.support import HAS_GPU, ROOT, on_both
 
 

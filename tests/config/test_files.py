@@ -1,8 +1,8 @@
 import pytest
 
-from stagecast.config.files import read_project
-from stagecast.config.schema import Verification
 from stagecast.errors import ConfigError
+from stagecast.model.config import Verification
+from stagecast.model.project import read_project
 from tests.support import ROOT
 
 BASE = 'model: {target: "nets:build"}\ncheckpoint: net.pt\n'

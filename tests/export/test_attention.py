@@ -2,8 +2,8 @@ import pytest
 import torch
 from torch import nn
 
-from stagecast.passes.precision import convert_precision
-from stagecast.passes.probe import RangeProbe
+from stagecast.graph.precision.convert import convert_precision
+from stagecast.graph.precision.probe import RangeProbe
 from tests.support import Function, assert_computes, exported, feeds_of
 
 

@@ -4,9 +4,9 @@ import pytest
 import torch
 from torch import nn
 
-from stagecast.artifacts.store import Store
-from stagecast.config.schema import Onnx
-from stagecast.export.exporter import export_stage
+from stagecast.graph.export.exporter import export_stage
+from stagecast.model.config import Onnx
+from stagecast.workflow.store import Store
 from tests.nets import mlp
 from tests.support import Function, assert_computes, stage_of, with_statistics
 

@@ -13,16 +13,16 @@ from torch import nn
 from torch.nn import functional
 
 from stagecast import StageContext
-from stagecast.config.schema import Onnx
 from stagecast.errors import DeclarationError, InputError
-from stagecast.export.exporter import export_stage
+from stagecast.graph.export.exporter import export_stage
+from stagecast.graph.precision.convert import convert_precision
 from stagecast.lidar.grid import VoxelGrid
 from stagecast.lidar.sparse import SparseConv3d, SparseSequential, SparseTensor, SubMConv3d, sparse_stages, tables
 from stagecast.lidar.sparse.table_kernels import build_tables
 from stagecast.lidar.voxel_kernels import average_points
 from stagecast.lidar.voxels import voxelize
+from stagecast.model.config import Onnx
 from stagecast.models.bevfusion.encoder import ResidualBlock
-from stagecast.passes.precision import convert_precision
 from tests.lidar.test_pillars import crowded_cloud
 from tests.support import DEVICE, Function, assert_good, on_both, operators, with_statistics
 

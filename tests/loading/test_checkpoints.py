@@ -5,10 +5,10 @@ import numpy as np
 import pytest
 import torch
 
-from stagecast.config.schema import Checkpoint, Factory
 from stagecast.errors import CheckpointError, ConfigError
-from stagecast.loading.checkpoints import load_strictly, read_checkpoint, save_tensors
-from stagecast.loading.model import build_model
+from stagecast.model.building import build_model
+from stagecast.model.checkpoints import load_strictly, read_checkpoint, save_tensors
+from stagecast.model.config import Checkpoint, Factory
 from tests.nets import mlp
 
 MLP = Factory(target="tests.nets:mlp")

@@ -1,10 +1,10 @@
 import pytest
 import torch
 
-from stagecast.config.schema import Data
 from stagecast.errors import DataError
-from stagecast.loading.frames import model_inputs
-from stagecast.loading.split import split_frames
+from stagecast.model.config import Data
+from stagecast.model.samples import model_inputs
+from stagecast.model.split import split_frames
 
 
 @pytest.mark.parametrize("count", [1, 2, 3, 8, 50])

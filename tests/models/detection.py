@@ -2,8 +2,8 @@
 
 import torch
 
-from stagecast.config.files import read_project
-from stagecast.loading.model import build_model
+from stagecast.model.building import build_model
+from stagecast.model.project import read_project
 from stagecast.verify.agreement import agree
 from stagecast.verify.comparator import as_detections
 from tests.support import ROOT

@@ -1,10 +1,10 @@
 import pytest
 import torch
 
-from stagecast.backends.pytorch import AcceleratedRunner, TorchRunner
 from stagecast.lidar.simulator import SimulatedScenes
+from stagecast.model.stages import graph_stages
 from stagecast.models.ptv3 import PTv3
-from stagecast.stages import graph_stages
+from stagecast.runtime.backends.pytorch import AcceleratedRunner, TorchRunner
 from stagecast.verify.metrics.segmentation import SegmentationMetric
 from tests.models.detection import shipped_model
 from tests.support import DEVICE, HAS_GPU, assert_good, on_both, with_statistics

@@ -8,8 +8,8 @@ from torch import nn
 from torch.nn import functional
 
 from stagecast.errors import ConfigError
-from stagecast.passes.precision import convert_precision
-from stagecast.passes.probe import RangeProbe
+from stagecast.graph.precision.convert import convert_precision
+from stagecast.graph.precision.probe import RangeProbe
 from tests import nets
 from tests.support import Function, assert_good, exported, feeds_of, on_both, operators, run_onnx
 

@@ -8,8 +8,8 @@ import pytest
 import torch
 from torch import nn
 
-from stagecast.passes.graph import export_graph, import_graph
-from stagecast.passes.rewrites import FOLDING, SPEED, apply_rewrites
+from stagecast.graph.passes.graph import export_graph, import_graph
+from stagecast.graph.passes.rewrites import FOLDING, SPEED, apply_rewrites
 from tests.support import Function, assert_computes, exported, operators, run_onnx, with_statistics
 
 seeds = pytest.mark.parametrize("seed", range(8))

@@ -4,9 +4,9 @@ import pytest
 import torch
 
 import stagecast
-from stagecast.backends.cuda_graphs import bucket_size
 from stagecast.errors import ArtifactError, BackendError, InputError
-from stagecast.pipeline.timing import time_stages
+from stagecast.runtime.backends.cuda_graphs import bucket_size
+from stagecast.runtime.timing import time_stages
 from tests.support import BACKENDS, HAS_GPU, assert_good
 
 

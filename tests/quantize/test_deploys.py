@@ -7,11 +7,11 @@ from pathlib import Path
 import pytest
 import torch
 
-from stagecast.config.files import read_model
 from stagecast.errors import DataError
-from stagecast.fit import fit
-from stagecast.loading.checkpoints import save_tensors
-from stagecast.records import quantized_share
+from stagecast.model.checkpoints import save_tensors
+from stagecast.model.fit import fit
+from stagecast.model.project import read_model
+from stagecast.runtime.records import quantized_share
 from tests.support import HAS_GPU, assert_good, on_both
 
 ACCURACY = {"metric": {"target": "tests.nets:top_accuracy"}}

@@ -10,18 +10,18 @@ import torch
 from torch import nn
 from torch.nn import functional
 
-from stagecast.backends.onnx_runtime import OnnxRunner
-from stagecast.backends.signature import Signature
-from stagecast.backends.target import resolve_target
-from stagecast.backends.tensorrt_builder import build_engine
-from stagecast.config.schema import Quantization, TensorRT
 from stagecast.errors import ConfigError, DataError
-from stagecast.passes.graph import element_type, import_graph, producer
-from stagecast.passes.precision import convert_precision
-from stagecast.passes.probe import RangeProbe
-from stagecast.quantize.formats import FORMATS
-from stagecast.quantize.quantizer import Quantizer
-from stagecast.quantize.search import fastest_mix, retreat
+from stagecast.graph.passes.graph import element_type, import_graph, producer
+from stagecast.graph.precision.convert import convert_precision
+from stagecast.graph.precision.probe import RangeProbe
+from stagecast.graph.quantization.formats import FORMATS
+from stagecast.graph.quantization.quantizer import Quantizer
+from stagecast.graph.quantization.search import fastest_mix, retreat
+from stagecast.model.config import Quantization, TensorRT
+from stagecast.runtime.backends.onnx_runtime import OnnxRunner
+from stagecast.runtime.backends.signature import Signature
+from stagecast.runtime.backends.target import resolve_target
+from stagecast.runtime.backends.tensorrt_builder import build_engine
 from tests import nets
 from tests.support import HAS_GPU, Function, exported, feeds_of, operators, run_onnx
 

@@ -9,9 +9,9 @@ import numpy as np
 import onnx
 import onnx_graphsurgeon as gs
 
-from stagecast.backends.onnx_runtime import OnnxRunner
+from stagecast.graph.passes.graph import add_node, export_graph, import_graph, replace_reads, replace_write
 from stagecast.models.centerpoint import layouts
-from stagecast.passes.graph import add_node, export_graph, import_graph, replace_reads, replace_write
+from stagecast.runtime.backends.onnx_runtime import OnnxRunner
 from stagecast.verify.measurements import PIPELINE
 
 CENTERPOINT, BEVFUSION = "centerpoint_demo", "bevfusion_demo"

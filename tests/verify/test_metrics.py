@@ -3,7 +3,7 @@ import pytest
 import torch
 
 from stagecast import BoxSelection
-from stagecast.config.schema import Verification
+from stagecast.model.config import Verification
 from stagecast.verify.gates import Gates
 from stagecast.verify.measurements import Check, MetricDrop, Role
 from stagecast.verify.metrics.detection import ERRORS, DetectionMetric

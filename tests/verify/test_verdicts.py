@@ -6,8 +6,8 @@ import torch
 import yaml
 
 from stagecast import BoxSelection
-from stagecast.commands.debug import debug
-from stagecast.config.schema import Verification
+from stagecast.cli.debug import debug
+from stagecast.model.config import Verification
 from stagecast.verify.comparator import compare
 from stagecast.verify.gates import Gates
 from stagecast.verify.measurements import Check, Role

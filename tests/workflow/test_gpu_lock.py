@@ -3,8 +3,8 @@ from unittest import mock
 
 import pytest
 
-from stagecast.steps import gpu_lock
-from stagecast.steps.gpu_lock import own_gpu
+from stagecast.workflow import gpu_lock
+from stagecast.workflow.gpu_lock import own_gpu
 
 
 @pytest.mark.parametrize(("jobs_per_gpu", "alone"), [(1, False), (2, True)])

@@ -11,7 +11,7 @@ from pathlib import Path
 import pytest
 import torch
 
-from stagecast.artifacts.receipts import read_receipts
+from stagecast.workflow.receipts import read_receipts
 from tests.support import GOOD_VERDICT, Project, assert_good
 
 NET = """

@@ -12,7 +12,7 @@ import pandas
 import pytest
 import torch
 
-from stagecast.artifacts.receipts import read_receipts
+from stagecast.workflow.receipts import read_receipts
 from tests.nets import OneGraph
 from tests.support import GOOD_VERDICT, ROOT, assert_good, code_blocks
 

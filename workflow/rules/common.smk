@@ -1,10 +1,10 @@
 import re
 import sys
 
-from stagecast.artifacts.paths import ModelPaths, VariantPaths, graph_record
-from stagecast.config.schema import AUTO, PRECISIONS
-from stagecast.planning.workflow import Deployment, plain_errors
-from stagecast.stages import NAME_PATTERN
+from stagecast.runtime.paths import ModelPaths, VariantPaths, graph_record
+from stagecast.model.config import AUTO, PRECISIONS
+from stagecast.workflow.deployment import Deployment, plain_errors
+from stagecast.model.stages import NAME_PATTERN
 
 with plain_errors():
     deployment = Deployment(config, is_cluster_job=workflow.remote_exec)

@@ -3,13 +3,13 @@ trackers = []
 
 def start_run():
     if settings := deployment.project.settings.mlflow:
-        from stagecast.planning.tracking import Tracker
+        from stagecast.workflow.tracking import Tracker
 
         trackers.append(Tracker(deployment, settings))
 
 
 def end_run(is_complete):
-    from stagecast.planning.closing import close, job_errors
+    from stagecast.workflow.closing import close, job_errors
 
     print(close(deployment), file=sys.stderr)
     for tracker in trackers:

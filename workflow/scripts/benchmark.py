@@ -1,4 +1,4 @@
-from stagecast.steps.benchmark import benchmark
-from stagecast.steps.job import run
+from stagecast.workflow.job import run
+from stagecast.workflow.steps.benchmark import benchmark
 
 run(snakemake, benchmark)

@@ -1,4 +1,4 @@
-from stagecast.steps.bundle import bundle
-from stagecast.steps.job import run
+from stagecast.workflow.job import run
+from stagecast.workflow.steps.bundle import bundle
 
 run(snakemake, bundle)

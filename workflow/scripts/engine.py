@@ -1,4 +1,4 @@
-from stagecast.steps.engine import engine
-from stagecast.steps.job import run
+from stagecast.workflow.job import run
+from stagecast.workflow.steps.engine import engine
 
 run(snakemake, engine)

@@ -1,4 +1,4 @@
-from stagecast.steps.evaluate import evaluate
-from stagecast.steps.job import run
+from stagecast.workflow.job import run
+from stagecast.workflow.steps.evaluate import evaluate
 
 run(snakemake, evaluate)

@@ -1,4 +1,4 @@
-from stagecast.steps.export import export
-from stagecast.steps.job import run
+from stagecast.workflow.job import run
+from stagecast.workflow.steps.export import export
 
 run(snakemake, export)

@@ -1,4 +1,4 @@
-from stagecast.steps.evaluate import judge_evaluation
-from stagecast.steps.job import run
+from stagecast.workflow.job import run
+from stagecast.workflow.steps.evaluate import judge_evaluation
 
 run(snakemake, judge_evaluation)

@@ -1,4 +1,4 @@
-from stagecast.steps.job import run
-from stagecast.steps.manifest import manifest
+from stagecast.workflow.job import run
+from stagecast.workflow.steps.manifest import manifest
 
 run(snakemake, manifest)

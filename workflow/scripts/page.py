@@ -1,4 +1,4 @@
-from stagecast.steps.job import run
-from stagecast.steps.page import page
+from stagecast.workflow.job import run
+from stagecast.workflow.steps.page import page
 
 run(snakemake, page)

@@ -1,4 +1,4 @@
-from stagecast.steps.job import run
-from stagecast.steps.plan import plan
+from stagecast.workflow.job import run
+from stagecast.workflow.steps.plan import plan
 
 run(snakemake, plan)

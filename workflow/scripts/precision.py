@@ -1,4 +1,4 @@
-from stagecast.steps.job import run
-from stagecast.steps.precision import precision
+from stagecast.workflow.job import run
+from stagecast.workflow.steps.precision import precision
 
 run(snakemake, precision)

@@ -1,4 +1,4 @@
-from stagecast.steps.job import run
-from stagecast.steps.report import report
+from stagecast.workflow.job import run
+from stagecast.workflow.steps.report import report
 
 run(snakemake, report)

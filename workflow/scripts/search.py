@@ -1,4 +1,4 @@
-from stagecast.steps.job import run
-from stagecast.steps.search import search
+from stagecast.workflow.job import run
+from stagecast.workflow.steps.search import search
 
 run(snakemake, search)

@@ -1,4 +1,4 @@
-from stagecast.steps.job import run
-from stagecast.steps.verify import verify_stage
+from stagecast.workflow.job import run
+from stagecast.workflow.steps.verify import verify_stage
 
 run(snakemake, verify_stage)

@@ -1,1 +1,1 @@
-"""The verdict on a variant, and the forms in which it is shown."""
+"""Pages, tables and terminal text. Nothing is measured or judged here."""

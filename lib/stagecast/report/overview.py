@@ -5,10 +5,10 @@ from typing import Any
 
 import pandas
 
-from stagecast.artifacts.atomic import write_text
-from stagecast.artifacts.paths import INDEX_PAGE, SUMMARY, ModelPaths, VariantPaths
+from stagecast.atomic import write_text
 from stagecast.report.tables import VariantResults, write_csv
 from stagecast.report.templating import render
+from stagecast.runtime.paths import INDEX_PAGE, SUMMARY, ModelPaths, VariantPaths
 from stagecast.verify.measurements import Role
 
 

@@ -4,10 +4,10 @@ from collections.abc import Mapping, Sequence
 
 import pandas
 
-from stagecast.records import Plan
 from stagecast.report.pictures import worst_frames
 from stagecast.report.tables import VariantResults
 from stagecast.report.templating import render
+from stagecast.runtime.records import Plan
 from stagecast.verify.measurements import Role
 
 VERDICTS = ("failed", "partial", "passed")  # worst first

@@ -7,9 +7,9 @@ from typing import NamedTuple
 import numpy as np
 import safetensors.numpy
 
-from stagecast.artifacts.paths import ModelPaths, VariantPaths, frame_files
-from stagecast.records import Plan
 from stagecast.report.templating import render
+from stagecast.runtime.paths import ModelPaths, VariantPaths, frame_files
+from stagecast.runtime.records import Plan
 from stagecast.verify.agreement import agree
 from stagecast.verify.measurements import MOST_PICTURES, MOST_POINTS, Detections, Measurements, PointClasses, Role
 

@@ -9,10 +9,10 @@ from typing import Any
 
 import pandas
 
-from stagecast.artifacts.atomic import write_text
-from stagecast.artifacts.paths import VariantPaths
-from stagecast.report.schema import Evaluation, JudgedCheck, Report, Timing, Timings
+from stagecast.atomic import write_text
+from stagecast.runtime.paths import VariantPaths
 from stagecast.verify.measurements import Role
+from stagecast.verify.reports import Evaluation, JudgedCheck, Report, Timing, Timings
 
 
 @dataclass(frozen=True)

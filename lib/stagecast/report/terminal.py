@@ -5,10 +5,10 @@ from collections.abc import Sequence
 
 from tabulate import tabulate
 
-from stagecast.config.files import config_file
-from stagecast.report.schema import JudgedCheck, Report
+from stagecast.model.project import config_file
 from stagecast.report.tables import VariantResults
 from stagecast.verify.measurements import PIPELINE, Role
+from stagecast.verify.reports import JudgedCheck, Report
 
 
 def summary(reports: Sequence[Report]) -> str:

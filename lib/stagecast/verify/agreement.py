@@ -10,7 +10,7 @@ from dataclasses import dataclass, field
 
 import numpy as np
 
-from stagecast.stages import BoxSelection
+from stagecast.model.stages import BoxSelection
 from stagecast.verify.measurements import Detections
 
 MATCH_DISTANCE = 0.5  # metres, for boxes that do not say which proposal they are

@@ -6,11 +6,11 @@ from typing import Any
 import numpy as np
 import torch
 
-from stagecast.backends.runner import Tensors, kind_of
-from stagecast.backends.signature import Signature
 from stagecast.errors import DeclarationError
-from stagecast.records import GraphPlan
-from stagecast.stages import GraphStage
+from stagecast.model.stages import GraphStage
+from stagecast.runtime.backends.runner import Tensors, kind_of
+from stagecast.runtime.backends.signature import Signature
+from stagecast.runtime.records import GraphPlan
 from stagecast.verify.measurements import BOX_KEYS, MOST_POINTS, Detections, Difference, PointClasses
 
 _COMPARABLE = torch.Tensor | np.ndarray | np.generic | int | float

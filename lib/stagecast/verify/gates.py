@@ -9,9 +9,9 @@ from typing import Literal
 
 from pydantic import BaseModel
 
-from stagecast.config.schema import Verification
-from stagecast.records import Plan
-from stagecast.stages import BoxSelection
+from stagecast.model.config import Verification
+from stagecast.model.stages import BoxSelection
+from stagecast.runtime.records import Plan
 from stagecast.verify.agreement import agree
 from stagecast.verify.measurements import Check, Difference, MetricDrop
 

@@ -10,9 +10,9 @@ import numpy as np
 import onnx
 import onnx_graphsurgeon as gs
 
-from stagecast.passes.graph import element_type, export_graph, import_graph
-from stagecast.passes.names import modules_of
-from stagecast.passes.probe import FLOAT, HALF_TYPES
+from stagecast.graph.passes.graph import element_type, export_graph, import_graph
+from stagecast.graph.passes.names import modules_of
+from stagecast.graph.precision.probe import FLOAT, HALF_TYPES
 
 # Rounding moves a tensor by about this share of its largest value; a departure is well above it.
 ROUNDING = {"fp32": 1e-4, "fp16": 1e-3, "bf16": 8e-3, "int8": 8e-3, "fp8": 2e-2}

@@ -6,7 +6,7 @@ from enum import StrEnum
 
 from pydantic import BaseModel
 
-from stagecast.records import Record
+from stagecast.runtime.records import Record
 
 PIPELINE = "whole pipeline"
 MOST_PICTURES, MOST_POINTS = 2, 8000

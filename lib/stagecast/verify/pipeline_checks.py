@@ -8,16 +8,16 @@ from typing import Any
 import torch
 from torch.utils._pytree import tree_map_only
 
-from stagecast.backends.pytorch import true_fp32
-from stagecast.backends.runner import Tensors, usable_device
-from stagecast.config.schema import Endpoint, Factory, Scenario
 from stagecast.errors import DataError, describe
-from stagecast.loading import targets
-from stagecast.loading.frames import LABELS, Sample, model_inputs
-from stagecast.loading.model import call_forward, class_names, has_forward
-from stagecast.pipeline.deployment import PipelineCache
-from stagecast.pipeline.staged import ASSEMBLY, StagedPipeline
-from stagecast.stages import Backend, Padded
+from stagecast.model import import_paths
+from stagecast.model.building import call_forward, class_names, has_forward
+from stagecast.model.config import Endpoint, Factory, Scenario
+from stagecast.model.samples import LABELS, Sample, model_inputs
+from stagecast.model.stages import Backend, Padded
+from stagecast.runtime.backends.pytorch import true_fp32
+from stagecast.runtime.backends.runner import Tensors, usable_device
+from stagecast.runtime.loading import PipelineCache
+from stagecast.runtime.pipeline import ASSEMBLY, StagedPipeline
 from stagecast.verify.comparator import (
     are_detections,
     are_point_classes,
@@ -73,7 +73,7 @@ def _forward(model: torch.nn.Module, device: torch.device, names: Sequence[str],
 
 
 def paired_metric(function: Factory | None, project: Path, model: object) -> PairedMetric:
-    score = partial(targets.resolve(function.target, project), **function.args) if function else None
+    score = partial(import_paths.resolve(function.target, project), **function.args) if function else None
     return PairedMetric(score, class_names(model))
 
 

@@ -2,10 +2,10 @@
 
 from collections.abc import Sequence
 
-from stagecast.backends.target import Target
-from stagecast.config.schema import Endpoint, Scenario
-from stagecast.records import Manifest
-from stagecast.stages import Backend
+from stagecast.model.config import Endpoint, Scenario
+from stagecast.model.stages import Backend
+from stagecast.runtime.backends.target import Target
+from stagecast.runtime.records import Manifest
 
 
 def _against_pytorch(backend: Backend, device: str) -> Scenario:
@@ -55,6 +55,6 @@ def runnable_endpoints(manifest: Manifest) -> list[Endpoint]:
 
 
 def _onnx_runtime_has_cuda() -> bool:
-    from stagecast.backends.onnx_runtime import has_cuda_provider
+    from stagecast.runtime.backends.onnx_runtime import has_cuda_provider
 
     return has_cuda_provider()

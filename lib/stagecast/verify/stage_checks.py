@@ -8,18 +8,18 @@ from pathlib import Path
 import safetensors.torch
 import torch
 
-from stagecast.backends.engine_layers import executed_precisions
-from stagecast.backends.onnx_runtime import ProbeRunner
-from stagecast.backends.pytorch import AcceleratedRunner, TorchRunner
-from stagecast.backends.runner import Runner, Tensors, usable_device
-from stagecast.backends.tensorrt_runner import TensorRTRunner
-from stagecast.config.schema import Endpoint, Scenario
 from stagecast.errors import describe
-from stagecast.pipeline.runners import RunnerFactory
-from stagecast.records import DeployedGraph
-from stagecast.stages import Backend, GraphStage
+from stagecast.model.config import Endpoint, Scenario
+from stagecast.model.stages import Backend, GraphStage
+from stagecast.runtime.backends.engine_layers import executed_precisions
+from stagecast.runtime.backends.pytorch import AcceleratedRunner, TorchRunner
+from stagecast.runtime.backends.runner import Runner, Tensors, usable_device
+from stagecast.runtime.backends.tensorrt_runner import TensorRTRunner
+from stagecast.runtime.records import DeployedGraph
+from stagecast.runtime.runners import RunnerFactory
 from stagecast.verify.comparator import compare_outputs
 from stagecast.verify.measurements import Check, Measurements, Role
+from stagecast.verify.probe_runner import ProbeRunner
 from stagecast.verify.scenarios import choose_scenarios, reference_endpoint
 
 

@@ -6,7 +6,7 @@ import re
 from collections import defaultdict
 from collections.abc import Mapping
 
-from stagecast.config.schema import QUANTIZED
+from stagecast.model.config import QUANTIZED
 from stagecast.verify.gates import SUGGESTED_MARGIN, Finding
 
 

@@ -10,8 +10,8 @@ import triton
 import triton.language as tl
 from torch.nn import functional
 
-from stagecast.backends.pytorch import autocast_dtype
 from stagecast.lidar.sparse.modules import SparseConv3d
+from stagecast.runtime.backends.pytorch import autocast_dtype
 
 # By output channels: rows and depth of a tile, warps, pipeline stages, unrolling. Tuned on an H100 in fp16.
 TILES = {16: (128, 64, 4, 3, 1), 32: (128, 64, 4, 1, 3), 64: (128, 64, 4, 3, 1), 128: (64, 64, 4, 5, 1)}

@@ -7,10 +7,10 @@ import onnx
 import torch
 from torch.onnx import ops
 
+from stagecast.graph.passes.graph import export_graph, import_graph, is_private, remove_node, values_of
 from stagecast.lidar.sparse import tables
 from stagecast.lidar.sparse.modules import Form, SparseConv3d, SparseTensor, finish
 from stagecast.lidar.sparse.tables import Geometry
-from stagecast.passes.graph import export_graph, import_graph, is_private, remove_node, values_of
 
 DOMAIN = "autoware"
 PAIRS, GEMM = "GetIndicePairsImplicitGemm", "ImplicitGemm"

@@ -12,7 +12,7 @@ from stagecast.lidar.sparse.convert import deployable_copy
 from stagecast.lidar.sparse.forms import GivenTables, TritonTables
 from stagecast.lidar.sparse.layout import Layout
 from stagecast.lidar.sparse.modules import Form, level_after, using
-from stagecast.stages import Stage
+from stagecast.model.stages import Stage
 
 FORMS = ("standard", "plugin")
 

@@ -11,9 +11,9 @@ from torch import nn
 from stagecast import Capacity, GraphStage, StageContext, TorchStage
 from stagecast.lidar.grid import POINT_FEATURES, checked_points, first_points
 from stagecast.lidar.sparse.tables import indices_of
+from stagecast.model.stages import Stage
 from stagecast.models.bevfusion.coder import Proposals
 from stagecast.models.ros import parameter_file
-from stagecast.stages import Stage
 
 if TYPE_CHECKING:
     from stagecast.models.bevfusion.model import BEVFusion

@@ -12,12 +12,12 @@ from stagecast.errors import ConfigError, choices
 from stagecast.lidar.grid import NAN_PADDING, POINT_FEATURES, VoxelGrid, checked_points, unless_empty
 from stagecast.lidar.sparse import sparse_stages
 from stagecast.lidar.voxels import bounded_voxels, voxelize
+from stagecast.model.stages import Stage, graph_stages
 from stagecast.models.bevfusion.autoware import node_parameters, node_stages
 from stagecast.models.bevfusion.coder import Proposals, QueryCoder
 from stagecast.models.bevfusion.encoder import SparseEncoder
 from stagecast.models.bevfusion.head import Queries, TransFusionHead
 from stagecast.models.layers import CLASSES, NORM_EPSILON, SecondBackbone, SecondNeck
-from stagecast.stages import Stage, graph_stages
 
 LAYOUTS = ("stages", "autoware")
 PREDICTIONS = ("boxes", "scores", "labels", "proposals", "margins")

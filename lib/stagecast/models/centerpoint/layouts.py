@@ -13,14 +13,14 @@ import torch
 from torch import nn
 
 from stagecast import Capacity, GraphStage, StageContext, TorchStage
-from stagecast.backends.pytorch import autocast_dtype
 from stagecast.lidar.grid import checked_points
 from stagecast.lidar.pillar_rows import pad_rows, paint_canvas, pillar_rows
+from stagecast.model.stages import Stage
 from stagecast.models.centerpoint.autoware import head_for_node, maps_from_node
 from stagecast.models.centerpoint.coder import BoxCoder
 from stagecast.models.centerpoint.encoder import PillarEncoder
 from stagecast.models.centerpoint.head import HeadMaps
-from stagecast.stages import Stage
+from stagecast.runtime.backends.pytorch import autocast_dtype
 
 if TYPE_CHECKING:
     from stagecast.models.centerpoint.model import CenterPoint

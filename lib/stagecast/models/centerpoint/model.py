@@ -11,6 +11,7 @@ from stagecast import BoxSelection, Padded
 from stagecast.errors import ConfigError, choices
 from stagecast.lidar import pillars
 from stagecast.lidar.grid import NAN_PADDING, POINT_FEATURES, VoxelGrid, checked_points, unless_empty
+from stagecast.model.stages import Stage
 from stagecast.models.centerpoint.autoware import node_parameters
 from stagecast.models.centerpoint.coder import BoxCoder, Boxes
 from stagecast.models.centerpoint.encoder import PillarEncoder
@@ -18,7 +19,6 @@ from stagecast.models.centerpoint.head import CenterHead, HeadMaps
 from stagecast.models.centerpoint.layouts import LAYOUTS
 from stagecast.models.centerpoint.tasks import TaskCoder, TaskHeads
 from stagecast.models.layers import CLASSES, SecondBackbone, SecondNeck
-from stagecast.stages import Stage
 
 
 class CenterPoint(nn.Module):

@@ -8,10 +8,10 @@ import torch
 from torch import nn
 from torch.nn import functional
 
-from stagecast.backends.pytorch import autocast_dtype
 from stagecast.lidar.serialization import Level
 from stagecast.lidar.sparse import SparseConv3d
 from stagecast.models.ptv3.network import Block, Layers, Pooling
+from stagecast.runtime.backends.pytorch import autocast_dtype
 
 Affine = tuple[torch.Tensor, torch.Tensor]
 

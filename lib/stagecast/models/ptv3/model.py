@@ -11,9 +11,9 @@ from stagecast import StageContext, TorchStage
 from stagecast.errors import ConfigError
 from stagecast.lidar.grid import POINT_FEATURES, VoxelGrid, checked_points
 from stagecast.lidar.serialization import Serialized, serialize
+from stagecast.model.stages import Stage
 from stagecast.models.ptv3.graphs import FEATURES, OUTPUTS, classify, declare_graphs, table_name
 from stagecast.models.ptv3.network import Encoder, SegmentationHead
-from stagecast.stages import Stage
 
 UNLABELLED = -1
 # nuScenes-lidarseg's.

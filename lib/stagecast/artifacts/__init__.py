@@ -1,1 +1,0 @@
-"""Files and their identity: paths, content keys, atomic writes, the store, provenance."""

@@ -1,0 +1,5 @@
+"""The `stagecast` command."""
+
+from stagecast.cli.arguments import main
+
+__all__ = ["main"]

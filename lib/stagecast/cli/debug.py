@@ -1,0 +1,97 @@
+"""`stagecast debug`: where a variant's graphs first leave the reference, and what would keep that in fp32."""
+
+import json
+import tempfile
+from collections.abc import Callable, Iterator
+from pathlib import Path
+
+import onnx
+import safetensors.torch
+import torch
+
+from stagecast.errors import ArtifactError, ConfigError, choices
+from stagecast.graph.files import save_model
+from stagecast.graph.passes.names import modules_of
+from stagecast.model.project import config_file, read_model
+from stagecast.runtime.backends.runner import GraphRunner
+from stagecast.runtime.backends.signature import Signature
+from stagecast.runtime.backends.target import resolve_target
+from stagecast.runtime.backends.tensorrt_builder import build_engine
+from stagecast.runtime.backends.tensorrt_runner import TensorRTRunner
+from stagecast.runtime.paths import ModelPaths, VariantPaths, frame_files, graph_record
+from stagecast.runtime.records import GraphRecord, Plan
+from stagecast.verify.localize import Departure, exposed, first_departure
+from stagecast.verify.probe_runner import ProbeRunner
+
+
+def debug(model: str, precision: str, backend: str) -> Iterator[str]:
+    config, paths = read_model(Path(), model), ModelPaths(model)
+    if precision not in config.precisions:
+        raise ConfigError(
+            f"{config_file(model)} has no precision '{precision}'. {choices(precision, config.precisions)}"
+        )
+    target = resolve_target(config.tensorrt)
+    variant = VariantPaths.of(model, precision, target.name)
+    graphs = Plan.read(paths.plan).graphs if paths.plan.exists() else {}
+    if not graphs or not all(variant.onnx(stage).exists() for stage in graphs):
+        raise ArtifactError(f"{variant.folder} has no graphs yet. Run `stagecast run --cores 4 onnx` first.")
+
+    for stage, planned in graphs.items():
+        record, shipped = GraphRecord.read(graph_record(variant.onnx(stage))), onnx.load(variant.onnx(stage))
+        if any(node.domain for node in shipped.graph.node):
+            yield f"{stage}: skipped, since it has custom operators"
+            continue
+
+        def in_tensorrt(label: str, path: Path, signature: Signature, stage: str = stage) -> GraphRunner:
+            profile = graphs[stage].profile(config.stage(stage).input_shapes)
+            path.with_suffix(".engine").write_bytes(build_engine(path, signature, profile, target))
+            return TensorRTRunner(label, path.with_suffix(".engine"), signature, profile, target, replay=False)
+
+        reference = _instrumented(onnx.load(paths.exported(stage)), [], ProbeRunner)
+        channels_last = [name for name in planned.channels_last if name in planned.inputs]
+        test = _instrumented(shipped, channels_last, in_tensorrt if backend == "tensorrt" else ProbeRunner)
+        for frame in frame_files(paths.recorded("verify", stage)):
+            inputs = safetensors.torch.load_file(frame)
+            expected, actual = (
+                {name: t.float().cpu().numpy() for name, t in run(inputs).items()} for run in (reference, test)
+            )
+            first, largest = first_departure(shipped, expected, actual, record.precision)
+            if first:
+                yield f"{stage}: {test.executed_by} first leaves the reference at {_describe(first)}"
+                yield _advice(model, stage, first, record)
+                break
+        else:
+            yield f"{stage}: no node leaves the reference on {test.executed_by}"
+            if largest and largest.error:
+                yield f"  The most rounding is added by {_describe(largest)}"
+
+
+def _instrumented(
+    model: onnx.ModelProto, channels_last: list[str], open_runner: Callable[..., GraphRunner]
+) -> GraphRunner:
+    copy = exposed(model)
+    signature = Signature.of(copy, channels_last)
+    with tempfile.TemporaryDirectory() as folder, torch.no_grad():
+        save_model(copy, path := Path(folder) / "exposed.onnx")
+        return open_runner("debug", path, signature)
+
+
+def _describe(departure: Departure) -> str:
+    size = "values that are not finite" if departure.error == float("inf") else f"an error of {departure.error:.2%}"
+    return (
+        f"node '{departure.node}' ({departure.operator}), in module '{departure.module or 'the stage itself'}': "
+        f"{size}, after {departure.error_before:.2%} in its inputs"
+    )
+
+
+def _advice(model: str, stage: str, departure: Departure, record: GraphRecord) -> str:
+    if record.precision == "fp32" or any(departure.node in names for names in record.islands.values()):
+        return "  That node is in fp32 already, so precision is not the cause."
+    pattern = json.dumps(departure.module or departure.node)
+    quantized = (layer.name for layer in record.layers if not layer.reason)
+    if layer := next((name for name in quantized if departure.node.startswith(name)), None):
+        setting = f"stages:\n  {stage}: {{unquantized: [{json.dumps(modules_of(layer)[0] or layer)}]}}\n"
+        return f"  To keep it in fp16, put this in {config_file(model)}:\n\n{setting}"
+    return (
+        f"  To keep it in fp32, put this in {config_file(model)}:\n\nstages:\n  {stage}: {{keep_fp32: [{pattern}]}}\n"
+    )

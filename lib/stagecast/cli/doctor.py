@@ -1,0 +1,54 @@
+"""`stagecast doctor`: what is installed, what this machine can build and run, and what would add to that."""
+
+import shutil
+from collections.abc import Iterator
+from importlib.util import find_spec
+
+from tabulate import tabulate
+
+from stagecast.errors import ConfigError
+from stagecast.model.config import TensorRT
+from stagecast.provenance import package_version, tool_versions
+from stagecast.runtime.backends.gpus import visible_gpus
+from stagecast.runtime.backends.target import RTX, STANDARD, Target, installed_version, resolve_target
+
+
+def doctor() -> Iterator[str]:
+    versions = {name: package_version(name) for name in ("stagecast", "snakemake")} | tool_versions()
+    versions |= {name: installed_version(name) or "absent" for name in (RTX, STANDARD)}
+    cards = [f"{gpu.name}, compute capability {gpu.capability[0]}.{gpu.capability[1]}" for gpu in visible_gpus()]
+    yield tabulate([*versions.items(), *(("GPU", card) for card in cards or ["none"])], disable_numparse=True)
+    try:
+        target = resolve_target(TensorRT())
+    except ConfigError as error:
+        rows = [("build and run engines", str(error).removeprefix("tensorrt.package: "))]
+    else:
+        rows = [("build engines", ""), *_on_a_gpu(target)]
+        yield f"\ntarget: {target.name}"
+        yield from filter(None, [target.support_warning()])
+    has_slurm = "" if shutil.which("sbatch") else "This machine has no sbatch."
+    rows += [
+        ("submit to Slurm", has_slurm or _missing_extra("snakemake_executor_plugin_slurm", "slurm")),
+        ("track with MLflow", _missing_extra("mlflow", "mlflow")),
+    ]
+    table = [[what, "no" if why else "yes", why] for what, why in rows]
+    yield "\n" + tabulate(table, ["this machine can", "", "what it would take"])
+
+
+def _on_a_gpu(target: Target) -> list[tuple[str, str]]:
+    if target.is_portable:
+        return [("run engines", "An NVIDIA GPU and its driver. Without one the best verdict is `partial`.")]
+    import torch
+
+    from stagecast.runtime.backends.onnx_runtime import has_cuda_provider
+
+    lacks_cuda = "" if torch.cuda.is_available() else "A build of torch for this driver's CUDA; see pytorch.org."
+    return [
+        ("run engines", lacks_cuda),
+        ("run accelerated stages", lacks_cuda or ("" if find_spec("triton") else "`pip install triton`")),
+        ("run ONNX Runtime on cuda", "" if has_cuda_provider() else "onnxruntime-gpu, with its CUDA and cuDNN."),
+    ]
+
+
+def _missing_extra(module: str, extra: str) -> str:
+    return "" if find_spec(module) else f"stagecast's `{extra}` extra."

@@ -1,1 +1,0 @@
-"""The subcommands of `stagecast` that do not go through Snakemake."""

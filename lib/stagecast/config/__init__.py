@@ -1,1 +1,0 @@
-"""The typed schema of a project's config files, and their reader."""

@@ -1,0 +1,115 @@
+"""Attention on the export copy, as a module or as torch's function, in the form that TensorRT fuses into one kernel.
+
+That form is three plain projections, a query that is already scaled, and then MatMul, Softmax and MatMul
+with nothing between them. Logits that would overflow fp16 are an island like any other overflow.
+"""
+
+from typing import Any
+
+import onnx_graphsurgeon as gs
+import torch
+from torch import nn
+from torch.nn import functional
+from torch.overrides import TorchFunctionMode
+
+from stagecast.graph.passes.graph import producer
+
+
+class FusableAttention(nn.Module):
+    def __init__(self, attention: nn.MultiheadAttention) -> None:
+        super().__init__()
+        self.original = attention
+
+    def __getattr__(self, name: str) -> Any:
+        # nn.TransformerEncoderLayer reads its attention's attributes.
+        try:
+            return super().__getattr__(name)
+        except AttributeError:
+            return getattr(super().__getattr__("original"), name)
+
+    def forward(
+        self,
+        query: torch.Tensor,
+        key: torch.Tensor,
+        value: torch.Tensor,
+        key_padding_mask: torch.Tensor | None = None,
+        need_weights: bool = True,
+        attn_mask: torch.Tensor | None = None,
+        average_attn_weights: bool = True,
+        is_causal: bool = False,
+    ) -> tuple[torch.Tensor, torch.Tensor | None]:
+        layer = self.original
+        if query.ndim != 3:
+            return layer(query, key, value, key_padding_mask, need_weights, attn_mask, average_attn_weights, is_causal)
+        packed = layer.in_proj_weight
+        weights = (layer.q_proj_weight, layer.k_proj_weight, layer.v_proj_weight) if packed is None else packed.chunk(3)
+        biases = (None,) * 3 if layer.in_proj_bias is None else layer.in_proj_bias.chunk(3)
+
+        def heads(tokens: torch.Tensor, part: int, scale: float = 1.0) -> torch.Tensor:
+            tokens, bias = tokens if layer.batch_first else tokens.transpose(0, 1), biases[part]
+            projected = functional.linear(tokens, weights[part] * scale, None if bias is None else bias * scale)
+            return projected.reshape(projected.shape[0], -1, layer.num_heads, layer.head_dim).transpose(1, 2)
+
+        logits = heads(query, 0, layer.head_dim**-0.5) @ heads(key, 1).transpose(2, 3)
+        if attn_mask is not None:
+            logits = _masked(
+                logits, attn_mask if attn_mask.ndim == 2 else attn_mask.unflatten(0, (-1, layer.num_heads))
+            )
+        if key_padding_mask is not None:
+            logits = _masked(logits, key_padding_mask[:, None, None])
+        shares = logits.softmax(dim=3)
+        result = layer.out_proj((shares @ heads(value, 2)).transpose(1, 2).flatten(2))
+        # Weights that nothing reads leave the graph again.
+        returned = (shares.mean(dim=1) if average_attn_weights else shares) if need_weights else None
+        return result if layer.batch_first else result.transpose(0, 1), returned
+
+
+class FusableProducts(TorchFunctionMode):
+    """While it is active, scaled_dot_product_attention is written out."""
+
+    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        is_attention = func is functional.scaled_dot_product_attention
+        return (self._attend if is_attention else func)(*args, **(kwargs or {}))
+
+    def _attend(
+        self,
+        query: torch.Tensor,
+        key: torch.Tensor,
+        value: torch.Tensor,
+        attn_mask: torch.Tensor | None = None,
+        dropout_p: float = 0.0,
+        is_causal: bool = False,
+        scale: float | None = None,
+        enable_gqa: bool = False,
+    ) -> torch.Tensor:
+        # With a mask torch gives zeros for a row that sees no key, where a bare softmax gives NaN.
+        if attn_mask is not None or dropout_p or is_causal or enable_gqa:
+            options: dict[str, Any] = {"scale": scale, "enable_gqa": enable_gqa}
+            return functional.scaled_dot_product_attention(
+                query, key, value, attn_mask, dropout_p, is_causal, **options
+            )
+        scaled = query * (int(query.shape[-1]) ** -0.5 if scale is None else scale)
+        return (scaled @ key.transpose(-2, -1)).softmax(dim=-1) @ value
+
+
+def _masked(logits: torch.Tensor, mask: torch.Tensor) -> torch.Tensor:
+    return logits.masked_fill(mask, -torch.inf) if mask.dtype == torch.bool else logits + mask
+
+
+def fuse_export_attention(root: nn.Module) -> None:
+    """Replace the attention layers below `root`."""
+    for parent in list(root.modules()):
+        for name, child in list(parent.named_children()):
+            if type(child) is nn.MultiheadAttention and child.bias_k is None and not child.add_zero_attn:
+                setattr(parent, name, FusableAttention(child))
+
+
+def count_attention(graph: gs.Graph) -> int:
+    """How many attention layers TensorRT could fuse: a product, perhaps a mask, a Softmax and a product."""
+
+    def is_product(logits: gs.Tensor) -> bool:
+        masking = producer(logits, "Add", "Where")
+        return any(producer(each, "MatMul") for each in (masking.inputs if masking else [logits]))
+
+    softmaxes = (node for node in graph.nodes if node.op == "Softmax" and is_product(node.inputs[0]))
+    return sum(any(reader.op == "MatMul" for reader in node.outputs[0].outputs) for node in softmaxes)

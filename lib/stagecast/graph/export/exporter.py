@@ -1,0 +1,145 @@
+"""One GraphStage as an fp32 ONNX graph. It works on a copy, so the model stays the reference."""
+
+import copy
+import logging
+import tempfile
+import warnings
+from collections import Counter
+from collections.abc import Callable, Mapping
+from contextlib import AbstractContextManager, nullcontext
+from functools import partial
+from pathlib import Path
+from typing import Any
+
+import onnx
+import torch
+
+from stagecast.errors import ExportError, StagecastError
+from stagecast.graph.export.attention import FusableProducts, count_attention, fuse_export_attention
+from stagecast.graph.export.naming import name_nodes_after_modules, name_output_axes
+from stagecast.graph.export.templates import Cache, traced_graph
+from stagecast.graph.passes.graph import export_graph, import_graph
+from stagecast.graph.passes.rewrites import FOLDING, SPEED, apply_rewrites
+from stagecast.model.config import Onnx
+from stagecast.model.stages import GraphStage
+
+Tensors = Mapping[str, torch.Tensor]
+
+
+class _Positional(torch.nn.Module):
+    """The stage's module with a flat signature: tensors in, a tuple of tensors out."""
+
+    def __init__(self, stage: GraphStage, within: Callable[[], AbstractContextManager[Any]]) -> None:
+        super().__init__()
+        self.stage_module = copy.deepcopy(stage.module).cpu()
+        self.name_outputs, self.within = stage.name_outputs, within
+
+    def forward(self, *inputs: torch.Tensor) -> tuple[torch.Tensor, ...]:
+        with self.within():
+            return tuple(self.name_outputs(self.stage_module(*inputs)).values())
+
+
+def export_stage(
+    stage: GraphStage, example: Tensors, options: Onnx, store: Cache | None = None, key: Any = None
+) -> tuple[onnx.ModelProto, Counter[str]]:
+    """The graph, and how often each rewrite fired. `key` is all that a trace in `store` depends on, less weights."""
+    module = _Positional(stage, FusableProducts if options.fuse_export_attention else nullcontext).eval()
+    if options.fuse_export_attention:
+        fuse_export_attention(module)
+    model = _trace(stage, module, example, options, store, key)
+    _check_axes_stayed_dynamic(stage, model)
+    name_output_axes(stage, model)
+    name_nodes_after_modules(model)
+    graph = import_graph(model)
+    fired = apply_rewrites(graph, FOLDING)
+    if options.fuse_export_attention:
+        fired += Counter({fuse_export_attention.__name__: count_attention(graph)})
+    for transform in stage.onnx_transforms:
+        name = getattr(transform, "__name__", type(transform).__name__)
+        transformed = transform(export_graph(graph))
+        if not isinstance(transformed, onnx.ModelProto):
+            raise ExportError(
+                f"stage '{stage.name}': the onnx_transforms entry {name} returned a "
+                f"{type(transformed).__name__}. It must return the onnx.ModelProto."
+            )
+        graph = import_graph(transformed)
+        fired[name] += 1
+    if options.rewrites:
+        fired += apply_rewrites(graph, SPEED)
+    # The graph's name and notes would carry the exporter's paths into the file.
+    graph.name, graph.doc_string = stage.name, ""
+    return export_graph(graph), fired
+
+
+def _trace(
+    stage: GraphStage, module: torch.nn.Module, example: Tensors, options: Onnx, store: Cache | None, key: Any
+) -> onnx.ModelProto:
+    axes = {name: dict(named) for name, named in stage.onnx_dynamic_axes.items()}
+    inputs = tuple(_away_from_one(example[name], axes.get(name, {})) for name in stage.inputs)
+    export = partial(
+        torch.onnx.export,
+        module,
+        inputs,
+        input_names=list(stage.inputs),
+        output_names=list(stage.outputs),
+        opset_version=options.opset_version,
+        dynamo=options.dynamo,
+        verbose=False,
+    )
+
+    def trace() -> Any:
+        shapes = tuple(axes.get(name) or None for name in stage.inputs)
+        program = export(dynamic_shapes=(shapes,) if any(shapes) else None, optimize=False)
+        assert program
+        return program.model
+
+    for chatty in ("torch.onnx", "onnxscript", "onnx_ir"):
+        logging.getLogger(chatty).setLevel(logging.ERROR)
+    with tempfile.TemporaryDirectory() as folder, warnings.catch_warnings(action="ignore"):
+        path = Path(folder) / "traced.onnx"
+        try:
+            if options.dynamo:
+                from onnxscript import ir, optimizer
+
+                model = optimizer.optimize(traced_graph(module, trace, Path(folder), store, key))
+                # An input that is returned as it is has taken its output's name.
+                for value, name in zip(model.graph.inputs, stage.inputs, strict=True):
+                    value.name = name
+                ir.save(model, path, external_data=f"{path.name}.data")
+            else:
+                export(str(path), dynamic_axes=axes)  # it writes large weights only beside a path given as text
+        except OSError:
+            raise
+        except Exception as error:
+            raise _explained(stage, error) from error
+        return onnx.load(path)
+
+
+def _away_from_one(tensor: torch.Tensor, axes: Mapping[int, str]) -> torch.Tensor:
+    """The exporter takes a size of 1 for a constant."""
+    for axis in axes:
+        if tensor.shape[axis] == 1:
+            tensor = torch.cat([tensor, tensor], dim=axis)
+    return tensor
+
+
+def _explained(stage: GraphStage, error: BaseException) -> BaseException:
+    while error.__cause__ and not isinstance(error, StagecastError):
+        error = error.__cause__
+    if isinstance(error, StagecastError):
+        return error
+    cause = "\n  ".join(str(error).strip().splitlines()[:8])
+    return ExportError(
+        f"stage '{stage.name}' does not export: {type(error).__name__}: {cause}\n"
+        "Code that branches on a tensor's values, or takes int() of a dynamic size, belongs in a TorchStage."
+    )
+
+
+def _check_axes_stayed_dynamic(stage: GraphStage, model: onnx.ModelProto) -> None:
+    for value in model.graph.input:
+        for axis, name in stage.onnx_dynamic_axes.get(value.name, {}).items():
+            if size := value.type.tensor_type.shape.dim[axis].dim_value:
+                raise ExportError(
+                    f"stage '{stage.name}': axis {axis} ('{name}') of {value.name} is declared dynamic, but "
+                    f"the module fixes it at {size}. Look for int() or len() of a size, and use x.shape[i]."
+                )

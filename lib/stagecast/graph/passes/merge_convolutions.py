@@ -1,0 +1,94 @@
+"""Sibling convolutions merged into one, so that a head with many small branches is two launches.
+
+Convolutions with the same input and geometry become one with their filters stacked, followed by a
+Split. The Split then moves down past an activation that every branch has, and past 1x1 convolutions,
+which become one with a block-diagonal weight. Exact up to rounding, for finite values.
+"""
+
+from collections import defaultdict
+
+import numpy as np
+import onnx_graphsurgeon as gs
+
+from stagecast.graph.passes.graph import add_node, constant_weights, is_private, remove_node
+
+ACTIVATIONS = ("Relu", "LeakyRelu", "Sigmoid", "Tanh", "HardSwish", "Gelu")
+# The zero blocks are wasted arithmetic, which is free only while the result is one tensor-core tile wide.
+BLOCK_DIAGONAL_CHANNELS = 128
+
+
+def merge_convolutions(graph: gs.Graph) -> int:
+    families = defaultdict(list)
+    for node in graph.nodes:
+        if geometry := _geometry(node):
+            families[node.inputs[0].name, geometry].append(node)
+    merged = 0
+    for siblings in families.values():
+        # A family that an earlier merge absorbed has no inputs left.
+        if len(siblings) > 1 and all(node.inputs for node in siblings):
+            _merge(graph, siblings)
+            merged += 1
+    return merged
+
+
+def _geometry(node: gs.Node) -> tuple[object, ...] | None:
+    weights = constant_weights(node) if node.op == "Conv" else None
+    if weights is None or node.attrs.get("group", 1) != 1 or node.attrs.get("auto_pad", "NOTSET") != "NOTSET":
+        return None
+    kernel = weights[0].shape[2:]
+    defaults = {"strides": [1] * len(kernel), "dilations": [1] * len(kernel), "pads": [0] * 2 * len(kernel)}
+    return kernel, *(tuple(node.attrs.get(name, default)) for name, default in defaults.items())
+
+
+def _merge(graph: gs.Graph, layer: list[gs.Node]) -> None:
+    weight = np.concatenate([node.inputs[1].values for node in layer])
+    merged = _add_convolution(graph, layer, layer[0].inputs[0], weight)
+    widths = [node.inputs[1].shape[0] for node in layer]
+    while True:
+        branches = [node.outputs[0] for node in layer]
+        for node in layer:
+            remove_node(node)
+        if not all(is_private(graph, branch) for branch in branches):
+            break
+        layer = [branch.outputs[0] for branch in branches]
+        first = layer[0]
+        if first.op in ACTIVATIONS and all((node.op, node.attrs) == (first.op, first.attrs) for node in layer):
+            merged = add_node(graph, first.op, _joint_name(layer), [merged], **first.attrs)
+        elif _are_narrow_and_pointwise(layer):
+            merged = _add_convolution(graph, layer, merged, _block_diagonal([node.inputs[1].values for node in layer]))
+            widths = [node.inputs[1].shape[0] for node in layer]
+        else:
+            break
+    add_node(graph, "Split", f"{merged.inputs[0].name}/split", [merged, widths], branches, axis=1)
+
+
+def _are_narrow_and_pointwise(layer: list[gs.Node]) -> bool:
+    geometries = {_geometry(node) for node in layer}
+    if len(geometries) > 1 or None in geometries:
+        return False
+    shapes = [node.inputs[1].shape for node in layer]
+    return set(shapes[0][2:]) == {1} and sum(shape[0] for shape in shapes) <= BLOCK_DIAGONAL_CHANNELS
+
+
+def _block_diagonal(weights: list[np.ndarray]) -> np.ndarray:
+    starts = np.cumsum([0, *(weight.shape[1] for weight in weights)])
+    spatial = [(0, 0)] * (weights[0].ndim - 2)
+    return np.concatenate(
+        [
+            np.pad(weight, [(0, 0), (starts[i], starts[-1] - starts[i + 1]), *spatial])
+            for i, weight in enumerate(weights)
+        ]
+    )
+
+
+def _add_convolution(graph: gs.Graph, layer: list[gs.Node], source: gs.Tensor, weight: np.ndarray) -> gs.Tensor:
+    biases = [
+        node.inputs[2].values if len(node.inputs) > 2 else np.zeros(node.inputs[1].shape[0], weight.dtype)
+        for node in layer
+    ]
+    return add_node(graph, "Conv", _joint_name(layer), [source, weight, np.concatenate(biases)], **layer[0].attrs)
+
+
+def _joint_name(layer: list[gs.Node]) -> str:
+    """All the old names, so that a `keep_fp32` pattern for one of them still matches."""
+    return "+".join(node.name for node in layer)

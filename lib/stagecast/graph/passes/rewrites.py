@@ -1,0 +1,41 @@
+"""The order in which rewrites run on an exported graph."""
+
+from collections import Counter
+from collections.abc import Callable, Sequence
+
+import onnx_graphsurgeon as gs
+
+from stagecast.graph.passes.fold_batchnorm import fold_batchnorm
+from stagecast.graph.passes.fold_weights import fold_weights
+from stagecast.graph.passes.graph import has_subgraph, refresh
+from stagecast.graph.passes.hoist_maximum import hoist_maximum
+from stagecast.graph.passes.merge_convolutions import merge_convolutions
+from stagecast.graph.passes.remove_redundant import remove_redundant
+from stagecast.graph.passes.split_broadcast_matmul import split_broadcast_matmul
+from stagecast.graph.passes.two_level_topk import two_level_topk
+from stagecast.graph.passes.unroll_maximum import unroll_maximum
+
+Rewrite = Callable[[gs.Graph], int]
+
+FOLDING: tuple[Rewrite, ...] = (remove_redundant, fold_weights, fold_batchnorm, remove_redundant)
+SPEED: tuple[Rewrite, ...] = (
+    merge_convolutions,
+    two_level_topk,
+    split_broadcast_matmul,
+    hoist_maximum,
+    unroll_maximum,
+    remove_redundant,
+)
+
+
+def apply_rewrites(graph: gs.Graph, rewrites: Sequence[Rewrite]) -> Counter[str]:
+    """How often each rewrite fired."""
+    fired: Counter[str] = Counter()
+    # A subgraph reads the outer tensors by name, unseen by the checks for other readers.
+    if any(map(has_subgraph, graph.nodes)):
+        return fired
+    for rewrite in rewrites:
+        if count := rewrite(graph):
+            fired[rewrite.__name__] += count
+            refresh(graph)
+    return fired

@@ -1,0 +1,1 @@
+"""Half precision written into a graph's types, and the nodes that stay in fp32."""

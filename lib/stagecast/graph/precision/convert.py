@@ -1,0 +1,86 @@
+"""The precision pass: a sea of fp16 or bf16 around fp32 islands, written into the graph's types."""
+
+from collections import defaultdict
+from collections.abc import Collection, Iterable, Mapping, Sequence
+from dataclasses import dataclass, field
+
+import numpy as np
+import onnx
+import onnx_graphsurgeon as gs
+
+from stagecast.errors import ExportError
+from stagecast.graph.passes.graph import export_graph, has_subgraph, import_graph
+from stagecast.graph.passes.names import name_every_node
+from stagecast.graph.passes.remove_redundant import remove_redundant
+from stagecast.graph.precision.islands import Islands
+from stagecast.graph.precision.probe import HALF_TYPES, RangeProbe
+from stagecast.graph.precision.retype import retype
+
+BF16_OPSET = 22  # the first in which Conv and pooling take bf16
+
+
+@dataclass(frozen=True)
+class Converted:
+    model: onnx.ModelProto
+    islands: dict[str, list[str]] = field(default_factory=dict)  # reason to node names
+    notes: list[str] = field(default_factory=list)
+
+
+def convert_precision(
+    model: onnx.ModelProto,
+    precision: str,
+    frames: Iterable[Mapping[str, np.ndarray]],
+    keep_fp32: Sequence[str] = (),
+    half_borders: Collection[str] = (),
+    half_operators: Collection[str] = (),
+) -> Converted:
+    """Convert an fp32 graph, with ranges measured on `frames`, which hold its inputs.
+
+    `half_operators` are the custom operators whose float inputs and outputs may all be half.
+    """
+    if precision == "fp32":
+        return Converted(model)
+    if precision == "bf16":
+        model = with_opset(model, BF16_OPSET)
+    graph = import_graph(model)
+    check_convertible(graph)
+    name_every_node(graph)
+
+    notes = []
+    peaks: dict[str, float] = defaultdict(float)
+    if custom := sorted({node.op for node in graph.nodes if node.domain}):
+        notes.append(f"ranges were not measured, since the probe cannot run {', '.join(custom)}")
+    else:
+        probe = RangeProbe(model)
+        for frame in frames:
+            for name, peak in probe.run(frame).peaks.items():
+                peaks[name] = max(peaks[name], peak if np.isfinite(peak) else 0)
+
+    reasons = Islands(graph, HALF_TYPES[precision], peaks).find(keep_fp32, half_operators)
+    retype(graph, HALF_TYPES[precision], reasons, half_borders)
+    remove_redundant(graph.toposort())
+    islands = defaultdict(list)
+    for name, reason in reasons.items():
+        islands[reason].append(name)
+    return Converted(export_graph(graph), dict(islands), notes)
+
+
+def check_convertible(graph: gs.Graph) -> None:
+    for node in graph.nodes:
+        untyped = [tensor.name for tensor in node.outputs if tensor.outputs and tensor.dtype is None]
+        if has_subgraph(node) or untyped:
+            problem = f"gives '{untyped[0]}' no type" if untyped else "holds a subgraph"
+            raise ExportError(
+                f"node '{node.name}' ({node.op}) {problem}, so the precision pass cannot convert it. "
+                "Move it to a TorchStage, or set this stage's precision to fp32."
+            )
+
+
+def with_opset(model: onnx.ModelProto, opset: int) -> onnx.ModelProto:
+    if any(entry.domain == "" and entry.version >= opset for entry in model.opset_import):
+        return model
+    from onnxscript import ir, version_converter  # slow to import, and seldom needed
+
+    converted = ir.from_proto(model)
+    version_converter.convert_version(converted, opset)
+    return ir.to_proto(converted)

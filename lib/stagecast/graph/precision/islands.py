@@ -1,0 +1,204 @@
+"""Which nodes stay in fp32, and why. docs/precision.md states the rules."""
+
+from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
+
+import ml_dtypes
+import numpy as np
+import onnx
+import onnx_graphsurgeon as gs
+
+from stagecast.graph.passes.graph import element_type, is_output, values_of
+from stagecast.graph.passes.names import matching
+from stagecast.graph.precision.quantized_chains import PAIR_OPS, need_for_fp32, quantized_chains
+from stagecast.graph.precision.retype import FLOAT, TYPE_BLIND_OPS, float_tensors, supports
+
+# Frames that calibration did not see may reach this much higher.
+HEADROOM = 2
+# From here on fp16's step is above 1 cm, if the values are metres.
+COORDINATE_MAGNITUDE = 16
+
+LAYER_OPS = {"Conv", "ConvTranspose", "Gemm", "MatMul", "Einsum", "Attention", "LSTM", "GRU", "RNN"}
+ROUNDING_OPS = {"Floor", "Ceil", "Round", "Mod"}
+COMPARISON_OPS = {"Less", "LessOrEqual", "Greater", "GreaterOrEqual", "Equal"}
+ARITHMETIC_OPS = {
+    "Add",
+    "Sub",
+    "Mul",
+    "Div",
+    "Pow",
+    "Sin",
+    "Cos",
+    "MatMul",
+    "Gemm",
+    "ReduceMean",
+    "ReduceSum",
+    "CumSum",
+}
+DIVIDING_OPS = {"Div", "Reciprocal", "Log"}
+GUARD_OPS = {"Add", "Max", "Clip", "Sqrt", "Pow", "Expand", "Reshape", "Unsqueeze"}
+CARRYING_OPS = {"Add", "Expand", "Reshape", "Unsqueeze", "Squeeze", "Transpose", "Slice", "Concat"}
+POSITION_INPUTS = {"GridSample": 1, "RoiAlign": 1, "NonMaxSuppression": 0, "Resize": 2, "Range": 0}
+
+
+class Islands:
+    """`reasons` maps the name of each fp32 node to the first reason found for it."""
+
+    def __init__(self, graph: gs.Graph, half: int, peaks: Mapping[str, float]) -> None:
+        self.reasons: dict[str, str] = {}
+        self._graph, self._half, self._peaks = graph, half, dict(peaks)
+        self._limits = ml_dtypes.finfo(onnx.helper.tensor_dtype_to_np_dtype(half))
+        self._nodes = [node for node in graph.nodes if float_tensors(node)]
+
+    def find(self, patterns: Sequence[str], half_operators: Collection[str] = ()) -> dict[str, str]:
+        self._keep_configured(patterns)
+        self._keep_overflow()
+        self._keep_indices()
+        self._keep_coordinates()
+        self._keep_small_divisors()
+        for node in self._nodes:
+            if node.op not in half_operators and not supports(node, self._half, self._graph.opset):
+                self._keep([node], f"{node.op} has no half-precision form in opset {self._graph.opset}")
+            elif node.op == "ConvTranspose" and self._half == onnx.TensorProto.BFLOAT16:
+                self._keep([node], "TensorRT has no bf16 ConvTranspose")
+        self._keep_stranded()
+        self._keep_quantized_chains()
+        return self.reasons
+
+    def _keep_configured(self, patterns: Sequence[str]) -> None:
+        for pattern in patterns:
+            self._keep(matching(self._nodes, pattern, "keep_fp32"), f"config: keep_fp32 has '{pattern}'")
+
+    def _keep_overflow(self) -> None:
+        largest = float(self._limits.max)
+        masks: set[str] = set()
+        for node in self._nodes:
+            # A mask's fill value comes through in some frame, even if calibration never selected it.
+            carries = node.op in CARRYING_OPS and any(each.name in masks for each in node.inputs)
+            if (carries or node.op == "Where") and (fill := max(map(self._peak, node.inputs))) > largest:
+                masks.add(node.outputs[0].name)
+                self._peaks[node.outputs[0].name] = fill
+            for tensor in float_tensors(node):
+                peak = self._peak(tensor)
+                if node.op == "ReduceL2" and tensor is node.outputs[0]:
+                    peak **= 2  # the sum under the root
+                # A constant is known exactly, so it needs no headroom.
+                if peak * (1 if isinstance(tensor, gs.Constant) else HEADROOM) > largest:
+                    self._keep([node], f"overflow: reaches {peak:.3g}, and the type ends at {largest:.5g}")
+
+    def _keep_indices(self) -> None:
+        reason = "index: computes an integer or a position, which rounding would move"
+        for node in self._nodes:
+            to_integer = node.op == "Cast" and _is_integer(node.outputs[0])
+            if to_integer or node.op in ROUNDING_OPS or node.op in POSITION_INPUTS:
+                position = node.inputs[POSITION_INPUTS.get(node.op, 0) :][:1]
+                # Resize takes its scales in fp32 whatever the type of its data.
+                itself = [] if node.op == "Resize" else [node]
+                self._keep([*itself, *_upstream(position, lambda tensor: True)], reason)
+
+    def _keep_coordinates(self) -> None:
+        """Large values that come from inputs or constants, not from learned layers, are coordinates."""
+        large: set[str] = set()
+        learned: set[str] = set()
+
+        def is_coordinate(tensor: gs.Tensor) -> bool:
+            if tensor.name in large or tensor.name in learned:
+                return tensor.name in large
+            is_unmeasured = isinstance(tensor, gs.Variable) and tensor.name not in self._peaks
+            return element_type(tensor) == FLOAT and (is_unmeasured or self._peak(tensor) >= COORDINATE_MAGNITUDE)
+
+        for node in self._graph.nodes:
+            inputs = [tensor for tensor in node.inputs if element_type(tensor) == FLOAT]
+            # What has been through 8 bits has no digits left to protect.
+            if _is_layer(node) or node.op in PAIR_OPS or any(tensor.name in learned for tensor in inputs):
+                learned.update(tensor.name for tensor in node.outputs)
+            sources = [tensor for tensor in inputs if is_coordinate(tensor)]
+            if _is_layer(node) or not (sources or any(map(is_coordinate, node.outputs))):
+                continue
+            large.update(each.name for each in node.outputs if self._peak(each) >= COORDINATE_MAGNITUDE)
+            leaves_graph = any(is_output(self._graph, each) and is_coordinate(each) for each in node.outputs)
+            if leaves_graph or node.op in ARITHMETIC_OPS | COMPARISON_OPS:
+                peak = max(map(self._peak, [*sources, *node.outputs]))
+                reason = f"coordinate: works on absolute values up to {peak:.3g}, where rounding is coarse"
+                self._keep([node, *_upstream(sources, is_coordinate)], reason)
+
+    def _keep_small_divisors(self) -> None:
+        """An epsilon that rounds to zero would not guard its division, so the whole path stays."""
+        for node in self._nodes:
+            small = [each for each in float_tensors(node) if 0 < self._peak(each) < float(self._limits.smallest_normal)]
+            if not small or node.op in PAIR_OPS:  # a scale need only be exact
+                continue
+            path, frontier = [], [node]
+            while frontier:
+                path.append(current := frontier.pop())
+                if current.op in GUARD_OPS:
+                    readers = current.outputs[0].outputs
+                    frontier += [each for each in readers if each.op in GUARD_OPS | DIVIDING_OPS and each not in path]
+            reason = f"underflow: holds nothing above {self._peak(small[0]):.3g}"
+            if any(each.op in DIVIDING_OPS for each in path) or path[-1].op == "Pow":
+                self._keep(path, reason)
+            # A tiny bias or offset that is lost changes nothing; a tiny factor or signal does.
+            elif not isinstance(small[0], gs.Constant) or (node.op != "Add" and small[0] in node.inputs[:2]):
+                self._keep([node], reason)
+
+    def _keep_stranded(self) -> None:
+        """A region with no layer in it gains less from half precision than its casts would cost."""
+        sea = [node for node in self._nodes if node.name not in self.reasons and node.op not in TYPE_BLIND_OPS]
+        unreached = {node.name: node for node in sea}
+        frontier = [node for node in sea if node.op in LAYER_OPS | PAIR_OPS or node.domain or _reads_table(node)]
+        while frontier:
+            if (node := frontier.pop()).name in unreached:
+                del unreached[node.name]
+                frontier += [writer for each in float_tensors(node) for writer in each.inputs]
+                frontier += [reader for each in float_tensors(node) if each.inputs for reader in each.outputs]
+        self._keep(unreached.values(), "no gain: lies between fp32 tensors, with no layer to speed up")
+
+    def _keep_quantized_chains(self) -> None:
+        for chain in quantized_chains(self._graph):
+            kept = next((node.name for node in chain if node.name in self.reasons), None)
+            if reason := need_for_fp32(chain, self._half) or (kept and f"quantized: in one chain with '{kept}'"):
+                self._keep(chain, reason)
+
+    def _keep(self, nodes: Iterable[gs.Node], reason: str) -> None:
+        for node in nodes:
+            if float_tensors(node) and not (node.op in TYPE_BLIND_OPS and element_type(node.outputs[0]) != FLOAT):
+                self.reasons.setdefault(node.name, reason)
+
+    def _peak(self, tensor: gs.Tensor) -> float:
+        """Infinities are masks, which half precision holds too."""
+        if element_type(tensor) != FLOAT:
+            return 0.0
+        if tensor.name not in self._peaks and (values := values_of(tensor)) is not None:
+            finite = np.isfinite(values)
+            peak = max(values.max(initial=0, where=finite), -values.min(initial=0, where=finite))
+            self._peaks[tensor.name] = float(peak)
+        peak = self._peaks.get(tensor.name, 0.0)
+        return peak if np.isfinite(peak) else 0.0
+
+
+def _is_integer(tensor: gs.Tensor) -> bool:
+    return "INT" in onnx.TensorProto.DataType.Name(element_type(tensor))
+
+
+def _is_layer(node: gs.Node) -> bool:
+    """A learned layer, as opposed to a product with a rotation or a projection matrix."""
+    if node.op in ("MatMul", "Gemm") and (shape := node.inputs[1].shape):
+        return not all(isinstance(size, int) and size <= 4 for size in shape[-2:])
+    return node.op in LAYER_OPS or bool(node.domain)
+
+
+def _reads_table(node: gs.Node) -> bool:
+    return node.op == "Gather" and isinstance(node.inputs[0], gs.Constant)
+
+
+def _upstream(tensors: Iterable[gs.Tensor], follows: Callable[[gs.Tensor], bool]) -> list[gs.Node]:
+    """The nodes that compute these float tensors, back to the learned layers."""
+    found: dict[str, gs.Node] = {}
+    frontier = list(tensors)
+    while frontier:
+        tensor = frontier.pop()
+        if element_type(tensor) == FLOAT and follows(tensor):
+            for node in tensor.inputs:
+                if node.name not in found and not _is_layer(node):
+                    found[node.name] = node
+                    frontier += node.inputs
+    return list(found.values())

@@ -1,0 +1,97 @@
+"""The range probe: a graph run on the CPU with every half-precision tensor rounded to its type.
+
+ONNX Runtime's CPU provider computes fp16 graphs in fp32 and so hides overflow. Here each half tensor
+is held as fp32 but passes through its own type once, as it would in an engine that fused nothing.
+"""
+
+from collections.abc import Mapping
+from dataclasses import dataclass
+
+import numpy as np
+import onnx
+import onnx_graphsurgeon as gs
+
+from stagecast.graph.passes.graph import (
+    add_node,
+    element_type,
+    export_graph,
+    import_graph,
+    replace_reads,
+    replace_write,
+)
+from stagecast.graph.sessions import ExactSession
+
+FLOAT = onnx.TensorProto.FLOAT
+HALF_TYPES = {"fp16": onnx.TensorProto.FLOAT16, "bf16": onnx.TensorProto.BFLOAT16}
+
+
+@dataclass(frozen=True)
+class Reading:
+    outputs: dict[str, np.ndarray]
+    peaks: dict[str, float]  # each float tensor's largest magnitude, in execution order
+
+
+class RangeProbe:
+    def __init__(self, model: onnx.ModelProto) -> None:
+        graph = import_graph(model)
+        self._outputs = [tensor.name for tensor in graph.outputs]
+        floats = [
+            tensor
+            for tensor in (*graph.inputs, *(output for node in graph.nodes for output in node.outputs))
+            if element_type(tensor) in (FLOAT, *HALF_TYPES.values())
+        ]
+        self._watched = [tensor.name for tensor in floats]
+        _widen_constants(graph)
+        for tensor in floats:
+            rounded = _round_to_own_type(graph, tensor)
+            graph.outputs += [_reduce(graph, op, rounded) for op in ("ReduceMin", "ReduceMax")]
+        self._input_types = {tensor.name: tensor.dtype for tensor in graph.inputs}
+
+        self._session = ExactSession(export_graph(graph))
+
+    def run(self, feeds: Mapping[str, np.ndarray]) -> Reading:
+        results = self._session.run(
+            {name: feeds[name].astype(dtype, copy=False) for name, dtype in self._input_types.items()}
+        )
+        outputs, extremes = results[: len(self._outputs)], results[len(self._outputs) :]
+        # An empty tensor's minimum is +inf and its maximum -inf, which gives a peak of 0.
+        peaks = [float(np.max([-low, high, 0])) for low, high in zip(extremes[::2], extremes[1::2], strict=True)]
+        return Reading(dict(zip(self._outputs, outputs, strict=True)), dict(zip(self._watched, peaks, strict=True)))
+
+
+def _widen_constants(graph: gs.Graph) -> None:
+    for node in graph.nodes:
+        for key in ("to", "dtype"):
+            if node.attrs.get(key) in HALF_TYPES.values():
+                node.attrs[key] = FLOAT
+        for slot, tensor in enumerate(node.inputs):
+            if _is_half_constant(tensor):
+                replace_reads(tensor, gs.Constant(tensor.name, node.inputs[slot].values.astype(np.float32)))
+        for key, value in node.attrs.items():
+            if _is_half_constant(value):
+                node.attrs[key] = gs.Constant(value.name, value.values.astype(np.float32))
+
+
+def _is_half_constant(value: object) -> bool:
+    return isinstance(value, gs.Constant) and element_type(value) in HALF_TYPES.values()
+
+
+def _round_to_own_type(graph: gs.Graph, tensor: gs.Variable) -> gs.Variable:
+    own_type, tensor.dtype = element_type(tensor), np.dtype(np.float32)
+    if own_type == FLOAT:
+        return tensor
+    other = gs.Variable(f"{tensor.name}/probed")
+    if tensor.inputs:
+        replace_write(tensor, other)
+        exact, rounded = other, tensor
+    else:
+        replace_reads(tensor, other)
+        exact, rounded = tensor, other
+    narrow = add_node(graph, "Cast", f"{tensor.name}/narrow", [exact], to=own_type)
+    return add_node(graph, "Cast", f"{tensor.name}/widen", [narrow], [rounded], to=FLOAT)
+
+
+def _reduce(graph: gs.Graph, op: str, tensor: gs.Variable) -> gs.Variable:
+    result = gs.Variable(f"{tensor.name}/{op}:0", np.float32, [])
+    graph.nodes.append(gs.Node(op, f"{tensor.name}/{op}", {"keepdims": 0}, [tensor], [result]))
+    return result

@@ -1,0 +1,62 @@
+"""Content hashes of values and files."""
+
+import hashlib
+import json
+import time
+from collections.abc import Iterable
+from contextlib import suppress
+from pathlib import Path
+from typing import Any
+
+from stagecast.atomic import read_json, write_json
+
+# File times are coarse, so a file this fresh could change again without its times changing.
+SETTLED_NANOSECONDS = 2 * 10**9
+ABSENT = "absent"
+
+_known: dict[str, list[Any]] = {}
+
+
+def canonical_json(value: Any) -> str:
+    return json.dumps(value, sort_keys=True, separators=(",", ":"), default=_plain)
+
+
+def _plain(value: Any) -> Any:
+    return value.model_dump(mode="json") if hasattr(value, "model_dump") else str(value)
+
+
+def digest(value: Any) -> str:
+    return hashlib.sha256(canonical_json(value).encode()).hexdigest()
+
+
+def file_hash(path: Path) -> str:
+    """SHA-256, remembered for as long as the file's size, times and inode stay the same."""
+    try:
+        status = path.stat()
+    except (FileNotFoundError, NotADirectoryError):
+        return ABSENT
+    identity = [status.st_size, status.st_mtime_ns, status.st_ctime_ns, status.st_ino]
+    name = str(path.absolute())
+    if name in _known and _known[name][:-1] == identity:
+        return str(_known[name][-1])
+    is_settled = time.time_ns() - status.st_ctime_ns > SETTLED_NANOSECONDS
+    with path.open("rb") as stream:
+        content = hashlib.file_digest(stream, "sha256").hexdigest()
+    if is_settled:
+        _known[name] = [*identity, content]
+    return content
+
+
+def files_hash(paths: Iterable[Path]) -> str:
+    """One hash of several files' names and contents, wherever they lie."""
+    return digest(sorted((path.name, file_hash(path)) for path in paths))
+
+
+def recall_hashes(memo: Path) -> None:
+    with suppress(OSError, ValueError):  # only time is lost without it
+        _known.update(read_json(memo))
+
+
+def remember_hashes(memo: Path) -> None:
+    with suppress(OSError):
+        write_json(memo, {name: entry for name, entry in _known.items() if Path(name).exists()})

@@ -1,1 +1,0 @@
-"""What config names, as objects: the model, its weights and its frames."""

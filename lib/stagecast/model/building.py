@@ -1,0 +1,85 @@
+"""Building the configured model and giving it weights."""
+
+import inspect
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from contextlib import AbstractContextManager, nullcontext
+from pathlib import Path
+from typing import Any
+
+import torch
+from torch.nn.modules.batchnorm import _BatchNorm
+
+from stagecast.errors import ConfigError, DataError
+from stagecast.model import import_paths
+from stagecast.model.checkpoints import TrainedRanges, load_strictly, read_checkpoint, read_trained_ranges
+from stagecast.model.config import Checkpoint, Factory
+
+
+def build_model(factory: Factory, project: Path, weights: Path | None = None, seed: int = 0) -> torch.nn.Module:
+    # Seeded, so that buffers outside the state dict come out the same in every job.
+    with torch.random.fork_rng(devices=[]):
+        torch.default_generator.manual_seed(seed)
+        model = import_paths.call(factory.target, factory.args, project)
+    if not isinstance(model, torch.nn.Module):
+        raise ConfigError(f"model.target '{factory.target}' gave a {type(model).__name__}, not a torch Module.")
+    if weights:
+        load_strictly(model, read_checkpoint(weights), weights)
+    return model.eval()
+
+
+def load_checkpoint(
+    model: torch.nn.Module,
+    checkpoint: Checkpoint,
+    project: Path,
+    around_user_code: Callable[[], AbstractContextManager[None]] = nullcontext,
+) -> TrainedRanges:
+    """Give the model config's weights, unless they are seeded. Returns the ranges that QAT stored with them."""
+    if not checkpoint.path:
+        return {}
+    path = project / Path(checkpoint.path).expanduser()
+    weights = read_checkpoint(path, checkpoint.key, checkpoint.rename)
+    # A kind of layer may know other layouts of its own weights.
+    converters = {each.checkpoint_converter for each in model.modules() if hasattr(each, "checkpoint_converter")}
+    with around_user_code():
+        for converter in [checkpoint.convert] if checkpoint.convert else sorted(map(str, converters)):
+            weights = import_paths.resolve(converter, project)(weights, model)
+    load_strictly(model, weights, path)
+    return read_trained_ranges(path)
+
+
+def class_names(model: object) -> list[str]:
+    classes = getattr(model, "classes", ())  # other models have a count by this name
+    return [str(name) for name in classes] if isinstance(classes, Sequence) else []
+
+
+def has_forward(model: torch.nn.Module) -> bool:
+    return type(model).forward is not torch.nn.Module.forward
+
+
+def forward_arguments(model: torch.nn.Module, names: Iterable[str]) -> dict[str, str | int]:
+    """Which sample entries `forward` takes: each with its keyword, or else its position."""
+    entries = list(names)
+    parameters = inspect.signature(model.forward).parameters.values()
+    named = [p for p in parameters if p.kind in (p.POSITIONAL_OR_KEYWORD, p.KEYWORD_ONLY)]
+    required = [p.name for p in named if p.default is p.empty]
+    matching = [p.name for p in named if p.name in entries]
+    if matching and set(required) <= set(matching):
+        return {name: name for name in matching}
+    if not named and any(p.kind is p.VAR_KEYWORD for p in parameters):
+        return {name: name for name in entries}
+    if len(entries) == 1 and len(required) <= 1:
+        return {entries[0]: 0}
+    raise DataError(
+        f"{type(model).__name__}.forward takes ({', '.join(p.name for p in named)}), but a sample holds "
+        f"({', '.join(entries)}). Name the sample's entries after the parameters."
+    )
+
+
+def call_forward(model: torch.nn.Module, inputs: Mapping[str, torch.Tensor]) -> Any:
+    arguments = forward_arguments(model, inputs)
+    positional = [inputs[name] for name, place in arguments.items() if isinstance(place, int)]
+    return model(*positional, **{name: inputs[name] for name, place in arguments.items() if place == name})
+
+
+def batchnorm_layers(model: torch.nn.Module) -> list[_BatchNorm]:
+    return [module for module in model.modules() if isinstance(module, _BatchNorm)]

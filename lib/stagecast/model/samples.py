@@ -1,0 +1,95 @@
+"""Samples from a configured source, and on disk."""
+
+from __future__ import annotations
+
+import pickle
+from collections.abc import Iterable, Mapping, Sequence
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import safetensors.torch
+import torch
+from torch.utils._pytree import tree_map_only
+
+from stagecast.atomic import replacing
+from stagecast.errors import DataError
+from stagecast.model import import_paths
+from stagecast.model.checkpoints import save_tensors
+from stagecast.model.config import Source
+
+LABELS = "labels"
+Sample = dict[str, Any]
+
+READERS = {
+    "bin": "stagecast.lidar.readers:BinFrames",
+    "pcd": "stagecast.lidar.readers:PcdFrames",
+    "npy": "stagecast.lidar.readers:NpyFrames",
+    "npz": "stagecast.lidar.readers:NpzFrames",
+    "nuscenes": "stagecast.lidar.nuscenes:NuScenesFrames",
+    "kitti": "stagecast.lidar.kitti:KittiFrames",
+}
+
+
+def open_source(source: Source, project: Path) -> Sequence[Any]:
+    if source.target:
+        torch.manual_seed(0)  # a target that draws random samples gives the same ones each run
+        frames = import_paths.call(source.target, source.args, project)
+    else:
+        folder = project / Path(str(source.path)).expanduser()
+        frames = import_paths.call(
+            READERS[str(source.format)], {"path": folder, **source.reader_options(), **source.args}, project
+        )
+    if isinstance(frames, Mapping | torch.Tensor) or not isinstance(frames, Iterable | torch.utils.data.Dataset):
+        raise DataError(
+            f"data: '{source.target}' gave a {type(frames).__name__}; expected a sequence of "
+            "{name: tensor} samples, such as a list or a Dataset."
+        )
+    sequence: Any = frames
+    if not (hasattr(frames, "__len__") and hasattr(frames, "__getitem__")):
+        sequence = list(sequence)
+    if len(sequence) == 0:
+        raise DataError(f"data: '{source.target}' gave no samples. At least one is needed.")
+    return sequence
+
+
+def model_inputs(sample: Any) -> dict[str, torch.Tensor]:
+    """A sample's tensors, without its labels."""
+    if not isinstance(sample, Mapping):
+        raise DataError(f"a sample is a {type(sample).__name__}; expected a mapping {{name: tensor}}.")
+    inputs = {}
+    for name, value in sample.items():
+        if name == LABELS:
+            continue
+        if isinstance(value, np.ndarray | np.generic | int | float):
+            value = torch.tensor(value)
+        if not isinstance(value, torch.Tensor):
+            raise DataError(
+                f"sample entry '{name}' is a {type(value).__name__}; expected a tensor. "
+                f"What the model does not read belongs under '{LABELS}'."
+            )
+        inputs[name] = value
+    return inputs
+
+
+def save_sample(path: Path, sample: Sample) -> None:
+    save_tensors(path, model_inputs(sample))
+    if LABELS in sample:
+        labels = tree_map_only(
+            (np.ndarray, np.generic),
+            lambda array: torch.tensor(array) if array.dtype.kind in "biuf" else array.tolist(),
+            sample[LABELS],
+        )
+        # Through a stream, since a file's name would go into its bytes.
+        with replacing(path.with_suffix(".labels")) as partial, partial.open("wb") as stream:
+            torch.save(labels, stream)
+
+
+def load_sample(path: Path) -> Sample:
+    sample: Sample = safetensors.torch.load_file(path)
+    if (labels := path.with_suffix(".labels")).exists():
+        try:
+            sample[LABELS] = torch.load(labels, weights_only=True)
+        except pickle.UnpicklingError:
+            raise DataError(f"'{LABELS}' may hold tensors, arrays, numbers and text, in lists and dicts.") from None
+    return sample

@@ -1,1 +1,0 @@
-"""Running a model's stages on a backend."""

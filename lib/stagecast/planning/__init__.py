@@ -1,1 +1,0 @@
-"""What the Snakefile knows before any job runs. Nothing here imports torch."""

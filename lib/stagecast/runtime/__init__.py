@@ -1,0 +1,1 @@
+"""Running what was deployed: the backends, the pipeline, `load` and bundles."""

@@ -1,0 +1,130 @@
+"""The contract of a runner, with the input checks that all backends share."""
+
+from abc import ABC, abstractmethod
+from collections.abc import Mapping, Set
+
+import torch
+
+from stagecast.errors import BackendError, InputError
+from stagecast.model.project import config_file
+from stagecast.runtime.backends.signature import Border, Profile, Signature
+
+Tensors = dict[str, torch.Tensor]
+
+
+class Runner(ABC):
+    """Runs one GraphStage: tensors by name in, tensors by name out, all on `device`.
+
+    The outputs may be reused buffers, valid until the next call.
+    """
+
+    executed_by: str
+    capturable = True  # whether a CUDA graph can record its work
+
+    def __init__(self, device: torch.device | str) -> None:
+        self.device = usable_device(device)
+
+    @abstractmethod
+    def __call__(self, inputs: Mapping[str, torch.Tensor]) -> Tensors: ...
+
+
+def usable_device(device: torch.device | str) -> torch.device:
+    device = torch.device(device)
+    if device.type != "cuda":
+        return device
+    if (device.index or 0) >= torch.cuda.device_count():
+        raise BackendError(
+            f"device '{device}' was asked for, but torch {torch.__version__} sees "
+            f"{torch.cuda.device_count()} CUDA devices. It needs an NVIDIA GPU and a CUDA build of torch."
+        )
+    return torch.device("cuda", torch.cuda.current_device() if device.index is None else device.index)
+
+
+class GraphRunner(Runner):
+    """A runner of an exported graph. `label` is `<model>/<stage>`, for messages."""
+
+    def __init__(
+        self, label: str, signature: Signature, device: torch.device | str, profile: Profile | None = None
+    ) -> None:
+        super().__init__(device)
+        self.label, self.signature, self.profile = label, signature, profile or {}
+
+    @abstractmethod
+    def execute(self, inputs: Tensors) -> Tensors:
+        """Run on checked, contiguous inputs that have the graph's own types and axis order."""
+
+    def __call__(self, inputs: Mapping[str, torch.Tensor]) -> Tensors:
+        sizes = self._axis_sizes(inputs)
+        empty = {axis for axis, size in sizes.items() if size == 0 and self._passes_through(axis)}
+        outputs = {}
+        for name, tensor in self.execute(self.prepare(inputs, empty)).items():
+            border = self.signature.outputs[name]
+            if border.channels_last:
+                tensor = tensor.movedim(-1, 1)
+            if empty:
+                tensor = tensor[tuple(slice(0 if axis in empty else None) for axis in border.shape)]
+            outputs[name] = tensor
+        return outputs
+
+    def prepare(self, inputs: Mapping[str, torch.Tensor], empty: Set[str] = frozenset()) -> Tensors:
+        """The inputs as `execute` takes them. Axes named in `empty` are padded to their minimum."""
+        return {name: self._feed(name, border, inputs[name], empty) for name, border in self.signature.inputs.items()}
+
+    def _axis_sizes(self, inputs: Mapping[str, torch.Tensor]) -> dict[str, int]:
+        sizes: dict[str, int] = {}
+        for name, border in self.signature.inputs.items():
+            tensor = inputs.get(name)
+            if not isinstance(tensor, torch.Tensor):
+                raise InputError(f"{self.label}: input {name} is a {type(tensor).__name__}; expected a tensor.")
+            expected = [
+                sizes.setdefault(axis, size) if isinstance(axis, str) else axis
+                for axis, size in zip(border.shape, tensor.shape, strict=False)
+            ]
+            if tensor.ndim != len(border.shape) or list(tensor.shape) != expected:
+                raise InputError(
+                    f"{self.label}: {name} has shape {list(tensor.shape)}; the graph takes {border.shape}"
+                    f"{f' with {sizes}' if sizes else ''}. An axis that varies belongs in onnx_dynamic_axes."
+                )
+        return sizes
+
+    def _passes_through(self, axis: str) -> bool:
+        """Whether every output has the axis, so that rows added to it can be cut off again."""
+        return all(axis in border.shape for border in self.signature.outputs.values())
+
+    def _feed(self, name: str, border: Border, tensor: torch.Tensor, empty: Set[str]) -> torch.Tensor:
+        limits = self.profile.get(name)
+        if not empty.isdisjoint(border.shape):
+            least = limits.min if limits else [1] * tensor.ndim
+            axes = zip(border.shape, tensor.shape, least, strict=True)
+            tensor = tensor.new_zeros([max(low, 1) if axis in empty else size for axis, size, low in axes])
+        if limits:
+            for axis, (size, low, high) in enumerate(zip(tensor.shape, limits.min, limits.max, strict=True)):
+                if not low <= size <= high:
+                    model, _, stage = self.label.rpartition("/")
+                    mend = "Raise {}.max" if size > high else "Lower {}.min"
+                    raise InputError(
+                        f"{self.label}: {name} has {size:,} on axis {axis} ('{border.shape[axis]}'); the engine "
+                        f"takes {low:,} to {high:,}. {mend.format(f'stages.{stage}.input_shapes.{name}')} in "
+                        f"{config_file(model)}."
+                    )
+        dtype = getattr(torch, border.dtype)
+        if tensor.dtype != dtype:
+            self._check_conversion(name, tensor, dtype)
+        if border.channels_last:
+            tensor = tensor.movedim(1, -1)
+        return tensor.to(self.device, dtype, memory_format=torch.contiguous_format).contiguous()
+
+    def _check_conversion(self, name: str, tensor: torch.Tensor, dtype: torch.dtype) -> None:
+        if kind_of(tensor.dtype) != kind_of(dtype):
+            raise InputError(f"{self.label}: {name} is {tensor.dtype}; the graph takes {dtype}. Convert it first.")
+        if kind_of(dtype) == "integer" and torch.promote_types(tensor.dtype, dtype) != dtype:
+            changed = tensor[tensor.to(dtype) != tensor]
+            if changed.numel():
+                raise InputError(
+                    f"{self.label}: {name} holds {changed[0].item():,}, which does not fit the graph's {dtype}. "
+                    f"Export it with {tensor.dtype} samples."
+                )
+
+
+def kind_of(dtype: torch.dtype) -> str:
+    return "bool" if dtype == torch.bool else "float" if dtype.is_floating_point else "integer"

@@ -1,0 +1,79 @@
+"""What an engine is built for: a TensorRT package, its version, and a GPU."""
+
+from __future__ import annotations
+
+import re
+from functools import cache
+from importlib import metadata
+
+from pydantic import BaseModel
+
+from stagecast.errors import BackendError, ConfigError
+from stagecast.model.config import TensorRT
+from stagecast.runtime.backends.gpus import visible_gpus
+
+PORTABLE = "portable"
+RTX, STANDARD = "tensorrt-rtx", "tensorrt"
+# NVIDIA's support matrix for TensorRT-RTX: Turing, Ampere, Ada and Blackwell RTX cards.
+RTX_CAPABILITIES = {(7, 5), (8, 6), (8, 9), (12, 0), (12, 1)}
+
+
+class Target(BaseModel, frozen=True):
+    package: str
+    version: str
+    gpu: str
+
+    @property
+    def name(self) -> str:
+        return f"{self.package}-{self.version}-{self.gpu}"
+
+    @property
+    def is_portable(self) -> bool:
+        return self.gpu == PORTABLE
+
+    def check_machine(self, device_index: int = 0) -> None:
+        """Refuse to build or run this target's engines with another TensorRT or on another card."""
+        if (version := installed_version(self.package)) != self.version:
+            raise BackendError(
+                f"the target is {self.package} {self.version}, but this machine has {version or 'none'}."
+            )
+        found = [gpu.name for gpu in visible_gpus()[device_index : device_index + 1]]
+        if not self.is_portable and [gpu_slug(name) for name in found] != [self.gpu]:
+            raise BackendError(
+                f"the target GPU is '{self.gpu}', but this machine has "
+                f"{repr(gpu_slug(found[0])) if found else 'no GPU'}. Run there, or change tensorrt.gpu."
+            )
+
+    def support_warning(self) -> str | None:
+        gpus = visible_gpus()
+        if self.package != RTX or not gpus or gpus[0].capability in RTX_CAPABILITIES:
+            return None
+        return (
+            f"NVIDIA does not support TensorRT-RTX {self.version} on the {gpus[0].name}. For this card, install "
+            "standard TensorRT: `pip install tensorrt`, or stagecast's `gpu` extra."
+        )
+
+
+def gpu_slug(name: str) -> str:
+    return re.sub(r"[^a-z0-9]+", "-", name.lower()).strip("-")
+
+
+@cache
+def installed_version(package: str) -> str | None:
+    # The unsuffixed name is only a pointer to one of the others, and JetPack ships only it.
+    for distribution in (f"{package}-cu13", f"{package}-cu12", package):
+        try:
+            return metadata.version(distribution)
+        except metadata.PackageNotFoundError:
+            continue
+    return None
+
+
+def resolve_target(options: TensorRT) -> Target:
+    gpu = gpu_slug(options.gpu or next((card.name for card in visible_gpus()), PORTABLE))
+    package = options.package or (STANDARD if gpu != PORTABLE and installed_version(STANDARD) else RTX)
+    if package == STANDARD and gpu == PORTABLE:
+        raise ConfigError("tensorrt.package: standard TensorRT builds only on a GPU. Use tensorrt-rtx here.")
+    if (version := installed_version(package)) is None:
+        raise ConfigError(f"tensorrt.package: {package} is not installed. Run `pip install {package}`.")
+    return Target(package=package, version=version, gpu=gpu)

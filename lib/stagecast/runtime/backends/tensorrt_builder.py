@@ -1,0 +1,97 @@
+"""An ONNX file to a strongly typed engine."""
+
+from __future__ import annotations
+
+import re
+from collections.abc import Sequence
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
+
+from stagecast.atomic import replacing
+from stagecast.errors import BackendError, MissingPluginError
+from stagecast.runtime.backends.signature import Profile, Signature
+from stagecast.runtime.backends.target import Target
+from stagecast.runtime.backends.tensorrt_library import library_for
+
+if TYPE_CHECKING:
+    import tensorrt
+
+
+def build_engine(
+    onnx_file: Path,
+    signature: Signature,
+    profile: Profile,
+    target: Target,
+    workspace_size: int = 4 << 30,
+    plugin_libraries: Sequence[Path] = (),
+    timing_cache: Path | None = None,
+) -> memoryview:
+    target.check_machine()
+    library = library_for(target)
+    library.load_plugins(plugin_libraries)
+    trt, check = library.module, library.check
+
+    builder: tensorrt.Builder = check(trt.Builder(library.logger), "create a builder")
+    # There is no precision flag, and none should be added. A flag lets the builder choose types layer by
+    # layer, by timing, so that the engine would compute something that the reviewed graph does not say.
+    # In a strongly typed network the ONNX types bind, fp32 islands included.
+    flags = 1 << int(trt.NetworkDefinitionCreationFlag.STRONGLY_TYPED)
+    network = check(builder.create_network(flags), "create a network")
+    parser: tensorrt.OnnxParser = check(trt.OnnxParser(network, library.logger), "create a parser")
+    if not parser.parse_from_file(str(onnx_file)):
+        raise _parse_failure(parser, onnx_file, has_plugins=bool(plugin_libraries))
+
+    config = check(builder.create_builder_config(), "create a builder config")
+    config.set_memory_pool_limit(trt.MemoryPoolType.WORKSPACE, workspace_size)
+    config.profiling_verbosity = trt.ProfilingVerbosity.DETAILED
+    if library.is_rtx and not target.is_portable:
+        rtx_config: Any = config
+        rtx_config.num_compute_capabilities = 1
+        check(rtx_config.set_compute_capability(trt.ComputeCapability.CURRENT, 0), "target this GPU")
+    if profile:
+        shapes = check(builder.create_optimization_profile(), "create a profile")
+        for name, limits in profile.items():
+            if name in signature.inputs:
+                order = signature.inputs[name].stored_order
+                shapes.set_shape(name, *(trt.Dims(order(each)) for each in (limits.min, limits.opt, limits.max)))
+        check(config.add_optimization_profile(shapes) >= 0, "accept the profile")
+    # TensorRT-RTX times no kernels while it builds.
+    timings = None if library.is_rtx or not timing_cache else _read_timings(config, timing_cache)
+    if timings:
+        check(config.set_timing_cache(timings, False), "use the timing cache")
+    engine: Any = check(builder.build_serialized_network(network, config), f"build {onnx_file}")
+    if timings and timing_cache:
+        timings.combine(_read_timings(config, timing_cache), False)  # what other jobs added meanwhile
+        with replacing(timing_cache) as partial:
+            partial.write_bytes(timings.serialize())
+    return memoryview(engine)
+
+
+def _read_timings(config: tensorrt.IBuilderConfig, path: Path) -> Any:
+    stored = config.create_timing_cache(path.read_bytes()) if path.exists() else None
+    return stored or config.create_timing_cache(b"")
+
+
+def _parse_failure(parser: tensorrt.OnnxParser, onnx_file: Path, has_plugins: bool) -> BackendError:
+    errors: list[Any] = [parser.get_error(index) for index in range(parser.num_errors)]
+    first = {(error.node_operator(), error.desc()): error.node_name() for error in reversed(errors)}
+    lines = [f"node '{node}' ({operator}): {problem}" for (operator, problem), node in reversed(first.items())]
+    message = "\n  ".join([f"TensorRT cannot parse {onnx_file}.", *lines])
+    unknown = [
+        error
+        for error in errors
+        if re.search("plugin|no importer|op type .* not supported", error.desc(), re.IGNORECASE)
+    ]
+    if unknown:
+        advice = "If a plugin implements the operator, list its library in tensorrt.plugin_libraries."
+        # Only a custom operator with no library configured is merely unfinished; the rest are faults.
+        is_custom = not has_plugins and _are_custom(onnx_file, {error.node_name() for error in errors})
+        return (MissingPluginError if is_custom else BackendError)(f"{message}\n  {advice}")
+    return BackendError(message)
+
+
+def _are_custom(onnx_file: Path, node_names: set[str]) -> bool:
+    import onnx
+
+    nodes = onnx.load(onnx_file, load_external_data=False).graph.node
+    return any(node.domain for node in nodes if node.name in node_names)

@@ -1,0 +1,125 @@
+"""Opening a deployed variant: `stagecast.load`, and the cache of pipelines that one job shares."""
+
+from __future__ import annotations
+
+import warnings
+from pathlib import Path
+
+import torch
+
+from stagecast.atomic import read_json
+from stagecast.errors import ArtifactError, BackendError, choices
+from stagecast.hashing import file_hash
+from stagecast.model.building import build_model
+from stagecast.model.declaration import rebuild_stages
+from stagecast.model.stages import Backend, graph_stages
+from stagecast.runtime.backends.gpus import visible_gpus
+from stagecast.runtime.backends.runner import usable_device
+from stagecast.runtime.backends.target import gpu_slug, installed_version
+from stagecast.runtime.paths import MANIFEST, VariantPaths
+from stagecast.runtime.pipeline import StagedPipeline
+from stagecast.runtime.records import Manifest
+from stagecast.runtime.runners import RunnerFactory
+
+
+class PipelineCache:
+    """A variant's pipelines, each made on first use. It never rereads a file, so it lives for one run."""
+
+    def __init__(self, paths: VariantPaths) -> None:
+        self.paths, self.manifest = paths, Manifest.read(paths.manifest)
+        self.project = (paths.folder / self.manifest.project).resolve()
+        self._pipelines: dict[tuple[Backend, torch.device], StagedPipeline] = {}
+
+    def model(self, device: torch.device) -> torch.nn.Module:
+        """A new copy each time, so that no state passes from a reference to what it checks."""
+        return build_model(self.manifest.factory, self.project, self.paths.folder / self.manifest.weights).to(device)
+
+    def get(self, backend: Backend, device: torch.device | str) -> StagedPipeline:
+        key = (backend, usable_device(device))
+        if key not in self._pipelines:
+            self._pipelines[key] = self._build(*key)
+        return self._pipelines[key]
+
+    def _build(self, backend: Backend, device: torch.device) -> StagedPipeline:
+        manifest = self.manifest
+        if backend is Backend.TENSORRT and device.type != "cuda":
+            raise BackendError(f"TensorRT runs only on a CUDA device, not on '{device}'.")
+        model = self.model(device)
+        signature = next(iter(manifest.graphs.values())).graph.signature
+        stages = rebuild_stages(model, manifest.stage_options, (list(signature.inputs), list(signature.outputs)))
+        graphs = graph_stages(stages)
+        if [graph.name for graph in graphs] != list(manifest.graphs):
+            raise ArtifactError(f"the model's graphs are not those of {self.paths.manifest}. Deploy it again.")
+        plugins = [self.project / Path(path).expanduser() for path in manifest.plugin_libraries]
+        factory = RunnerFactory(manifest.model, self.paths, manifest.target, plugins, manifest.cuda_graphs)
+        runners = {each.name: factory.in_pipeline(each, manifest.graphs[each.name], backend, device) for each in graphs}
+        replays = manifest.cuda_graphs and backend is Backend.TENSORRT
+        return StagedPipeline(model, stages, runners, device, manifest.model, replays)
+
+
+def load(
+    variant: str | Path,
+    backend: Backend | str = Backend.TENSORRT,
+    device: torch.device | str | None = None,
+    *,
+    allow_failed: bool = False,
+) -> StagedPipeline:
+    """Open `results/<model>/<precision>` as a callable from a sample to predictions on the host.
+
+    `device` defaults to cuda for TensorRT and to cpu otherwise. Files that differ from the manifest are
+    refused, and so is a variant that has not passed verification, unless `allow_failed`.
+    """
+    if backend not in list(Backend):
+        raise BackendError(f"unknown backend '{backend}'. {choices(backend, Backend)}")
+    backend = Backend(backend)
+    device = usable_device(device or ("cuda" if backend is Backend.TENSORRT else "cpu"))
+    cache = PipelineCache(_choose_target(Path(variant), backend, device))
+    _check_files(cache, backend)
+    if backend is not Backend.PYTORCH and not allow_failed:
+        _check_verdict(cache.paths, backend)
+    if changed := cache.manifest.code.changes(cache.project):
+        warnings.warn(f"{variant} was verified before a change to {', '.join(changed)}. Deploy it again.", stacklevel=2)
+    return cache.get(backend, device)
+
+
+def _choose_target(variant: Path, backend: Backend, device: torch.device) -> VariantPaths:
+    """The newest target that this machine can run, with its own card before a portable one."""
+    manifests = sorted(variant.glob(f"*/{MANIFEST}"), key=lambda path: path.stat().st_mtime, reverse=True)
+    if not manifests:
+        raise ArtifactError(
+            f"{variant} has no manifest. Give results/<model>/<precision>, after `stagecast run engines` has made it."
+        )
+    if backend is not Backend.TENSORRT or device.type != "cuda":
+        return VariantPaths(variant, manifests[0].parent.name)
+    card = gpu_slug(visible_gpus()[device.index].name)
+    targets = sorted((Manifest.read(path).target for path in manifests), key=lambda target: target.is_portable)
+    for target in targets:
+        if installed_version(target.package) == target.version and (target.is_portable or target.gpu == card):
+            return VariantPaths(variant, target.name)
+    installed = [f"{t.package} {installed_version(t.package) or 'not installed'}" for t in targets]
+    raise ArtifactError(
+        f"{variant} has engines for {', '.join(target.name for target in targets)}, but this machine has "
+        f"'{card}' with {', '.join(dict.fromkeys(installed))}. Run the workflow here."
+    )
+
+
+def _check_files(cache: PipelineCache, backend: Backend) -> None:
+    unused = {
+        Backend.PYTORCH: (".onnx", ".data", ".engine"),
+        Backend.ONNX: (".engine",),
+        Backend.TENSORRT: (".onnx", ".data"),
+    }
+    for name, known in cache.manifest.files.items():
+        path = cache.paths.folder / name
+        if not name.endswith(unused[backend]) and file_hash(path) != known:
+            problem = "differs from the file in" if path.exists() else "is missing, though listed in"
+            raise ArtifactError(f"{path} {problem} {cache.paths.manifest}. Run the workflow again to repair it.")
+
+
+def _check_verdict(paths: VariantPaths, backend: Backend) -> None:
+    verdict = read_json(paths.report)["verdict"] if paths.report.exists() else None
+    if verdict not in ("passed", "partial"):
+        state = f"failed verification; see {paths.report}" if verdict else "has not been verified"
+        raise ArtifactError(f"{paths.folder} {state}. To run it all the same, pass allow_failed=True.")
+    if verdict == "partial" and backend is Backend.TENSORRT:
+        warnings.warn(f"{paths.report}: the verdict is only partial; its `not_checked` says why.", stacklevel=3)

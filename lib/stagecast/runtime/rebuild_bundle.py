@@ -1,0 +1,40 @@
+"""`stagecast build`: a bundle's engines for the machine that will run them."""
+
+from collections.abc import Sequence
+from pathlib import Path
+
+from stagecast.atomic import replacing
+from stagecast.hashing import file_hash
+from stagecast.model.config import TensorRT
+from stagecast.runtime.backends.target import resolve_target
+from stagecast.runtime.backends.tensorrt_builder import build_engine
+from stagecast.runtime.bundle import open_bundle
+from stagecast.runtime.paths import VariantPaths
+from stagecast.runtime.records import BuildRecord
+
+
+def build(folder: Path, plugin_libraries: Sequence[Path] = ()) -> Path:
+    bundle, target = open_bundle(folder), resolve_target(TensorRT())
+    paths, manifest = VariantPaths(folder, target.name), bundle.manifest.model_copy(deep=True)
+    plugins = [path.resolve() for path in plugin_libraries] or [folder / path for path in manifest.plugin_libraries]
+    manifest.target, manifest.plugin_libraries = target, [str(path.resolve()) for path in plugins]
+    manifest.files = {name: known for name, known in manifest.files.items() if not name.endswith(".engine")}
+    engines = {
+        stage: build_engine(
+            paths.onnx(stage), each.signature, each.profile, target, bundle.tensorrt.workspace_size, plugins
+        )
+        for stage, each in bundle.graphs.items()
+        if manifest.graphs[stage].build.status != "fallback"
+    }
+    for proof in (paths.report, paths.manifest):
+        proof.unlink(missing_ok=True)
+    for stage, engine in engines.items():
+        with replacing(paths.engine(stage)) as partial:
+            partial.write_bytes(engine)
+        manifest.files[str(paths.engine(stage).relative_to(folder))] = file_hash(paths.engine(stage))
+        record = BuildRecord(
+            status="built", profile=bundle.graphs[stage].profile, support_warning=target.support_warning()
+        )
+        manifest.graphs[stage].build = record
+    manifest.write(paths.manifest)
+    return paths.target_folder

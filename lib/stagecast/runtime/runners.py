@@ -1,0 +1,58 @@
+"""Which runner a stage gets on a backend."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from pathlib import Path
+
+import torch
+
+from stagecast.errors import BackendError
+from stagecast.model.stages import Backend, GraphStage
+from stagecast.runtime.backends.pytorch import AcceleratedRunner, TorchRunner
+from stagecast.runtime.backends.runner import Runner
+from stagecast.runtime.backends.target import Target
+from stagecast.runtime.backends.tensorrt_runner import TensorRTRunner
+from stagecast.runtime.paths import VariantPaths
+from stagecast.runtime.records import DeployedGraph
+
+
+@dataclass(frozen=True)
+class RunnerFactory:
+    model: str
+    paths: VariantPaths
+    target: Target
+    plugin_libraries: Sequence[Path] = ()
+    cuda_graphs: bool = True
+
+    def in_pipeline(self, stage: GraphStage, deployed: DeployedGraph, backend: Backend, device: torch.device) -> Runner:
+        """What runs the stage when the whole model runs."""
+        if backend is Backend.TENSORRT and deployed.accelerated:
+            return AcceleratedRunner(stage, deployed.graph.precision, device)
+        if backend in stage.torch_fallback_backends:
+            fallback = TorchRunner(stage, device)
+            fallback.executed_by += f", as the declared fallback for {backend}"
+            return fallback
+        return self.own(stage, deployed, backend, device)
+
+    def own(self, stage: GraphStage, deployed: DeployedGraph, backend: Backend, device: torch.device) -> Runner:
+        """The backend's own runner of the stage."""
+        label, signature, build = f"{self.model}/{stage.name}", deployed.graph.signature, deployed.build
+        if backend is Backend.PYTORCH:
+            return TorchRunner(stage, device)
+        if backend is Backend.ONNX:
+            from stagecast.runtime.backends.onnx_runtime import OnnxRunner  # loads CUDA libraries of its own
+
+            return OnnxRunner(label, self.paths.onnx(stage.name), signature, device)
+        if build.status != "built":
+            raise BackendError(f"{label}: no engine was built. {build.reason}")
+        engine = self.paths.engine(stage.name)
+        return TensorRTRunner(
+            label,
+            engine,
+            signature,
+            build.profile,
+            self.target,
+            device,
+            self.plugin_libraries,
+            self.cuda_graphs,
+        )

@@ -1,0 +1,73 @@
+"""report.json, evaluation.json and benchmark.json. docs/results.md describes them."""
+
+from typing import Any, Literal
+
+from pydantic import BaseModel
+
+from stagecast.runtime.records import PlacedLayer, Record
+from stagecast.verify.gates import Finding
+from stagecast.verify.measurements import MetricDrop, Role
+
+Verdict = Literal["passed", "partial", "failed"]
+
+
+class JudgedCheck(BaseModel):
+    subject: str
+    role: Role
+    ref: str
+    test: str
+    status: Literal["held", "failed", "skipped"]
+    executed_by: dict[str, str]
+    frames: int
+    error: str | None
+    findings: list[Finding]
+    metric: MetricDrop | None
+
+
+class StageSummary(BaseModel):
+    name: str
+    kind: Literal["graph", "torch"]
+    precision: str = "fp32"
+    engine: str | None = None  # "executed", or else the build's status
+    accelerated: bool = False
+    rewrites: dict[str, int] = {}
+    islands: dict[str, list[str]] = {}
+    layers: list[PlacedLayer] = []
+    ran_in: dict[str, str] = {}  # by layer, where the engine inspector shows it
+
+
+class Report(Record):
+    verdict: Verdict
+    model: str
+    precision: str
+    target: str
+    failures: list[str]
+    suggestion: str | None
+    not_checked: list[str]
+    caveats: dict[str, str]
+    fallbacks: list[str]
+    notes: list[str]
+    stages: list[StageSummary]
+    checks: list[JudgedCheck]
+    files: dict[str, str]  # the hashes of what the verdict is about
+    provenance: dict[str, Any]
+
+
+class Evaluation(Record):
+    checks: list[JudgedCheck]
+
+
+class Timing(BaseModel):
+    backend: str
+    precision: str
+    median_ms: float
+    p99_ms: float
+    calls: int
+    stages_ms: dict[str, float]
+    executed_by: dict[str, str]
+    capture_blocker: str | None
+
+
+class Timings(Record):
+    target: str
+    timings: list[Timing]

@@ -1,0 +1,176 @@
+"""From measurements and gates to a verdict."""
+
+from collections.abc import Iterator, Mapping, Sequence
+
+from stagecast.model.config import Verification
+from stagecast.model.stages import Backend
+from stagecast.runtime.records import Manifest, PlacedLayer, Plan, quantized_share
+from stagecast.verify.gates import Gates
+from stagecast.verify.measurements import PIPELINE, Check, Measurements, Role
+from stagecast.verify.reports import JudgedCheck, Report, StageSummary, Verdict
+from stagecast.verify.suggestions import suggest_yaml
+
+_BLAME = {
+    Role.REPEAT: "the model itself gives different results on the same input. It is random or keeps state in "
+    "eval mode, which no backend can match",
+    Role.IMPORT: "the model does not give the saved predictions, so its weights or arguments were imported wrongly",
+    Role.STAGES: "the stages, run in PyTorch, do not give what forward() gives. The fault is in build_stages() "
+    "or assemble_predictions()",
+}
+
+
+def judge(plan: Plan, manifest: Manifest, measured: Mapping[str, Measurements], settings: Verification) -> Report:
+    """`measured` holds each graph's measurements and, except for a bundle, the pipeline's, in order."""
+    gates = Gates.of(plan, settings, manifest.precision)
+    raw = [check for measurements in measured.values() for check in measurements.checks]
+    checks = [judge_check(check, gates) for check in raw]
+    executed = {check.subject for check in checks if _ran_engines(check)}
+
+    failures = _failures(list(zip(raw, checks, strict=True)), manifest)
+    not_checked = _not_checked(manifest, measured, checks, executed)
+    has_expectation = any(each.name.startswith("expected ") for check in checks for each in check.findings)
+    if plan.is_converted and not settings.saved_predictions and not has_expectation:
+        not_checked.insert(
+            0,
+            "import not checked: a wrongly converted checkpoint agrees with itself on every backend. "
+            "Set verification.saved_predictions, or expected_metric with labelled frames",
+        )
+    unexecuted = [
+        name for name, graph in manifest.graphs.items() if graph.build.status != "fallback" and name not in executed
+    ]
+    verdict: Verdict = "passed"
+    if unexecuted or PIPELINE not in executed or len(executed) == 1:
+        statuses = {graph.build.status for graph in manifest.graphs.values()}
+        is_excused = (
+            manifest.target.is_portable
+            or "needs_plugin" in statuses
+            or statuses == {"fallback"}
+            or (PIPELINE not in measured and not unexecuted)
+        )
+        verdict = "partial"
+        if not is_excused and not failures:
+            failures.append(f"{', '.join(unexecuted) or PIPELINE}: not executed on {manifest.target.gpu}")
+
+    is_model_at_fault = any(check.role in _BLAME and check.status == "failed" for check in checks)
+    findings = [finding for check in checks for finding in check.findings]
+    frames = plan.frames | ({"quantize": plan.quantization_frames} if plan.quantization_frames else {})
+    return Report(
+        verdict="failed" if failures else verdict,
+        model=manifest.model,
+        precision=manifest.precision,
+        target=manifest.target.name,
+        failures=failures,
+        suggestion=None if is_model_at_fault else suggest_yaml({manifest.precision: findings}),
+        not_checked=not_checked,
+        caveats=dict(gates.caveats),
+        fallbacks=[
+            f"{name}: PyTorch runs it in place of {backend}"
+            for name, graph in plan.graphs.items()
+            for backend in graph.fallback_backends
+        ],
+        notes=_notes(plan, manifest, measured),
+        stages=[_summarize(name, manifest, executed, measured) for name in plan.stages],
+        checks=checks,
+        files=manifest.files,
+        provenance=manifest.provenance | {"frames": frames, "verification": settings.model_dump(mode="json")},
+    )
+
+
+def judge_check(check: Check, gates: Gates) -> JudgedCheck:
+    findings = gates.judge(check)
+    statuses = {finding.status for finding in findings}
+    return JudgedCheck(
+        **check.model_dump(include={"subject", "role", "ref", "test", "executed_by", "frames", "error", "metric"}),
+        status="failed" if check.error or "failed" in statuses else "held" if "held" in statuses else "skipped",
+        findings=findings,
+    )
+
+
+def _ran_engines(check: JudgedCheck) -> bool:
+    return check.role is Role.BACKEND and check.test.startswith(Backend.TENSORRT) and not check.error
+
+
+def _failures(checks: list[tuple[Check, JudgedCheck]], manifest: Manifest) -> list[str]:
+    blamed, others = [], []
+    for raw, check in checks:
+        problems = [check.error] if check.error else [str(each) for each in check.findings if each.status == "failed"]
+        if check.status != "failed":
+            continue
+        detail = "; ".join(filter(None, [*problems, raw.hint]))
+        if check.role in _BLAME and not check.error:
+            blamed.append((check.role, f"{check.subject}: {_BLAME[check.role]}. {detail}"))
+        else:
+            others.append(f"{check.subject}, {check.test} against {check.ref}: {detail}")
+    # A random model differs from everything, and saying so of each backend would mislead.
+    if random := [text for role, text in blamed if role is Role.REPEAT]:
+        return random
+    builds = [
+        f"{name}: {graph.build.reason}" for name, graph in manifest.graphs.items() if graph.build.status == "failed"
+    ]
+    if not any(check.status == "held" and check.role in (Role.BACKEND, Role.PROBE) for _, check in checks):
+        others = others or ["nothing was compared: every output is empty or has a caveat"] * any(
+            check.role is Role.BACKEND and check.findings for _, check in checks
+        )
+    return [*(text for _, text in blamed), *builds, *others]
+
+
+def _not_checked(
+    manifest: Manifest, measured: Mapping[str, Measurements], checks: list[JudgedCheck], executed: set[str]
+) -> list[str]:
+    items = []
+    if manifest.target.is_portable and not executed:
+        items.append("the engines were built but not executed: the target is portable (no GPU)")
+    for name, graph in manifest.graphs.items():
+        if graph.build.status == "needs_plugin":
+            items.append(f"{name}: no engine was built. {graph.build.reason}")
+        if graph.accelerated and not any(c.subject == name and c.role is Role.ACCELERATED for c in checks):
+            items.append(f"{name}: its accelerated module was not executed")
+    if PIPELINE not in measured:
+        items.append("the whole pipeline on this machine, which needs the model's code")
+    everywhere = set(measured.get(PIPELINE, Measurements()).not_run)
+    for subject, measurements in measured.items():
+        items += [text if text in everywhere else f"{subject}: {text}" for text in measurements.not_run]
+    for check in checks:
+        items += [
+            f"{check.subject}{f', {check.test}' * (each.kind == 'metric')}: {each}"
+            for each in check.findings
+            if each.status == "skipped" and each.name == each.output
+        ]
+    return list(dict.fromkeys(items))
+
+
+def _notes(plan: Plan, manifest: Manifest, measured: Mapping[str, Measurements]) -> list[str]:
+    notes = list(plan.notes)
+    for each in measured.values():
+        notes += [*(note for check in each.checks for note in check.notes), *each.notes]
+    for name, graph in manifest.graphs.items():
+        audit = _audit(graph.graph.layers, measured.get(name, Measurements()).ran_in)
+        notes += [f"{name}: {note}" for note in (*graph.graph.notes, *audit)]
+        notes += filter(None, [graph.build.support_warning])
+        if graph.build.status == "built" and (graph.graph.precision == "fp32" or graph.graph.islands):
+            notes.append("TensorRT may compute fp32 convolutions and products in TF32; the reference does not")
+    return list(dict.fromkeys(notes))
+
+
+def _audit(layers: Sequence[PlacedLayer], ran_in: Mapping[str, str]) -> Iterator[str]:
+    quantized = [layer for layer in layers if not layer.reason]
+    if layers:
+        share = quantized_share(layers)
+        yield f"{len(quantized)} of {len(layers)} layers are quantized, with {share:.1%} of the multiplications"
+    if wider := [layer for layer in quantized if ran_in.get(layer.name, layer.precision) != layer.precision]:
+        listed = ", ".join(f"{layer.name} ({ran_in[layer.name]})" for layer in wider)
+        yield f"quantized, but TensorRT does NOT run them in {wider[0].precision}: {listed}"
+
+
+def _summarize(name: str, manifest: Manifest, executed: set[str], measured: Mapping[str, Measurements]) -> StageSummary:
+    if name not in manifest.graphs:
+        return StageSummary(name=name, kind="torch")
+    deployed = manifest.graphs[name]
+    return StageSummary(
+        name=name,
+        kind="graph",
+        engine="executed" if name in executed else deployed.build.status,
+        accelerated=deployed.accelerated,
+        **deployed.graph.model_dump(include={"precision", "rewrites", "islands", "layers"}),
+        ran_in=measured.get(name, Measurements()).ran_in,
+    )

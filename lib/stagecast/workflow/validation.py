@@ -1,0 +1,30 @@
+"""The config checks that must wait until a model's stages are known."""
+
+from stagecast.errors import ConfigError, choices
+from stagecast.model.config import DEFAULT, PRECISIONS, ModelConfig
+from stagecast.model.project import config_file
+from stagecast.runtime.records import Plan
+
+
+def check_against_plan(model: str, config: ModelConfig, plan: Plan) -> None:
+    def error(problem: str) -> ConfigError:
+        return ConfigError(f"{config_file(model)}: {problem}")
+
+    for name, options in config.stages.items():
+        if name not in plan.graphs:
+            raise error(f"stages.{name}: the model has no such GraphStage. {choices(name, plan.graphs)}")
+        if options.accelerated and not plan.graphs[name].has_accelerated:
+            raise error(f"stages.{name}.accelerated: the stage offers no accelerated module.")
+        try:
+            plan.graphs[name].profile(options.input_shapes)
+        except ConfigError as problem:
+            raise error(f"stages.{name}.{problem}") from None
+
+    outputs = {*plan.predictions, *(output for graph in plan.graphs.values() for output in graph.outputs)}
+    for name in plan.caveats.keys() - outputs:
+        raise error(f"the model has a caveat for '{name}', which is not an output. {choices(name, outputs)}")
+    for precision, row in config.verification.tolerance.items():
+        for name in row.keys() - {*outputs, DEFAULT}:
+            valid = {*outputs, *PRECISIONS} if precision == DEFAULT else outputs
+            path = name if precision == DEFAULT else f"{precision}.{name}"
+            raise error(f"verification.tolerance.{path}: unknown key. {choices(name, valid)}")

@@ -8,7 +8,7 @@ import tempfile
 import time
 from pathlib import Path
 
-from stagecast.verify.metrics.detection import DetectionMetric
+from stagecast.lidar.detection_metric import DetectionMetric
 from tests.support import ROOT, Project
 from tests.verify.devkit import CLASSES, devkit_boxes, devkit_values, random_frames
 

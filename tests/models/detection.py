@@ -4,7 +4,7 @@ import torch
 
 from stagecast.model.building import build_model
 from stagecast.model.project import read_project
-from stagecast.verify.agreement import agree
+from stagecast.verify.tasks.box_matching import agree
 from stagecast.verify.comparator import as_detections
 from tests.support import ROOT
 

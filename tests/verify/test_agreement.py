@@ -4,7 +4,7 @@ import random
 import pytest
 
 from stagecast import BoxSelection
-from stagecast.verify.agreement import agree
+from stagecast.verify.tasks.box_matching import agree
 from stagecast.verify.measurements import Detections
 
 SELECTION = BoxSelection(score_threshold=0.3, max_boxes=4, rival_distance=1.5)

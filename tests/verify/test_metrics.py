@@ -6,9 +6,9 @@ from stagecast import BoxSelection
 from stagecast.model.config import Verification
 from stagecast.verify.gates import Gates
 from stagecast.verify.measurements import Check, MetricDrop, Role
-from stagecast.verify.metrics.detection import ERRORS, DetectionMetric
-from stagecast.verify.metrics.paired import PairedMetric
-from stagecast.verify.metrics.segmentation import SegmentationMetric
+from stagecast.lidar.detection_metric import ERRORS, DetectionMetric
+from stagecast.verify.metric import PairedMetric
+from stagecast.verify.tasks.segmentation_metric import SegmentationMetric
 from tests.verify.devkit import CLASSES, devkit_boxes, devkit_values, random_frames
 
 

@@ -10,7 +10,7 @@ import safetensors.numpy
 from stagecast.report.templating import render
 from stagecast.runtime.paths import ModelPaths, VariantPaths, frame_files
 from stagecast.runtime.records import Plan
-from stagecast.verify.agreement import agree
+from stagecast.verify.tasks.box_matching import agree
 from stagecast.verify.measurements import MOST_PICTURES, MOST_POINTS, Detections, Measurements, PointClasses, Role
 
 UNITS = 10  # per metre, so that coordinates can be short integers

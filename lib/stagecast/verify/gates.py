@@ -12,7 +12,7 @@ from pydantic import BaseModel
 from stagecast.model.config import Verification
 from stagecast.model.stages import BoxSelection
 from stagecast.runtime.records import Plan
-from stagecast.verify.agreement import agree
+from stagecast.verify.tasks.box_matching import agree
 from stagecast.verify.measurements import Check, Difference, MetricDrop
 
 SUGGESTED_MARGIN = 1.25

@@ -26,7 +26,7 @@ from stagecast.verify.comparator import (
     compare_named,
 )
 from stagecast.verify.measurements import MOST_PICTURES, PIPELINE, Check, Detections, Difference, Measurements, Role
-from stagecast.verify.metrics.paired import PairedMetric
+from stagecast.verify.metric import PairedMetric
 from stagecast.verify.scenarios import pipeline_scenarios, reference_endpoint
 
 # The stages run in PyTorch only to say whose fault a difference is, and a few frames show that.

@@ -9,8 +9,8 @@ import numpy as np
 from stagecast.errors import DataError
 from stagecast.verify.comparator import are_detections
 from stagecast.verify.measurements import MetricDrop
-from stagecast.verify.metrics.detection import DetectionMetric
-from stagecast.verify.metrics.segmentation import SegmentationMetric
+from stagecast.lidar.detection_metric import DetectionMetric
+from stagecast.verify.tasks.segmentation_metric import SegmentationMetric
 
 RESAMPLES = 200
 FrameScore = Callable[[Any, Any], float]

@@ -1,1 +1,0 @@
-"""Task metrics. Each keeps a few numbers a frame, so that frames stream and can be resampled."""

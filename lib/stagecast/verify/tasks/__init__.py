@@ -1,0 +1,1 @@
+"""The tasks that know no sensor, and what they share."""

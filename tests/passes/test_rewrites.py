@@ -150,7 +150,7 @@ def test_redundant_nodes_go_but_a_lossy_cast_stays(seed):
     first, second = (random.Random(seed + i).sample(range(3), 3) for i in range(2))
     model = onnx.parser.parse_model(f"""
         <ir_version: 10, opset_import: ["": 19]>
-        g (float[3, 3, 3] x0) => (float[3, 3, 3] y) <float one = {{1}}, float same = {{1}}> {{
+        g (float[3, 3, 3] x0) => (float[3, 3, 3] y) <float two = {{2}}, float same = {{2}}> {{
             a = Transpose<perm={first}>(x0)
             b = Transpose<perm={second}>(a)
             c = Cast<to=11>(b)
@@ -158,7 +158,7 @@ def test_redundant_nodes_go_but_a_lossy_cast_stays(seed):
             e = Identity(d)
             f = Cast<to=10>(e)
             g = Cast<to=1>(f)
-            h = Add(g, one)
+            h = Add(g, two)
             y = Mul(h, same)
         }}""")
     graph = import_graph(model)

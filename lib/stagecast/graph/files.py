@@ -5,6 +5,8 @@ from pathlib import Path
 
 import onnx
 
+from stagecast.errors import ExportError
+
 EMBEDDED_BYTES = 3 << 29
 
 
@@ -15,3 +17,14 @@ def save_model(model: onnx.ModelProto, path: Path) -> None:
         for tensor in model.graph.initializer
     )
     onnx.save(model, path, save_as_external_data=weight_bytes > EMBEDDED_BYTES, location=f"{path.name}.data")
+
+
+def check_graph(path: Path) -> None:
+    """Refuse a file that breaks ONNX's rules, or whose declared types and shapes contradict its nodes."""
+    try:
+        onnx.checker.check_model(path, full_check=True)
+    except (onnx.checker.ValidationError, onnx.shape_inference.InferenceError) as error:
+        raise ExportError(
+            f"{path} is not a valid ONNX graph: {str(error).strip()}\n"
+            "If an onnx_transforms entry wrote that node, mend the entry. Otherwise move the operator to a TorchStage."
+        ) from error

@@ -12,6 +12,7 @@ from pathlib import Path
 from typing import Any
 
 import onnx
+import onnx_ir as ir
 import torch
 
 from stagecast.errors import ExportError, StagecastError
@@ -99,9 +100,10 @@ def _trace(
         path = Path(folder) / "traced.onnx"
         try:
             if options.dynamo:
-                from onnxscript import ir, optimizer
+                from stagecast.graph.export.simplify import simplify  # onnxscript is slow to import
 
-                model = optimizer.optimize(traced_graph(module, trace, Path(folder), store, key))
+                model = traced_graph(module, trace, Path(folder), store, key)
+                simplify(model)
                 # An input that is returned as it is has taken its output's name.
                 for value, name in zip(model.graph.inputs, stage.inputs, strict=True):
                     value.name = name

@@ -1,7 +1,8 @@
 """Nodes and constants that change nothing, removed. Exact to the bit.
 
 These are: Identity; an Expand to the same shape; a Cast to the type that a tensor has, or of a Cast that lost
-nothing; a Transpose that keeps the order, or of a Transpose; and a constant equal to an earlier one.
+nothing; a Transpose that keeps the order, or of a Transpose; a Mul or Div by exactly 1; and a constant equal to an
+earlier one.
 """
 
 import hashlib
@@ -18,6 +19,7 @@ from stagecast.graph.passes.graph import (
     remove_node,
     replace_reads,
     replace_write,
+    values_of,
 )
 
 _T = onnx.TensorProto
@@ -51,6 +53,9 @@ def _changes_nothing(node: gs.Node) -> bool:
     if node.op == "Expand":
         shape = node.inputs[0].shape
         return shape is not None and all(shape) and list(shape) == list(node.outputs[0].shape or ())
+    if node.op in ("Mul", "Div"):
+        factor = values_of(node.inputs[1])
+        return factor is not None and factor.ndim == 0 and factor.item() == 1
     if node.op == "Transpose":
         return "perm" in node.attrs and list(node.attrs["perm"]) == sorted(node.attrs["perm"])
     return node.op == "Identity" or (node.op == "Cast" and node.attrs["to"] == element_type(node.inputs[0]))

@@ -1,0 +1,40 @@
+"""Nothing that is only nearly redundant leaves the graph."""
+
+import numpy as np
+import onnx.parser
+import pytest
+import torch
+
+from stagecast.errors import ExportError
+from stagecast.graph.files import check_graph, save_model
+from tests.support import Function, exported, run_onnx
+
+NEARLY_REDUNDANT = {
+    "epsilon": lambda x: x / (x.abs() + 1e-8),
+    "epsilon first": lambda x: x / (1e-9 + x.abs()),
+    "subtracted": lambda x: x - 1e-9,
+    "factor": lambda x: x * 1.000001,
+    "divisor": lambda x: x / 0.999999,
+    "disjoint clamps": lambda x: x.clamp(0, 1).clamp(2, 3),
+    "clamp below a relu": lambda x: x.clamp(-3, -1).relu(),
+    "crossed bounds": lambda x: torch.maximum(torch.minimum(x, torch.tensor(-1.0)), torch.tensor(1.0)),
+    "odd halves": lambda x: torch.cat([x[:, 2:5], x[:, 0:2]], 1),
+    "accumulated everywhere": lambda x: x.index_put((torch.arange(2),), x + 1, accumulate=True),
+}
+
+
+@pytest.mark.parametrize("dynamo", [True, False])
+def test_results_are_the_same_to_the_bit(dynamo):
+    x = torch.tensor([[0.0, -0.0, 1e-9, 2.5, -7.0], [1.0, -2.0, 3.0, 1e-30, 0.5]])
+    module = Function(lambda self, x: tuple(function(x) for function in NEARLY_REDUNDANT.values()))
+    results = run_onnx(exported(module, x, dynamo=dynamo, rewrites=True), x)
+    for name, actual, expected in zip(NEARLY_REDUNDANT, results, module(x), strict=True):
+        np.testing.assert_array_equal(actual, expected, err_msg=name)
+
+
+@pytest.mark.parametrize(("node", "complaint"), [("Gelu(x)", "No Op registered for Gelu"), ("Not(x)", "tensor.float")])
+def test_an_invalid_graph_is_refused(tmp_path, node, complaint):
+    text = f'<ir_version: 10, opset_import: ["": 19]> g (float[3] x) => (float[3] y) {{ y = {node} }}'
+    save_model(onnx.parser.parse_model(text), tmp_path / "graph.onnx")
+    with pytest.raises(ExportError, match=complaint):
+        check_graph(tmp_path / "graph.onnx")

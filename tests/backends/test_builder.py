@@ -1,24 +1,68 @@
 """Real engines: portable ones without a GPU."""
 
+import re
 import subprocess
 from pathlib import Path
 
+import numpy as np
 import pytest
+import torch
+from torch import nn
 
-from stagecast.errors import ConfigError
+from stagecast.errors import BackendError, ConfigError
 from stagecast.hashing import file_hash
 from stagecast.model.config import TensorRT
-from stagecast.runtime.backends.target import resolve_target
+from stagecast.runtime.backends.signature import Signature
+from stagecast.runtime.backends.target import RTX, resolve_target
+from stagecast.runtime.backends.tensorrt_builder import may_use_tf32
 from stagecast.runtime.backends.tensorrt_library import library_for
-from tests.support import HAS_GPU, assert_good, on_both
+from tests.export.engines import built
+from tests.support import HAS_GPU, Function, assert_good, exported, on_both, run_onnx
 
 
 @on_both
-def test_an_fp32_engine_states_its_use_of_tf32(project):
-    report = project.use("OneGraph", precisions=["fp32"]).deploy()
-    assert_good(report)
-    assert any("TF32" in note for note in report.notes)
-    assert Path("results/net/fp32", report.target, "body.engine").stat().st_size > 1000
+def test_an_engine_may_not_use_tf32(tmp_path):
+    target = resolve_target(TensorRT())
+    engine = built(exported(nn.Linear(64, 64), torch.randn(64, 64)), tmp_path)
+    assert not may_use_tf32(target)
+    if target.package == RTX:  # it compiles kernels when it loads an engine, and so stores the option
+        assert set(re.findall(rb"tf32=\d", bytes(engine))) == {b"tf32=0"}
+
+
+@pytest.mark.parametrize("dynamo", [True, False])
+@pytest.mark.parametrize(
+    ("function", "dtype", "place"),
+    [
+        (lambda self, x: (x - x[0]).float(), torch.float64, "input 'x0'"),
+        (lambda self, x: (x.double() + 1e9 - 1e9).float(), torch.float32, "node 'Cast'"),
+        (lambda self, x: x.double(), torch.float32, "node 'Cast'"),
+    ],
+)
+def test_float64_arithmetic_is_never_narrowed(tmp_path, function, dtype, place, dynamo):
+    model = exported(Function(function), torch.rand(4, 2, dtype=dtype), dynamo=dynamo)
+    with pytest.raises(BackendError, match=f"{place}.* is float64.*TorchStage"):
+        built(model, tmp_path)
+
+
+@pytest.mark.parametrize("dynamo", [True, False])
+def test_float64_that_loses_nothing_leaves_the_graph(tmp_path, dynamo):
+    def forward(self, x):
+        table = (torch.arange(10_000).double() * torch.ones(2, 1, dtype=torch.float64) + 1e9).sin()
+        return x[:, 1:].float() + table.float()
+
+    x = torch.rand(2, 2, dtype=torch.float64)
+    model = exported(Function(forward), x, dynamo=dynamo)
+    assert Signature.of(model).inputs["x0"].dtype == "float32"
+    np.testing.assert_allclose(run_onnx(model, x.float())[0], forward(None, x), atol=1e-6)
+    assert built(model, tmp_path)
+
+
+def test_an_engine_with_other_types_than_its_signature_is_refused(tmp_path):
+    model = exported(nn.Linear(2, 2), torch.randn(4, 2))
+    signature = Signature.of(model)
+    signature.outputs["y0"].dtype = "float16"
+    with pytest.raises(BackendError, match="'y0' is float16 in the graph, but float32 in the engine"):
+        built(model, tmp_path, signature=signature)
 
 
 def test_a_profile_that_contradicts_a_static_axis_is_refused_before_building(project):

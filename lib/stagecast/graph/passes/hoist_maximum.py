@@ -16,7 +16,7 @@ def hoist_maximum(graph: gs.Graph) -> int:
 def _hoist(graph: gs.Graph, reduction: gs.Node) -> bool:
     axes = values_of(reduction.inputs[1]) if len(reduction.inputs) > 1 else None
     tensor, result = reduction.inputs[0], reduction.outputs[0]
-    if axes is None or not axes.size or tensor.shape is None:
+    if axes is None or not axes.size or not tensor.shape:
         return False
     rank = len(tensor.shape)
     from_the_end = [axis % rank - rank for axis in axes.tolist()]

@@ -45,14 +45,10 @@ class RangeProbe:
         for tensor in floats:
             rounded = _round_to_own_type(graph, tensor)
             graph.outputs += [_reduce(graph, op, rounded) for op in ("ReduceMin", "ReduceMax")]
-        self._input_types = {tensor.name: tensor.dtype for tensor in graph.inputs}
-
         self._session = ExactSession(export_graph(graph))
 
     def run(self, feeds: Mapping[str, np.ndarray]) -> Reading:
-        results = self._session.run(
-            {name: feeds[name].astype(dtype, copy=False) for name, dtype in self._input_types.items()}
-        )
+        results = self._session.run(feeds)
         outputs, extremes = results[: len(self._outputs)], results[len(self._outputs) :]
         # An empty tensor's minimum is +inf and its maximum -inf, which gives a peak of 0.
         peaks = [float(np.max([-low, high, 0])) for low, high in zip(extremes[::2], extremes[1::2], strict=True)]

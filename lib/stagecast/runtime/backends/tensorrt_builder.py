@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import re
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
@@ -14,7 +14,16 @@ from stagecast.runtime.backends.target import Target
 from stagecast.runtime.backends.tensorrt_library import library_for
 
 if TYPE_CHECKING:
+    import onnx
     import tensorrt
+
+# TensorRT's names of types, where they are not NumPy's in capitals.
+NUMPY_NAMES = {"FLOAT": "float32", "HALF": "float16", "BF16": "bfloat16", "FP8": "float8_e4m3fn"}
+
+
+def may_use_tf32(target: Target) -> bool:
+    """Both packages let a builder forbid TF32, and `build_engine` fails with one that does not."""
+    return False
 
 
 def build_engine(
@@ -27,6 +36,7 @@ def build_engine(
     timing_cache: Path | None = None,
 ) -> memoryview:
     target.check_machine()
+    _refuse_float64(onnx_file)
     library = library_for(target)
     library.load_plugins(plugin_libraries)
     trt, check = library.module, library.check
@@ -40,8 +50,12 @@ def build_engine(
     parser: tensorrt.OnnxParser = check(trt.OnnxParser(network, library.logger), "create a parser")
     if not parser.parse_from_file(str(onnx_file)):
         raise _parse_failure(parser, onnx_file, has_plugins=bool(plugin_libraries))
+    _compare_types(network, signature, onnx_file)
 
     config = check(builder.create_builder_config(), "create a builder config")
+    # TF32 rounds the operands of an fp32 product to fp16's 10 bits, and it is on by default.
+    config.clear_flag(trt.BuilderFlag.TF32)
+    check(not config.get_flag(trt.BuilderFlag.TF32), "turn TF32 off")
     config.set_memory_pool_limit(trt.MemoryPoolType.WORKSPACE, workspace_size)
     config.profiling_verbosity = trt.ProfilingVerbosity.DETAILED
     if library.is_rtx and not target.is_portable:
@@ -65,6 +79,48 @@ def build_engine(
         with replacing(timing_cache) as partial:
             partial.write_bytes(timings.serialize())
     return memoryview(engine)
+
+
+def _refuse_float64(onnx_file: Path) -> None:
+    """TensorRT's parser takes float64 for float32 without a word."""
+    import onnx
+
+    graph = onnx.load(onnx_file, load_external_data=False).graph
+    double = onnx.TensorProto.DOUBLE
+    places = [f"input '{value.name}'" for value in graph.input if value.type.tensor_type.elem_type == double]
+    places += _nodes_in_float64(graph, {tensor.name for tensor in graph.initializer if tensor.data_type == double})
+    if places:
+        raise BackendError(
+            f"{onnx_file}: {places[0]} is float64, which TensorRT would round to float32. Move that arithmetic to "
+            "a TorchStage and hand the graph its float32 result, or write it in float32 if that is enough."
+        )
+
+
+def _nodes_in_float64(graph: onnx.GraphProto, constants: set[str]) -> Iterator[str]:
+    """The nodes at which float64 begins: from a constant, or from an attribute that names the type."""
+    import onnx
+
+    double = onnx.TensorProto.DOUBLE
+    for node in graph.node:
+        types = [each.i if each.name in ("to", "dtype") else each.t.data_type for each in node.attribute]
+        if double in types or not constants.isdisjoint(node.input):
+            yield f"node '{node.name}' ({node.op_type})"
+        for attribute in node.attribute:
+            inner = {tensor.name for tensor in attribute.g.initializer if tensor.data_type == double}
+            yield from _nodes_in_float64(attribute.g, constants | inner)
+
+
+def _compare_types(network: tensorrt.INetworkDefinition, signature: Signature, onnx_file: Path) -> None:
+    """A strongly typed engine has its network's types, and only those can be read without a GPU."""
+    tensors = [network.get_input(index) for index in range(network.num_inputs)]
+    tensors += [network.get_output(index) for index in range(network.num_outputs)]
+    found = {tensor.name: NUMPY_NAMES.get(tensor.dtype.name, tensor.dtype.name.lower()) for tensor in tensors}
+    for name, border in (signature.inputs | signature.outputs).items():
+        if found.get(name) != border.dtype:
+            raise BackendError(
+                f"{onnx_file}: '{name}' is {border.dtype} in the graph, but {found.get(name, 'absent')} in the engine. "
+                "Convert it in a TorchStage, so that the graph has the type that TensorRT gives it."
+            )
 
 
 def _read_timings(config: tensorrt.IBuilderConfig, path: Path) -> Any:

@@ -18,6 +18,8 @@ NEARLY_REDUNDANT = {
     "disjoint clamps": lambda x: x.clamp(0, 1).clamp(2, 3),
     "clamp below a relu": lambda x: x.clamp(-3, -1).relu(),
     "crossed bounds": lambda x: torch.maximum(torch.minimum(x, torch.tensor(-1.0)), torch.tensor(1.0)),
+    "exactly one": lambda x: x * 1.0,
+    "same shape": lambda x: x.expand(2, 5),
     "odd halves": lambda x: torch.cat([x[:, 2:5], x[:, 0:2]], 1),
     "accumulated everywhere": lambda x: x.index_put((torch.arange(2),), x + 1, accumulate=True),
 }

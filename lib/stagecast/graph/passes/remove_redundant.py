@@ -71,7 +71,8 @@ def _bypass(graph: gs.Graph, node: gs.Node) -> bool:
         remove_node(node)
         replace_write(source, result)
         return True
-    node.op, node.attrs = "Identity", {}  # a graph output needs a node of its own
+    # A graph output needs a node of its own.
+    node.op, node.attrs, node.inputs = "Identity", {}, [source]
     return False
 
 

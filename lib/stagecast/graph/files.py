@@ -20,11 +20,15 @@ def save_model(model: onnx.ModelProto, path: Path) -> None:
 
 
 def check_graph(path: Path) -> None:
-    """Refuse a file that breaks ONNX's rules, or whose declared types and shapes contradict its nodes."""
+    check_model(path, str(path))
+
+
+def check_model(model: Path | onnx.ModelProto, label: str) -> None:
+    """Refuse a graph that breaks ONNX's rules, or whose declared types and shapes contradict its nodes."""
     try:
-        onnx.checker.check_model(path, full_check=True)
+        onnx.checker.check_model(model, full_check=True)
     except (onnx.checker.ValidationError, onnx.shape_inference.InferenceError) as error:
         raise ExportError(
-            f"{path} is not a valid ONNX graph: {str(error).strip()}\n"
+            f"{label} is not a valid ONNX graph: {str(error).strip()}\n"
             "If an onnx_transforms entry wrote that node, mend the entry. Otherwise move the operator to a TorchStage."
         ) from error

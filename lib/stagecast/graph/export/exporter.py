@@ -5,9 +5,8 @@ import logging
 import tempfile
 import warnings
 from collections import Counter
-from collections.abc import Callable, Mapping
-from contextlib import AbstractContextManager, nullcontext
-from functools import partial
+from collections.abc import Mapping
+from contextlib import nullcontext
 from pathlib import Path
 from typing import Any
 
@@ -17,8 +16,11 @@ import torch
 
 from stagecast.errors import ExportError, StagecastError
 from stagecast.graph.export.attention import FusableProducts, count_attention, fuse_export_attention
+from stagecast.graph.export.interception import Interception, OpsetNeeded, Refused
 from stagecast.graph.export.naming import name_nodes_after_modules, name_output_axes
+from stagecast.graph.export.source_lines import users_line
 from stagecast.graph.export.templates import Cache, traced_graph
+from stagecast.graph.export.validity import check_exported
 from stagecast.graph.passes.graph import export_graph, import_graph
 from stagecast.graph.passes.rewrites import FOLDING, SPEED, apply_rewrites
 from stagecast.model.config import Onnx
@@ -30,13 +32,14 @@ Tensors = Mapping[str, torch.Tensor]
 class _Positional(torch.nn.Module):
     """The stage's module with a flat signature: tensors in, a tuple of tensors out."""
 
-    def __init__(self, stage: GraphStage, within: Callable[[], AbstractContextManager[Any]]) -> None:
+    def __init__(self, stage: GraphStage, options: Onnx) -> None:
         super().__init__()
         self.stage_module = copy.deepcopy(stage.module).cpu()
-        self.name_outputs, self.within = stage.name_outputs, within
+        self.name_outputs, self.opset = stage.name_outputs, options.opset_version
+        self.attention = FusableProducts if options.fuse_export_attention else nullcontext
 
     def forward(self, *inputs: torch.Tensor) -> tuple[torch.Tensor, ...]:
-        with self.within():
+        with self.attention(), Interception(inputs, self.opset):
             return tuple(self.name_outputs(self.stage_module(*inputs)).values())
 
 
@@ -44,7 +47,7 @@ def export_stage(
     stage: GraphStage, example: Tensors, options: Onnx, store: Cache | None = None, key: Any = None
 ) -> tuple[onnx.ModelProto, Counter[str]]:
     """The graph, and how often each rewrite fired. `key` is all that a trace in `store` depends on, less weights."""
-    module = _Positional(stage, FusableProducts if options.fuse_export_attention else nullcontext).eval()
+    module = _Positional(stage, options).eval()
     if options.fuse_export_attention:
         fuse_export_attention(module)
     model = _trace(stage, module, example, options, store, key)
@@ -65,6 +68,7 @@ def export_stage(
             )
         graph = import_graph(transformed)
         fired[name] += 1
+    check_exported(stage.name, graph)
     if options.rewrites:
         fired += apply_rewrites(graph, SPEED)
     # The graph's name and notes would carry the exporter's paths into the file.
@@ -73,24 +77,26 @@ def export_stage(
 
 
 def _trace(
-    stage: GraphStage, module: torch.nn.Module, example: Tensors, options: Onnx, store: Cache | None, key: Any
+    stage: GraphStage, module: _Positional, example: Tensors, options: Onnx, store: Cache | None, key: Any
 ) -> onnx.ModelProto:
     axes = {name: dict(named) for name, named in stage.onnx_dynamic_axes.items()}
     inputs = tuple(_away_from_one(example[name], axes.get(name, {})) for name in stage.inputs)
-    export = partial(
-        torch.onnx.export,
-        module,
-        inputs,
-        input_names=list(stage.inputs),
-        output_names=list(stage.outputs),
-        opset_version=options.opset_version,
-        dynamo=options.dynamo,
-        verbose=False,
-    )
+    names: dict[str, Any] = {"input_names": list(stage.inputs), "output_names": list(stage.outputs)}
+
+    def export(file: str | None = None, **arguments: Any) -> Any:
+        try:
+            arguments |= {"opset_version": module.opset, "dynamo": options.dynamo, "verbose": False}
+            return torch.onnx.export(module, inputs, file, **names, **arguments)
+        except OpsetNeeded as need:
+            module.opset = need.opset
+        return export(file, **arguments)
 
     def trace() -> Any:
+        from stagecast.graph.export.size_arithmetic import SIZE_TRANSLATIONS  # onnxscript is slow to import
+
         shapes = tuple(axes.get(name) or None for name in stage.inputs)
-        program = export(dynamic_shapes=(shapes,) if any(shapes) else None, optimize=False)
+        dynamic = (shapes,) if any(shapes) else None
+        program = export(dynamic_shapes=dynamic, custom_translation_table=SIZE_TRANSLATIONS, optimize=False)
         assert program
         return program.model
 
@@ -112,7 +118,7 @@ def _trace(
                 export(str(path), dynamic_axes=axes)  # it writes large weights only beside a path given as text
         except OSError:
             raise
-        except Exception as error:
+        except (Exception, Refused) as error:
             raise _explained(stage, error) from error
         return onnx.load(path)
 
@@ -126,14 +132,19 @@ def _away_from_one(tensor: torch.Tensor, axes: Mapping[int, str]) -> torch.Tenso
 
 
 def _explained(stage: GraphStage, error: BaseException) -> BaseException:
+    line = users_line(error)
+    place = f"\n  at {line}" if line else ""
     while error.__cause__ and not isinstance(error, StagecastError):
         error = error.__cause__
     if isinstance(error, StagecastError):
         return error
+    if isinstance(error, Refused):
+        return ExportError(f"stage '{stage.name}' does not export: {error}, or move the call to a TorchStage.{place}")
     cause = "\n  ".join(str(error).strip().splitlines()[:8])
     return ExportError(
-        f"stage '{stage.name}' does not export: {type(error).__name__}: {cause}\n"
-        "Code that branches on a tensor's values, or takes int() of a dynamic size, belongs in a TorchStage."
+        f"stage '{stage.name}' does not export: {type(error).__name__}: {cause}{place}\n"
+        "Code that branches on a tensor's values, takes int() of a dynamic size, or calls an operator that ONNX "
+        "lacks belongs in a TorchStage."
     )
 
 

@@ -38,17 +38,22 @@ def export_graph(graph: gs.Graph) -> onnx.ModelProto:
 def refresh(graph: gs.Graph) -> gs.Graph:
     """Drop what is unused, sort, and infer the types and shapes that are not yet known."""
     graph.cleanup().toposort()
-    skeleton = graph.copy()
-    for tensor in skeleton.tensors().values():
-        if isinstance(tensor, gs.Constant) and np.prod(tensor.shape) > SHAPE_CONSTANT_SIZE:
-            skeleton.inputs.append(gs.Variable(tensor.name, tensor.dtype, tensor.shape))
-            replace_reads(tensor, skeleton.inputs[-1])
-    inferred = gs.import_onnx(onnx.shape_inference.infer_shapes(export_graph(skeleton), data_prop=True)).tensors()
+    inferred = gs.import_onnx(onnx.shape_inference.infer_shapes(skeleton_of(graph), data_prop=True)).tensors()
     for name, tensor in graph.tensors().items():
         if isinstance(tensor, gs.Variable) and name in inferred:
             tensor.dtype = inferred[name].dtype if tensor.dtype is None else tensor.dtype
             tensor.shape = inferred[name].shape if tensor.shape is None else tensor.shape
     return graph
+
+
+def skeleton_of(graph: gs.Graph) -> onnx.ModelProto:
+    """The model with its weights as inputs, which is small whatever their size."""
+    skeleton = graph.copy()
+    for tensor in skeleton.tensors().values():
+        if isinstance(tensor, gs.Constant) and np.prod(tensor.shape) > SHAPE_CONSTANT_SIZE:
+            skeleton.inputs.append(gs.Variable(tensor.name, tensor.dtype, tensor.shape))
+            replace_reads(tensor, skeleton.inputs[-1])
+    return export_graph(skeleton)
 
 
 def element_type(tensor: gs.Tensor) -> int:

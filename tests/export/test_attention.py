@@ -1,10 +1,16 @@
 import pytest
 import torch
 from torch import nn
+from torch.nn import functional
 
+from stagecast.graph.export.attention import count_attention
+from stagecast.graph.export.exporter import export_stage
+from stagecast.graph.passes.graph import import_graph
 from stagecast.graph.precision.convert import convert_precision
 from stagecast.graph.precision.probe import RangeProbe
-from tests.support import Function, assert_computes, exported, feeds_of
+from stagecast.model.config import Onnx
+from tests.export.engines import built
+from tests.support import Function, assert_computes, exported, feeds_of, operators, stage_of
 
 
 def calling(attention, **options):
@@ -53,3 +59,48 @@ def test_large_logits_do_not_overflow(fused):
     model = convert_precision(exported(module, x, x.clone(), fused=fused), "fp16", [feeds_of(x, x)]).model
     (result,) = RangeProbe(model).run(feeds_of(x, x)).outputs.values()
     torch.testing.assert_close(torch.from_numpy(result), module(x, x)[0], atol=2, rtol=0.01)
+
+
+def attending(mask_of):
+    def forward(self, x):
+        query, key, value = (part[:, None] for part in self.project(x).chunk(3, -1))
+        return functional.scaled_dot_product_attention(query, key, value, mask_of(x))
+
+    return Function(forward, project=nn.Linear(8, 48))
+
+
+def hiding_nothing(x):
+    """As `transformers` writes no mask while it is exported."""
+    batch, tokens = x.shape[:2]
+    return (torch.arange(tokens)[None, None, :, None] + 0 >= 0).expand(batch, 1, tokens, tokens)
+
+
+@pytest.mark.parametrize("axes", [{}, {0: "batch", 1: "tokens"}])
+def test_a_mask_that_hides_nothing_leaves_bare_attention_in_half_precision(axes):
+    module, x = attending(hiding_nothing), torch.randn(2, 100, 8)
+    module.project.bias.data[16:32] += 30  # as trained keys have, and no coordinate
+    model, fired = export_stage(*stage_of(module, x, onnx_dynamic_axes={"x0": axes}), Onnx())
+    assert_computes(model, module, x)
+    assert fired["fuse_export_attention"] == 1
+    assert "Where" not in operators(model)
+    islands = convert_precision(model, "fp16", [feeds_of(x)]).islands
+    assert not [reason for reason in islands if not reason.startswith("output")]
+
+
+@pytest.mark.parametrize("dynamo", [True, False])
+@pytest.mark.parametrize("as_numbers", [True, False])
+def test_a_row_that_sees_no_key_gives_zeros_and_the_softmax_is_half(tmp_path, as_numbers, dynamo):
+    def mask_of(x):
+        visible = x[:, None, None, :, 0] > 0
+        return torch.where(visible, 0, -torch.inf) if as_numbers else visible
+
+    module, x = attending(mask_of), torch.randn(2, 9, 8)
+    x[0, :, 0] = -1
+    model = exported(module, x, dynamo=dynamo)
+    assert_computes(model, module, x)
+    assert count_attention(import_graph(model)) == 1
+    converted = convert_precision(model, "fp16", [feeds_of(x)])
+    assert not any("Softmax" in names for names in converted.islands.values())
+    (result,) = RangeProbe(converted.model).run(feeds_of(x)).outputs.values()
+    torch.testing.assert_close(torch.from_numpy(result), module(x), atol=0.005, rtol=0)
+    assert built(converted.model, tmp_path)

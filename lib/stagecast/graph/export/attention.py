@@ -82,14 +82,24 @@ class FusableProducts(TorchFunctionMode):
         scale: float | None = None,
         enable_gqa: bool = False,
     ) -> torch.Tensor:
-        # With a mask torch gives zeros for a row that sees no key, where a bare softmax gives NaN.
-        if attn_mask is not None or dropout_p or is_causal or enable_gqa:
+        if dropout_p or is_causal or enable_gqa:
             options: dict[str, Any] = {"scale": scale, "enable_gqa": enable_gqa}
             return functional.scaled_dot_product_attention(
                 query, key, value, attn_mask, dropout_p, is_causal, **options
             )
         scaled = query * (int(query.shape[-1]) ** -0.5 if scale is None else scale)
-        return (scaled @ key.transpose(-2, -1)).softmax(dim=-1) @ value
+        logits = scaled @ key.transpose(-2, -1)
+        if attn_mask is None:
+            return logits.softmax(dim=-1) @ value
+        # Torch gives zeros for a row that sees no key, where a bare softmax gives NaN. Such a row is left
+        # unmasked, and zeroed after the second product, where that is not in the way of the fusion.
+        if attn_mask.dtype == torch.bool:
+            sees = attn_mask.any(dim=-1, keepdim=True)
+            logits = torch.where(attn_mask | ~sees, logits, -torch.inf)
+        else:
+            sees = (attn_mask > -torch.inf).any(dim=-1, keepdim=True)
+            logits = logits + torch.where(sees, attn_mask, 0)
+        return torch.where(sees, logits.softmax(dim=-1) @ value, 0)
 
 
 def _masked(logits: torch.Tensor, mask: torch.Tensor) -> torch.Tensor:

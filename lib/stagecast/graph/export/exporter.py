@@ -20,7 +20,7 @@ from stagecast.graph.export.interception import Interception, OpsetNeeded, Refus
 from stagecast.graph.export.naming import name_nodes_after_modules, name_output_axes
 from stagecast.graph.export.source_lines import users_line
 from stagecast.graph.export.templates import Cache, traced_graph
-from stagecast.graph.export.validity import check_exported
+from stagecast.graph.export.validity import refuse_invalid, refuse_random
 from stagecast.graph.passes.graph import export_graph, import_graph
 from stagecast.graph.passes.rewrites import FOLDING, SPEED, apply_rewrites
 from stagecast.model.config import Onnx
@@ -55,6 +55,7 @@ def export_stage(
     name_output_axes(stage, model)
     name_nodes_after_modules(model)
     graph = import_graph(model)
+    refuse_random(stage.name, graph)
     fired = apply_rewrites(graph, FOLDING)
     if options.fuse_export_attention:
         fired += Counter({fuse_export_attention.__name__: count_attention(graph)})
@@ -68,7 +69,7 @@ def export_stage(
             )
         graph = import_graph(transformed)
         fired[name] += 1
-    check_exported(stage.name, graph)
+    refuse_invalid(stage.name, graph)
     if options.rewrites:
         fired += apply_rewrites(graph, SPEED)
     # The graph's name and notes would carry the exporter's paths into the file.

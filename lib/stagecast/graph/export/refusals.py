@@ -17,7 +17,7 @@ class Call:
 
     @property
     def input(self) -> torch.Tensor:
-        return self.get(0, "input")
+        return self.args[0] if self.args else next(iter(self.kwargs.values()))
 
     def each(self, position: int, name: str, default: int) -> list[Any]:
         """An argument that is one number, or one for each axis."""
@@ -47,6 +47,15 @@ def _pads_past_its_stride(call: Call) -> bool:
 def _crops_and_copies(call: Call) -> bool:
     crops = any(isinstance(size, int) and size < 0 for size in call.get(1, "pad"))
     return crops and call.get(2, "mode", "constant") != "constant"
+
+
+def _names_no_axis(call: Call) -> bool:
+    return all(each is None for each in call.args[1:])
+
+
+def _puts_rows_by_mask(call: Call) -> bool:
+    masks = [index for index in call.get(1, "indices") if index.dtype == torch.bool]
+    return any(mask.ndim < call.input.ndim for mask in masks) and call.get(2, "values").ndim > 0
 
 
 RANDOM = "is random here, so no backend can match the model. Turn that off in eval mode"
@@ -94,7 +103,7 @@ REFUSALS = (
         lambda call: call.kwargs.get("max_norm") is not None,
     ),
     Refusal(
-        ("cumsum", "gather", "scatter", "scatter_add", "index_copy", "index_fill", "squeeze", "topk"),
+        ("cumsum", "gather", "scatter", "scatter_add", "scatter_reduce", "index_copy", "index_fill", "squeeze", "topk"),
         "is given an axis of a tensor that has none, which ONNX lacks. Reshape it to one element first",
         lambda call: call.input.ndim == 0 and len(call.args) + len(call.kwargs) > 1,
     ),
@@ -111,5 +120,37 @@ REFUSALS = (
         lambda call: call.get(4, "padding") == "same" and set(call.each(5, "dilation", 1)) != {1},
         only_tracing=True,
     ),
-    Refusal(("kl_div", "triplet_margin_with_distance_loss"), TRACING, only_tracing=True),
+    Refusal(
+        ("addcmul", "log10", "nan_to_num", "linalg.vector_norm"),
+        f"of a tensor with no axes {TRACING}",
+        lambda call: call.input.ndim == 0,
+        only_tracing=True,
+    ),
+    Refusal(("pairwise_distance",), f"of vectors {TRACING}", lambda call: call.input.ndim == 1, only_tracing=True),
+    Refusal(
+        ("linalg.norm", "std", "var", "std_mean", "var_mean"),
+        f"with keepdim and no dim {TRACING}",
+        lambda call: call.kwargs.get("keepdim") and call.kwargs.get("dim") is None and _names_no_axis(call),
+        only_tracing=True,
+    ),
+    Refusal(
+        ("masked_select", "masked_scatter"),
+        f"with a mask of another shape {TRACING}",
+        lambda call: call.input.shape != call.get(1, "mask").shape,
+        only_tracing=True,
+    ),
+    Refusal(("index_put",), f"with a mask and a row of values {TRACING}", _puts_rows_by_mask, only_tracing=True),
+    Refusal(("scatter_reduce",), TRACING, lambda call: call.get(4, "reduce") != "mean", only_tracing=True),
+    Refusal(
+        ("unique",),
+        f"with return_inverse over several axes {TRACING}",
+        lambda call: call.kwargs.get("return_inverse") and call.kwargs.get("dim") is None and call.input.ndim != 1,
+        only_tracing=True,
+    ),
+    Refusal(("linspace",), f"of one step {TRACING}", lambda call: call.get(2, "steps") == 1, only_tracing=True),
+    Refusal(
+        ("embedding_bag", "kl_div", "triplet_margin_with_distance_loss", "linear_cross_entropy"),
+        TRACING,
+        only_tracing=True,
+    ),
 )

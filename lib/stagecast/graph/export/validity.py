@@ -9,13 +9,16 @@ from stagecast.graph.passes.graph import skeleton_of, values_of
 RANDOM_OPS = {"RandomNormal", "RandomNormalLike", "RandomUniform", "RandomUniformLike", "Bernoulli", "Multinomial"}
 
 
-def check_exported(stage: str, graph: gs.Graph) -> None:
+def refuse_random(stage: str, graph: gs.Graph) -> None:
     for node in graph.nodes:
         if node.op in RANDOM_OPS or _drops_out(node):
             raise ExportError(
                 f"stage '{stage}': node '{node.name}' draws random numbers, so no backend can match the model. "
                 "Draw them in a TorchStage, or turn that off in eval mode."
             )
+
+
+def refuse_invalid(stage: str, graph: gs.Graph) -> None:
     check_model(skeleton_of(graph), f"the export of stage '{stage}'")
 
 

@@ -11,6 +11,7 @@ from stagecast.graph.passes.graph import has_subgraph, refresh
 from stagecast.graph.passes.hoist_maximum import hoist_maximum
 from stagecast.graph.passes.merge_convolutions import merge_convolutions
 from stagecast.graph.passes.narrow_inputs import narrow_inputs
+from stagecast.graph.passes.remove_idle_masks import remove_idle_masks
 from stagecast.graph.passes.remove_redundant import remove_redundant
 from stagecast.graph.passes.split_broadcast_matmul import split_broadcast_matmul
 from stagecast.graph.passes.two_level_topk import two_level_topk
@@ -18,7 +19,14 @@ from stagecast.graph.passes.unroll_maximum import unroll_maximum
 
 Rewrite = Callable[[gs.Graph], int]
 
-FOLDING: tuple[Rewrite, ...] = (remove_redundant, fold_weights, fold_batchnorm, narrow_inputs, remove_redundant)
+FOLDING: tuple[Rewrite, ...] = (
+    remove_idle_masks,
+    remove_redundant,
+    fold_weights,
+    fold_batchnorm,
+    narrow_inputs,
+    remove_redundant,
+)
 SPEED: tuple[Rewrite, ...] = (
     merge_convolutions,
     two_level_topk,

@@ -4,6 +4,7 @@ from collections import defaultdict
 from collections.abc import Collection, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
 
+import ml_dtypes
 import numpy as np
 import onnx
 import onnx_graphsurgeon as gs
@@ -13,6 +14,7 @@ from stagecast.graph.passes.graph import export_graph, has_subgraph, import_grap
 from stagecast.graph.passes.names import name_every_node
 from stagecast.graph.passes.remove_redundant import remove_redundant
 from stagecast.graph.precision.islands import Islands
+from stagecast.graph.precision.output_channels import OutputChannels
 from stagecast.graph.precision.probe import HALF_TYPES, RangeProbe
 from stagecast.graph.precision.retype import retype
 
@@ -48,16 +50,22 @@ def convert_precision(
 
     notes = []
     peaks: dict[str, float] = defaultdict(float)
+    half = HALF_TYPES[precision]
+    smallest_normal = float(ml_dtypes.finfo(onnx.helper.tensor_dtype_to_np_dtype(half)).smallest_normal)
+    channels = OutputChannels(graph, [each for each in graph.outputs if each.name not in half_borders], smallest_normal)
     if custom := sorted({node.op for node in graph.nodes if node.domain}):
         notes.append(f"ranges were not measured, since the probe cannot run {', '.join(custom)}")
     else:
-        probe = RangeProbe(model)
+        probe = RangeProbe(model, also=channels.tensors)
         for frame in frames:
-            for name, peak in probe.run(frame).peaks.items():
+            reading = probe.run(frame)
+            channels.observe(reading.outputs)
+            for name, peak in reading.peaks.items():
                 peaks[name] = max(peaks[name], peak if np.isfinite(peak) else 0)
 
-    reasons = Islands(graph, HALF_TYPES[precision], peaks).find(keep_fp32, half_operators)
-    retype(graph, HALF_TYPES[precision], reasons, half_borders)
+    for_outputs = channels.protect(peaks)
+    reasons = Islands(graph.toposort(), half, peaks).find(keep_fp32, half_operators, for_outputs)
+    retype(graph, half, reasons, half_borders)
     remove_redundant(graph.toposort())
     islands = defaultdict(list)
     for name, reason in reasons.items():

@@ -1,14 +1,15 @@
 """Which nodes stay in fp32, and why. docs/precision.md states the rules."""
 
-from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
+from collections.abc import Collection, Iterable, Mapping, Sequence
 
 import ml_dtypes
 import numpy as np
 import onnx
 import onnx_graphsurgeon as gs
 
-from stagecast.graph.passes.graph import element_type, is_output, values_of
+from stagecast.graph.passes.graph import element_type, is_output, producer, values_of
 from stagecast.graph.passes.names import matching
+from stagecast.graph.precision.layers import LAYER_OPS, Layers
 from stagecast.graph.precision.quantized_chains import PAIR_OPS, need_for_fp32, quantized_chains
 from stagecast.graph.precision.retype import FLOAT, TYPE_BLIND_OPS, float_tensors, supports
 
@@ -17,9 +18,8 @@ HEADROOM = 2
 # From here on fp16's step is above 1 cm, if the values are metres.
 COORDINATE_MAGNITUDE = 16
 
-LAYER_OPS = {"Conv", "ConvTranspose", "Gemm", "MatMul", "Einsum", "Attention", "LSTM", "GRU", "RNN"}
 ROUNDING_OPS = {"Floor", "Ceil", "Round", "Mod"}
-COMPARISON_OPS = {"Less", "LessOrEqual", "Greater", "GreaterOrEqual", "Equal"}
+COMPARISON_OPS = {"Less", "LessOrEqual", "Greater", "GreaterOrEqual", "Equal", "TopK", "ArgMin", "ArgMax"}
 ARITHMETIC_OPS = {
     "Add",
     "Sub",
@@ -30,6 +30,7 @@ ARITHMETIC_OPS = {
     "Cos",
     "MatMul",
     "Gemm",
+    "Einsum",
     "ReduceMean",
     "ReduceSum",
     "CumSum",
@@ -37,6 +38,7 @@ ARITHMETIC_OPS = {
 DIVIDING_OPS = {"Div", "Reciprocal", "Log"}
 GUARD_OPS = {"Add", "Max", "Clip", "Sqrt", "Pow", "Expand", "Reshape", "Unsqueeze"}
 CARRYING_OPS = {"Add", "Expand", "Reshape", "Unsqueeze", "Squeeze", "Transpose", "Slice", "Concat"}
+WEIGHING_OPS = {"Mul", "Div", "Pow", "MatMul", "ReduceSum", "ReduceMean", "Reciprocal", "Log"} | CARRYING_OPS
 POSITION_INPUTS = {"GridSample": 1, "RoiAlign": 1, "NonMaxSuppression": 0, "Resize": 2, "Range": 0}
 
 
@@ -48,13 +50,19 @@ class Islands:
         self._graph, self._half, self._peaks = graph, half, dict(peaks)
         self._limits = ml_dtypes.finfo(onnx.helper.tensor_dtype_to_np_dtype(half))
         self._nodes = [node for node in graph.nodes if float_tensors(node)]
+        self._layers = Layers(graph)
 
-    def find(self, patterns: Sequence[str], half_operators: Collection[str] = ()) -> dict[str, str]:
+    def find(
+        self, patterns: Sequence[str], half_operators: Collection[str], for_outputs: Mapping[str, str]
+    ) -> dict[str, str]:
+        """`for_outputs` are the nodes that the outputs' channels need, with their reasons."""
         self._keep_configured(patterns)
         self._keep_overflow()
         self._keep_indices()
         self._keep_coordinates()
         self._keep_small_divisors()
+        self._keep_normalized_exponentials()
+        self.reasons = {**for_outputs, **self.reasons}
         for node in self._nodes:
             if node.op not in half_operators and not supports(node, self._half, self._graph.opset):
                 self._keep([node], f"{node.op} has no half-precision form in opset {self._graph.opset}")
@@ -93,7 +101,7 @@ class Islands:
                 position = node.inputs[POSITION_INPUTS.get(node.op, 0) :][:1]
                 # Resize takes its scales in fp32 whatever the type of its data.
                 itself = [] if node.op == "Resize" else [node]
-                self._keep([*itself, *_upstream(position, lambda tensor: True)], reason)
+                self._keep([*itself, *self._layers.upstream(position, lambda tensor: True)], reason)
 
     def _keep_coordinates(self) -> None:
         """Large values that come from inputs or constants, not from learned layers, are coordinates."""
@@ -108,18 +116,27 @@ class Islands:
 
         for node in self._graph.nodes:
             inputs = [tensor for tensor in node.inputs if element_type(tensor) == FLOAT]
+            is_layer = node in self._layers or self._adds_bias(node)
             # What has been through 8 bits has no digits left to protect.
-            if _is_layer(node) or node.op in PAIR_OPS or any(tensor.name in learned for tensor in inputs):
+            if is_layer or node.op in PAIR_OPS or any(tensor.name in learned for tensor in inputs):
                 learned.update(tensor.name for tensor in node.outputs)
             sources = [tensor for tensor in inputs if is_coordinate(tensor)]
-            if _is_layer(node) or not (sources or any(map(is_coordinate, node.outputs))):
+            if is_layer or not (sources or any(map(is_coordinate, node.outputs))):
                 continue
             large.update(each.name for each in node.outputs if self._peak(each) >= COORDINATE_MAGNITUDE)
             leaves_graph = any(is_output(self._graph, each) and is_coordinate(each) for each in node.outputs)
             if leaves_graph or node.op in ARITHMETIC_OPS | COMPARISON_OPS:
                 peak = max(map(self._peak, [*sources, *node.outputs]))
                 reason = f"coordinate: works on absolute values up to {peak:.3g}, where rounding is coarse"
-                self._keep([node, *_upstream(sources, is_coordinate)], reason)
+                self._keep([node, *self._layers.upstream(sources, is_coordinate)], reason)
+
+    def _adds_bias(self, node: gs.Node) -> bool:
+        """On more than two axes a linear layer is a MatMul and an Add."""
+        if node.op != "Add":
+            return False
+        product, bias = sorted(node.inputs, key=lambda tensor: isinstance(tensor, gs.Constant))
+        layer = producer(product, "MatMul")
+        return isinstance(bias, gs.Constant) and len(bias.shape) == 1 and layer is not None and layer in self._layers
 
     def _keep_small_divisors(self) -> None:
         """An epsilon that rounds to zero would not guard its division, so the whole path stays."""
@@ -139,6 +156,17 @@ class Islands:
             # A tiny bias or offset that is lost changes nothing; a tiny factor or signal does.
             elif not isinstance(small[0], gs.Constant) or (node.op != "Add" and small[0] in node.inputs[:2]):
                 self._keep([node], reason)
+
+    def _keep_normalized_exponentials(self) -> None:
+        """Weights that are divided by their own sum count however small they are, and Exp soon leaves the type."""
+        weights: set[str] = set()
+        for node in self._nodes:
+            is_weighing = node.op in WEIGHING_OPS and node not in self._layers
+            if node.op == "Exp" or (is_weighing and any(tensor.name in weights for tensor in node.inputs)):
+                weights.add(node.outputs[0].name)
+            if node.op in DIVIDING_OPS and node.inputs[-1].name in weights:
+                path = self._layers.upstream(node.outputs, lambda tensor: tensor.name in weights)
+                self._keep(path, "underflow: exponentials that are divided by their sum")
 
     def _keep_stranded(self) -> None:
         """A region with no layer in it gains less from half precision than its casts would cost."""
@@ -179,26 +207,5 @@ def _is_integer(tensor: gs.Tensor) -> bool:
     return "INT" in onnx.TensorProto.DataType.Name(element_type(tensor))
 
 
-def _is_layer(node: gs.Node) -> bool:
-    """A learned layer, as opposed to a product with a rotation or a projection matrix."""
-    if node.op in ("MatMul", "Gemm") and (shape := node.inputs[1].shape):
-        return not all(isinstance(size, int) and size <= 4 for size in shape[-2:])
-    return node.op in LAYER_OPS or bool(node.domain)
-
-
 def _reads_table(node: gs.Node) -> bool:
     return node.op == "Gather" and isinstance(node.inputs[0], gs.Constant)
-
-
-def _upstream(tensors: Iterable[gs.Tensor], follows: Callable[[gs.Tensor], bool]) -> list[gs.Node]:
-    """The nodes that compute these float tensors, back to the learned layers."""
-    found: dict[str, gs.Node] = {}
-    frontier = list(tensors)
-    while frontier:
-        tensor = frontier.pop()
-        if element_type(tensor) == FLOAT and follows(tensor):
-            for node in tensor.inputs:
-                if node.name not in found and not _is_layer(node):
-                    found[node.name] = node
-                    frontier += node.inputs
-    return list(found.values())

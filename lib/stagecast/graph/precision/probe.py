@@ -4,7 +4,7 @@ ONNX Runtime's CPU provider computes fp16 graphs in fp32 and so hides overflow. 
 is held as fp32 but passes through its own type once, as it would in an engine that fused nothing.
 """
 
-from collections.abc import Mapping
+from collections.abc import Collection, Mapping
 from dataclasses import dataclass
 
 import numpy as np
@@ -16,6 +16,7 @@ from stagecast.graph.passes.graph import (
     element_type,
     export_graph,
     import_graph,
+    is_output,
     replace_reads,
     replace_write,
 )
@@ -32,19 +33,24 @@ class Reading:
 
 
 class RangeProbe:
-    def __init__(self, model: onnx.ModelProto) -> None:
+    """Without `peaks` a reading has none, and costs less. `also` names inner tensors to give among the outputs."""
+
+    def __init__(self, model: onnx.ModelProto, peaks: bool = True, also: Collection[str] = ()) -> None:
         graph = import_graph(model)
+        tensors = graph.tensors()
+        graph.outputs += [tensors[name] for name in also if not is_output(graph, tensors[name])]
         self._outputs = [tensor.name for tensor in graph.outputs]
         floats = [
             tensor
             for tensor in (*graph.inputs, *(output for node in graph.nodes for output in node.outputs))
             if element_type(tensor) in (FLOAT, *HALF_TYPES.values())
         ]
-        self._watched = [tensor.name for tensor in floats]
+        self._watched = [tensor.name for tensor in floats] if peaks else []
         _widen_constants(graph)
         for tensor in floats:
             rounded = _round_to_own_type(graph, tensor)
-            graph.outputs += [_reduce(graph, op, rounded) for op in ("ReduceMin", "ReduceMax")]
+            if peaks:
+                graph.outputs += [_reduce(graph, op, rounded) for op in ("ReduceMin", "ReduceMax")]
         self._session = ExactSession(export_graph(graph))
 
     def run(self, feeds: Mapping[str, np.ndarray]) -> Reading:

@@ -8,7 +8,7 @@ import torch
 
 from benchmarks.contenders import Step
 from benchmarks.engines import plain_engine, profile_of
-from stagecast.lidar.serialization import Level, Serialized
+from stagecast.lidar.levels import Level, Serialized
 from stagecast.model.stages import graph_stages
 from stagecast.models.ptv3 import PTv3
 from stagecast.models.ptv3.graphs import OUTPUTS, classify

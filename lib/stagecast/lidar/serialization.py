@@ -4,38 +4,26 @@ A voxel's code interleaves the bits of its x, y and z, so dropping three bits gi
 One sort therefore orders every level, and a parent's children are consecutive rows.
 """
 
-from functools import cache
-from typing import NamedTuple
-
 import torch
 from torch.nn import functional
 
 from stagecast.errors import ConfigError
 from stagecast.lidar.grid import VoxelGrid
+from stagecast.lidar.levels import (
+    AXIS_BITS,
+    CHILDREN,
+    CURVES,
+    OUTSIDE,
+    Z_BITS,
+    Level,
+    Serialized,
+    multiples,
+    number_voxels,
+    spread_bits,
+)
 from stagecast.lidar.sparse.tables import Geometry, neighbour_table
 
-AXIS_BITS = 16
-OUTSIDE = 1 << 3 * AXIS_BITS  # sorts after every code
-CHILDREN = 8
-CURVES = 2  # z-order, and z-order with x and y swapped
 NEIGHBOURHOOD = Geometry((3, 3, 3), (1, 1, 1), (1, 1, 1), (1, 1, 1), submanifold=True)
-Z_BITS = (OUTSIDE - 1) // 7
-
-
-class Level(NamedTuple):
-    """Every table holds row numbers, as int32."""
-
-    neighbours: torch.Tensor  # [voxels, 27], or -1
-    windows: torch.Tensor  # [curves, windows, size]; the last window reaches back into the one before it
-    places: torch.Tensor  # [curves, voxels], where a voxel's own result lies among the flattened windows
-    children: torch.Tensor  # [voxels, 8] of the level below, the last one repeated; empty at level 0
-    parents: torch.Tensor  # [voxels] of the level above; empty at the top
-
-
-class Serialized(NamedTuple):
-    levels: list[Level]
-    first_points: torch.Tensor  # [voxels, features], each finest voxel's first point in input order
-    point_voxels: torch.Tensor  # [points], or -1 outside the grid
 
 
 def serialize(points: torch.Tensor, grid: VoxelGrid, depth: int, window: int, eager: bool = False) -> Serialized:
@@ -73,7 +61,7 @@ def serialize(points: torch.Tensor, grid: VoxelGrid, depth: int, window: int, ea
     parents = numbers.flatten()[heads[: starts[-1]] + len(points)].int()
     eldest = numbers.flatten()[heads[ends[0] :] - len(points)]
     youngest = torch.cat([eldest[1:], eldest.new_full((1,), starts[-1])])[: len(eldest)] - 1
-    children = torch.minimum(eldest[:, None] + _steps(CHILDREN, 1, device), youngest[:, None]).int()
+    children = torch.minimum(eldest[:, None] + multiples(CHILDREN, 1, device), youngest[:, None]).int()
 
     levels = []
     for number, (start, end) in enumerate(zip(starts, ends, strict=True)):
@@ -90,19 +78,9 @@ def serialize(points: torch.Tensor, grid: VoxelGrid, depth: int, window: int, ea
     return Serialized(levels, points[sources[: ends[0]]], point_voxels)
 
 
-def number_voxels(codes: torch.Tensor, depth: int) -> tuple[torch.Tensor, torch.Tensor]:
-    """For each level and sorted point: whether it is its voxel's first, and that voxel's number.
-
-    The voxels of all levels are numbered in one sequence, so that each later step is one launch.
-    """
-    changed_bits = codes ^ functional.pad(codes, (1, 0), value=OUTSIDE)[:-1]
-    is_first = (changed_bits >> _steps(depth, 3, codes.device)[:, None] != 0) & (codes < OUTSIDE)
-    return is_first, is_first.flatten().cumsum(0, dtype=torch.int32).view(depth, len(codes)) - 1
-
-
 def z_order(cells: torch.Tensor) -> torch.Tensor:
     """Of each three bits, x has the highest and z the lowest."""
-    return (spread_bits(cells.device)[cells] << (2 - _steps(3, 1, cells.device))).sum(dim=1)
+    return (spread_bits(cells.device)[cells] << (2 - multiples(3, 1, cells.device))).sum(dim=1)
 
 
 def _swap_x_and_y(codes: torch.Tensor) -> torch.Tensor:
@@ -117,15 +95,3 @@ def _windows(curves: torch.Tensor, positions: torch.Tensor, window: int) -> tupl
     before_last = (count - 1) // size * size
     windows = torch.cat([curves[:, :before_last], curves[:, -size:]], dim=1).view(CURVES, -1, size)
     return windows, positions.add(positions >= before_last, alpha=-count % size)
-
-
-@cache
-def _steps(count: int, step: int, device: torch.device) -> torch.Tensor:
-    return torch.arange(count, device=device) * step
-
-
-@cache
-def spread_bits(device: torch.device) -> torch.Tensor:
-    """Each number with two zero bits put before each of its own."""
-    bits = torch.arange(AXIS_BITS)
-    return ((torch.arange(1 << AXIS_BITS)[:, None] >> bits & 1) << 3 * bits).sum(dim=1).to(device)

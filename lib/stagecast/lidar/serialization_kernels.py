@@ -8,13 +8,13 @@ import torch
 import triton
 import triton.language as tl
 
-from stagecast.lidar import serialization
+from stagecast.lidar import levels
 from stagecast.lidar.grid import VoxelGrid
 from stagecast.lidar.grouping_kernels import POINT_BLOCK, grid_arguments, point_key
-from stagecast.lidar.serialization import CURVES, Level, Serialized, number_voxels, spread_bits
+from stagecast.lidar.levels import CURVES, Level, Serialized, number_voxels, spread_bits
 
 VOXEL_BLOCK = 32
-OUTSIDE, Z_BITS, CHILDREN = map(tl.constexpr, (serialization.OUTSIDE, serialization.Z_BITS, serialization.CHILDREN))
+OUTSIDE, Z_BITS, CHILDREN = map(tl.constexpr, (levels.OUTSIDE, levels.Z_BITS, levels.CHILDREN))
 
 
 @triton.jit(do_not_specialize=["total"])
@@ -136,11 +136,11 @@ def serialize_quickly(points: torch.Tensor, grid: VoxelGrid, depth: int, window:
         keys, swapped.argsort(), eldest, numbers, neighbours, children, windows, places, total, voxels, window,
         max(voxels.bit_length(), 20), VOXEL_BLOCK,
     )  # fmt: skip
-    levels = []
+    tables = []
     for number, (start, end) in enumerate(zip([0, *ends], ends, strict=False)):
         size = min(end - start, window)
         slots = -(-(end - start) // size) * size
-        levels.append(
+        tables.append(
             Level(
                 neighbours[start:end],
                 windows.as_strided((CURVES, slots // size, size), (slots, size, 1), CURVES * (start + number * window)),
@@ -149,4 +149,4 @@ def serialize_quickly(points: torch.Tensor, grid: VoxelGrid, depth: int, window:
                 parents[start : end if end < voxels else start],
             )
         )
-    return Serialized(levels, points[sources], point_voxels)
+    return Serialized(tables, points[sources], point_voxels)

@@ -6,16 +6,18 @@ A voxel is its key, the index of its cell. Table rows past a level's count are l
 from __future__ import annotations
 
 import math
-from typing import NamedTuple
+from typing import TYPE_CHECKING, NamedTuple
 
 import torch
 import triton
 import triton.language as tl
 
 from stagecast.lidar.occupancy import Occupancy, occupy, rank_of
-from stagecast.lidar.sparse.layout import Layout
 from stagecast.lidar.sparse.modules import Level, level_after
 from stagecast.lidar.sparse.tables import Geometry, Shape
+
+if TYPE_CHECKING:
+    from stagecast.lidar.sparse.layout import Layout
 
 VOXEL_BLOCK, PAIR_BLOCK = 256, 1024
 _POINTWISE = Geometry((1, 1, 1), (1, 1, 1), (0, 0, 0), (1, 1, 1), submanifold=True)

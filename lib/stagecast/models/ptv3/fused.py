@@ -8,7 +8,7 @@ import torch
 from torch import nn
 from torch.nn import functional
 
-from stagecast.lidar.serialization import Level
+from stagecast.lidar.levels import Level
 from stagecast.lidar.sparse import SparseConv3d
 from stagecast.models.ptv3.network import Block, Layers, Pooling
 from stagecast.runtime.backends.pytorch import autocast_dtype

@@ -7,7 +7,7 @@ import torch
 from torch import nn
 
 from stagecast import Capacity, GraphStage
-from stagecast.lidar.serialization import Level
+from stagecast.lidar.levels import Level
 from stagecast.models.ptv3.fused import FusedLayers
 from stagecast.models.ptv3.network import PLAIN, Encoder, Layers, SegmentationHead
 

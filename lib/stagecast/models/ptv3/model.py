@@ -10,7 +10,8 @@ from torch.nn import functional
 from stagecast import StageContext, TorchStage
 from stagecast.errors import ConfigError
 from stagecast.lidar.grid import POINT_FEATURES, VoxelGrid, checked_points
-from stagecast.lidar.serialization import Serialized, serialize
+from stagecast.lidar.levels import Serialized
+from stagecast.lidar.serialization import serialize
 from stagecast.model.stages import Stage
 from stagecast.models.ptv3.graphs import FEATURES, OUTPUTS, classify, declare_graphs, table_name
 from stagecast.models.ptv3.network import Encoder, SegmentationHead

@@ -8,7 +8,7 @@ from torch import nn
 from torch.nn import functional
 
 from stagecast.errors import ConfigError
-from stagecast.lidar.serialization import CURVES, Level
+from stagecast.lidar.levels import CURVES, Level
 from stagecast.lidar.sparse import SubMConv3d
 from stagecast.lidar.sparse.modules import Form
 from stagecast.models.layers import NORM_EPSILON

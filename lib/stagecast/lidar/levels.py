@@ -1,0 +1,51 @@
+"""What a serialized cloud holds, and the z-order codes that both ways of making one share."""
+
+from functools import cache
+from typing import NamedTuple
+
+import torch
+from torch.nn import functional
+
+AXIS_BITS = 16
+OUTSIDE = 1 << 3 * AXIS_BITS  # sorts after every code
+CHILDREN = 8
+CURVES = 2  # z-order, and z-order with x and y swapped
+Z_BITS = (OUTSIDE - 1) // 7
+
+
+class Level(NamedTuple):
+    """Every table holds row numbers, as int32."""
+
+    neighbours: torch.Tensor  # [voxels, 27], or -1
+    windows: torch.Tensor  # [curves, windows, size]; the last window reaches back into the one before it
+    places: torch.Tensor  # [curves, voxels], where a voxel's own result lies among the flattened windows
+    children: torch.Tensor  # [voxels, 8] of the level below, the last one repeated; empty at level 0
+    parents: torch.Tensor  # [voxels] of the level above; empty at the top
+
+
+class Serialized(NamedTuple):
+    levels: list[Level]
+    first_points: torch.Tensor  # [voxels, features], each finest voxel's first point in input order
+    point_voxels: torch.Tensor  # [points], or -1 outside the grid
+
+
+def number_voxels(codes: torch.Tensor, depth: int) -> tuple[torch.Tensor, torch.Tensor]:
+    """For each level and sorted point: whether it is its voxel's first, and that voxel's number.
+
+    The voxels of all levels are numbered in one sequence, so that each later step is one launch.
+    """
+    changed_bits = codes ^ functional.pad(codes, (1, 0), value=OUTSIDE)[:-1]
+    is_first = (changed_bits >> multiples(depth, 3, codes.device)[:, None] != 0) & (codes < OUTSIDE)
+    return is_first, is_first.flatten().cumsum(0, dtype=torch.int32).view(depth, len(codes)) - 1
+
+
+@cache
+def multiples(count: int, step: int, device: torch.device) -> torch.Tensor:
+    return torch.arange(count, device=device) * step
+
+
+@cache
+def spread_bits(device: torch.device) -> torch.Tensor:
+    """Each number with two zero bits put before each of its own."""
+    bits = torch.arange(AXIS_BITS)
+    return ((torch.arange(1 << AXIS_BITS)[:, None] >> bits & 1) << 3 * bits).sum(dim=1).to(device)

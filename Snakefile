@@ -2,6 +2,7 @@
 
 
 include: "workflow/rules/common.smk"
+include: "workflow/rules/currency.smk"
 include: "workflow/rules/targets.smk"
 include: "workflow/rules/plan.smk"
 include: "workflow/rules/export.smk"

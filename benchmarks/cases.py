@@ -91,7 +91,9 @@ def deploy(names: list[str], frames: Frames, work: Path) -> None:
         config["precisions"] = ["fp16"]
         if case.stages is not None:
             config["stages"] = case.stages
-        config["verification"]["scenarios"] = [{"ref": {"backend": "pytorch"}, "test": {"backend": "tensorrt"}}]
+        config.setdefault("verification", {})["scenarios"] = [
+            {"ref": {"backend": "pytorch"}, "test": {"backend": "tensorrt"}}
+        ]
         if frames.are_real:
             config["data"] = {"format": "bin", "path": str(frames.sweeps.resolve())}
         (work / config_file(name)).write_text(yaml.safe_dump(config))

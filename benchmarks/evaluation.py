@@ -36,8 +36,8 @@ def time_evaluation(project: Project, count: int) -> None:
         "args": {"frames": 4},
         "evaluate": {"target": scenes, "args": {"frames": count, "seed": 5}},
     }
-    target = project.use_shipped(DEMO, data=data, precisions=["fp16"]).deploy(DEMO).target
-    step = f"Project(None).step('evaluate', model='{DEMO}', precision='fp16', target='{target}')"
+    project.use_shipped(DEMO, data=data, precisions=["fp16"]).deploy(DEMO)
+    step = f"Project(None).make('evaluate', model='{DEMO}')"
     start = time.perf_counter()
     # The child's own high-water mark: the one that wait4 reports starts at this process's.
     code = f"from tests.support import Project; {step}; print(open('/proc/self/status').read())"

@@ -18,10 +18,13 @@ from benchmarks.engines import CUDA, kernel_times
 from stagecast.model.config import Verification
 from stagecast.runtime.backends.pytorch import true_fp32
 from stagecast.runtime.timing import summarize, time_frames
+from stagecast.verify.comparison import Comparison, Frame, rounded_references
 from stagecast.verify.gates import Gates
-from stagecast.verify.measurements import Check, Role
-from stagecast.verify.pipeline_checks import add_frame
+from stagecast.verify.measurements import Role
+from stagecast.verify.pipeline_checks import pipeline_check
+from stagecast.verify.reference import forward_predictor
 from stagecast.verify.reports import Report
+from stagecast.verify.task import build_task, recognized_task
 
 ROUNDS, CALLS = 4, 250
 TENFOLD = "ten times the points"
@@ -39,12 +42,15 @@ def race(contenders: dict[str, Contender], clouds: list[torch.Tensor]) -> dict[s
 
 def disagreements(contender: Contender, clouds: list[torch.Tensor], report: Report, reference: Any) -> list[str]:
     """Where the contender breaks the deployment's own gates, against the model's fp32 forward pass."""
-    check = Check(subject="benchmark", role=Role.BACKEND, ref="forward", test="contender")
-    for cloud, expected in zip(clouds, reference, strict=True):
-        check.detections += filter(None, [add_frame(check, expected, contender.predict(cloud))])
+    frames = {Frame(f"frame {n}", partial(dict, points=cloud)): reference[n] for n, cloud in enumerate(clouds)}
+    task = build_task(recognized_task({"points": clouds[0].cpu()}, reference[0], Path()), contender.model, Path())
+    check = pipeline_check(Role.BACKEND, "forward", "contender", "fp16", task)
+    comparison = Comparison(check, frames.__getitem__, task)
+    comparison.run(frames, lambda sample: contender.predict(sample["points"]))
+    forward = forward_predictor(contender.model, CUDA, list(reference[0]))
+    comparison.explain(list(frames), rounded_references(forward, "fp16"))
     settings = Verification(**report.provenance["verification"])
-    selection = getattr(contender.model, "box_selection", stagecast.BoxSelection())
-    return [str(each) for each in Gates(settings, "fp16", selection, {}, {}).judge(check) if each.status != "held"]
+    return [str(each) for each in Gates(settings, "fp16").judge(check) if each.status != "held"]
 
 
 def baselines_of(case: str, options: argparse.Namespace) -> list[str]:

@@ -123,6 +123,11 @@ class Noisy(nn.Linear):
         return nn.functional.dropout(super().forward(x), 0.5)
 
 
+class NoisyGlue(OneGraph):
+    def build_stages(self):
+        return [*super().build_stages(), TorchStage("noise", lambda context: {"z": torch.rand_like(context["y"])})]
+
+
 class Sorting(nn.Module):
     def __init__(self, count):
         super().__init__()

@@ -1,13 +1,13 @@
 """What the tests share: a project folder to deploy, and graphs to run."""
 
-import importlib
-import json
+import contextlib
 import os
 import re
 import shutil
 import subprocess
 import sys
 from pathlib import Path
+from unittest import mock
 
 import numpy as np
 import onnx
@@ -15,16 +15,36 @@ import onnxruntime
 import pytest
 import torch
 import yaml
+from snakemake.api import SnakemakeApi
+from snakemake.exceptions import WorkflowError
+from snakemake.scheduling.greedy import SchedulerSettings
+from snakemake.script import PythonScript
+from snakemake.settings.enums import Quietness, RerunTrigger
+from snakemake.settings.types import (
+    ConfigSettings,
+    DAGSettings,
+    ExecutionSettings,
+    OutputSettings,
+    ResourceSettings,
+    SchedulingSettings,
+)
 
 import stagecast
 from stagecast import GraphStage
+from stagecast.atomic import copy_file
 from stagecast.graph.export.exporter import export_stage
-from stagecast.hashing import canonical_json
+from stagecast.hashing import file_hash
 from stagecast.model.config import Onnx
 from stagecast.model.project import config_file, read_yaml
+from stagecast.verify.comparison import Comparison, Frame
+from stagecast.verify.measurements import Check, Role
 from stagecast.verify.reports import Report
+from stagecast.verify.task import Task
 from stagecast.workflow.deployment import Deployment
 from stagecast.workflow.job import Job
+from stagecast.workflow.launch import Request
+from stagecast.workflow.paths import Work, graph_record
+from stagecast.workflow.shipping import GraphShipper
 
 ROOT = Path(__file__).resolve().parents[1]
 REAL_DATA = ROOT.parent / "shared" / "data"
@@ -34,8 +54,6 @@ GOOD_VERDICT = "passed" if HAS_GPU else "partial"
 BACKENDS = ["pytorch", "onnx", pytest.param("tensorrt", marks=pytest.mark.gpu)]
 # Runs on the CPU everywhere, and `-m gpu` picks it up for real engines.
 on_both = pytest.mark.gpu if HAS_GPU else lambda test: test
-
-_STEP_MODULES = {"judge_evaluation": "evaluate", "verify_stage": "verify", "verify_pipeline": "verify"}
 
 
 class Project:
@@ -103,42 +121,64 @@ class Project:
         """A real Snakemake run."""
         return self.stagecast("run", "--cores", "4" if HAS_GPU else "2", *(arguments or ["engines"]), succeeds=succeeds)
 
-    def step(self, name, **wildcards):
-        """One real step in this process, which spares a test Snakemake and the import of torch."""
-        deployment = Deployment({})
-        settings = json.loads(canonical_json(deployment.steps[wildcards["model"]].of(name, wildcards)))
-        module = importlib.import_module(f"stagecast.workflow.steps.{_STEP_MODULES.get(name, name)}")
-        site = type(deployment.site)(deployment.site.store, cards=[], jobs_per_gpu=1)
-        getattr(module, name)(Job(name, wildcards, settings, site))
-        return deployment
+    def make(self, *targets, model="net", after_precision=None):
+        """The real workflow with its jobs in this process, which spares a test the imports. A job's error is raised."""
+        errors = []
+
+        def run_here(script, edit=False):
+            request = Request.of(script, Path(str(script.path.get_filename())).stem)
+            job = Job(request)
+            try:
+                job.execute()
+            except Exception as error:
+                job.record_failure(str(error), "")
+                errors.append(error)
+                raise
+
+        def write_and_tamper(shipper, choice, path):
+            record = write(shipper, choice, path)
+            copy_file(path, path)  # it may be a link to the export
+            after_precision(path)
+            record.files = {name: file_hash(path.with_name(name)) for name in record.files}
+            record.write(graph_record(path))
+            return record
+
+        write, failure = GraphShipper.write, None
+        with contextlib.ExitStack() as stack:
+            stack.enter_context(mock.patch.object(PythonScript, "evaluate", run_here))
+            stack.enter_context(mock.patch("stagecast.workflow.deployment._local_cards", list))
+            if after_precision:
+                self.forget(model, "precision")
+                stack.callback(self.forget, model, "precision")
+                stack.enter_context(mock.patch.object(GraphShipper, "write", write_and_tamper))
+            api = stack.enter_context(SnakemakeApi(OutputSettings(quiet={Quietness.ALL})))
+            workflow = api.workflow(
+                ResourceSettings(cores=1), ConfigSettings(config={"select": [model]}), snakefile=ROOT / "Snakefile"
+            )
+            wanted = DAGSettings(targets=set(map(str, targets)), rerun_triggers={RerunTrigger.MTIME})
+            try:
+                workflow.dag(wanted).execute_workflow(
+                    execution_settings=ExecutionSettings(no_hooks=True),
+                    scheduling_settings=SchedulingSettings(scheduler="greedy"),
+                    scheduler_settings=SchedulerSettings(),
+                )
+            except WorkflowError as error:
+                failure = error
+        if errors or failure:
+            raise (errors or [failure])[0]
+
+    def forget(self, model, *steps):
+        """Have these steps run again, as they must when a test has changed what they do."""
+        for step in steps:
+            shutil.rmtree(self.folder / ".stagecast/store" / step, ignore_errors=True)
+            for record in Work(model).jobs.glob(f"{step}-*.json"):
+                record.unlink()
 
     def deploy(self, model="net", after_precision=None):
-        """Every step in order, in this process. Returns the last precision's report."""
-        deployment = self.step("plan", model=model)
-        graphs, steps = deployment.graphs(model), deployment.steps[model]
-        for stage in graphs:
-            self.step("export", model=model, stage=stage)
-        for precision in steps.config.precisions:
-            variant = {"model": model, "precision": precision, "target": steps.target.name}
-            if precision == "auto":
-                self.step("search", model=model)
-            for stage in graphs:
-                self.step("precision", model=model, precision=precision, stage=stage)
-                if after_precision:
-                    after_precision(self.folder / "results" / model / precision / f"{stage}.onnx")
-                self.step("engine", **variant, stage=stage)
-                self.step("verify_stage", **variant, stage=stage)
-            for name in ("manifest", "verify_pipeline", "report"):
-                self.step(name, **variant)
-        return self.report(model, precision)
-
-    def reverify(self, model, stage, precision="fp16"):
-        """Everything after a graph's ONNX file, as when a fault has been planted in it."""
-        variant = {"model": model, "precision": precision, "target": Deployment({}).steps[model].target.name}
-        for name in ("engine", "verify_stage"):
-            self.step(name, **variant, stage=stage)
-        for name in ("manifest", "verify_pipeline", "report"):
-            self.step(name, **variant)
+        """Up to each precision's verdict, whatever it is. Returns the last one's report."""
+        configured = Deployment({"select": [model]}).models[model]
+        for precision in configured.config.precisions:
+            self.make(configured.variant(precision).report, model=model, after_precision=after_precision)
         return self.report(model, precision)
 
     def report(self, model="net", precision="fp16"):
@@ -218,3 +258,12 @@ def with_statistics(module):
             layer.weight.data.normal_()
             layer.bias.data.normal_()
     return module.eval()
+
+
+def compared(reference, test, precision="fp16", task=None, subject="net"):
+    """A check of two lists of predictions, one for each frame."""
+    check = Check(subject=subject, role=Role.BACKEND, ref="a", test="b", precision=precision, has_task=bool(task))
+    frames = {Frame(f"frame {number}", dict): each for number, each in enumerate(reference)}
+    results = iter(test)
+    Comparison(check, frames.__getitem__, task or Task()).run(frames, lambda _: next(results))
+    return check

@@ -30,13 +30,6 @@ precisions: [fp32, fp16]
 stages:
   sparse_encoder: {accelerated: true}
 verification:
-  tolerance:
-    # A tie for the last proposal moves the others a little, through their attention to each other.
-    fp32: {bbox_pred: 0.05, score: 0.02}
-    fp16: {lidar_bev: 0.03, bbox_pred: 0.05, score: 0.02, peak_score: 0.005}
-    int8: &quantized {lidar_bev: 0.03, bbox_pred: 0.52, score: 0.1, peak_score: 0.1}
-    fp8: *quantized
-    auto: *quantized
   quantized_agreement: {heading: 0.4}
 fit:
   data:

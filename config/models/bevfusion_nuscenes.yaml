@@ -13,11 +13,3 @@ data:
 precisions: [fp16]
 stages:
   sparse_encoder: {accelerated: true}
-verification:
-  # A deep network with seeded weights amplifies rounding.
-  tolerance:
-    fp16:
-      lidar_bev: {relative: 0.015}
-      bbox_pred: 0.25
-      score: 0.035
-      peak_score: 0.04

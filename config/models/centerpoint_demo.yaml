@@ -22,13 +22,6 @@ precisions: [fp32, fp16]
 stages:
   pillar_encoder: {accelerated: true}
 verification:
-  tolerance:
-    # TensorRT computes fp32 products in TF32, whose rounding is close to fp16's.
-    fp32: {pillar_features: 0.05, vel: 0.015}
-    fp16: {pillar_features: 0.05, heatmap: 0.025, reg: 0.005, height: 0.005, dim: 0.01, rot: 0.01, vel: 0.05}
-    int8: {relative: 0.27}
-    fp8: {relative: 0.15}
-    auto: {relative: 0.27}
   quantized_agreement: {heading: 0.35}
 fit:
   data:

@@ -13,14 +13,3 @@ data:
 precisions: [fp16]
 stages:
   pillar_encoder: {accelerated: true}
-verification:
-  # Shares of each output's largest value. A deep network with seeded weights amplifies rounding.
-  tolerance:
-    fp16:
-      pillar_features: {relative: 0.003}
-      heatmap: {relative: 0.035}
-      reg: {relative: 0.035}
-      height: {relative: 0.035}
-      dim: {relative: 0.035}
-      rot: {relative: 0.035}
-      vel: {relative: 0.035}

@@ -19,17 +19,6 @@ data:
 precisions: [fp32, fp16]
 quantization: {smoothquant: 0.5}
 verification:
-  tolerance:
-    default: {relative: 0.02}
-    fp16: {probabilities: 0.05}
-    # Where two classes nearly tie, 8 bits move a probability far, so the mean is what tells.
-    int8: &quantized
-      default: {relative: 0.3}
-      point_feat_3: {relative: 0.42}  # 0.33 after QAT, which does not smooth
-      pred_probs: {on_average: 0.0005}
-      probabilities: {on_average: 0.0005}
-    fp8: *quantized
-    auto: *quantized
   agreement: {flips: 0.001}
   quantized_agreement: {flips: 0.005}
 fit:

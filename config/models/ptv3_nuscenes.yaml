@@ -14,7 +14,3 @@ precisions: [fp16]
 stages:
   encoder: {accelerated: true}
   seg3d_head: {accelerated: true}
-verification:
-  # Shares of each output's largest value.
-  tolerance:
-    fp16: {relative: 0.02}

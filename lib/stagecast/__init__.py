@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import importlib
 from typing import TYPE_CHECKING, Any
 
 from stagecast.errors import StagecastError
@@ -19,15 +20,35 @@ from stagecast.model.stages import (
 
 if TYPE_CHECKING:
     from stagecast.runtime.loading import load
+    from stagecast.verify.measurements import Figure, Gate
+    from stagecast.verify.picture import Picture, Stroke
+    from stagecast.verify.task import Matched, Task
+
+# These need torch or pydantic, which the command line must not pay for.
+_IMPORTED_LATER = {
+    "load": "stagecast.runtime.loading",
+    "Figure": "stagecast.verify.measurements",
+    "Gate": "stagecast.verify.measurements",
+    "Picture": "stagecast.verify.picture",
+    "Stroke": "stagecast.verify.picture",
+    "Matched": "stagecast.verify.task",
+    "Task": "stagecast.verify.task",
+}
 
 __all__ = [
     "Backend",
     "BoxSelection",
     "Capacity",
+    "Figure",
+    "Gate",
     "GraphStage",
+    "Matched",
     "Padded",
+    "Picture",
     "StageContext",
     "StagecastError",
+    "Stroke",
+    "Task",
     "TorchStage",
     "artifact_path",
     "load",
@@ -44,9 +65,6 @@ def snakefile() -> str:
 
 
 def __getattr__(name: str) -> Any:
-    # `load` needs torch, which the Snakefile and the command line must not pay for.
-    if name == "load":
-        from stagecast.runtime.loading import load
-
-        return load
+    if name in _IMPORTED_LATER:
+        return getattr(importlib.import_module(_IMPORTED_LATER[name]), name)
     raise AttributeError(f"module 'stagecast' has no attribute {name!r}")

@@ -46,3 +46,12 @@ def read_json(path: Path) -> Any:
 def copy_file(source: Path, destination: Path) -> None:
     with replacing(destination) as partial:
         shutil.copyfile(source, partial)
+
+
+def link_file(source: Path, destination: Path) -> None:
+    """A second name for the same bytes, or a copy where the file system has no such thing."""
+    with replacing(destination) as partial:
+        try:
+            partial.hardlink_to(source)
+        except OSError:
+            shutil.copyfile(source, partial)

@@ -2,8 +2,8 @@
 
 import hashlib
 import json
+import stat
 import time
-from collections.abc import Iterable
 from contextlib import suppress
 from pathlib import Path
 from typing import Any
@@ -26,7 +26,12 @@ def _plain(value: Any) -> Any:
 
 
 def digest(value: Any) -> str:
-    return hashlib.sha256(canonical_json(value).encode()).hexdigest()
+    return text_hash(canonical_json(value))
+
+
+def text_hash(text: str) -> str:
+    """What `file_hash` gives once the text is written."""
+    return hashlib.sha256(text.encode()).hexdigest()
 
 
 def file_hash(path: Path) -> str:
@@ -34,6 +39,8 @@ def file_hash(path: Path) -> str:
     try:
         status = path.stat()
     except (FileNotFoundError, NotADirectoryError):
+        return ABSENT
+    if not stat.S_ISREG(status.st_mode):
         return ABSENT
     identity = [status.st_size, status.st_mtime_ns, status.st_ctime_ns, status.st_ino]
     name = str(path.absolute())
@@ -45,11 +52,6 @@ def file_hash(path: Path) -> str:
     if is_settled:
         _known[name] = [*identity, content]
     return content
-
-
-def files_hash(paths: Iterable[Path]) -> str:
-    """One hash of several files' names and contents, wherever they lie."""
-    return digest(sorted((path.name, file_hash(path)) for path in paths))
 
 
 def recall_hashes(memo: Path) -> None:

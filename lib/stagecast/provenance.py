@@ -43,6 +43,16 @@ def package_version(name: str) -> str:
 
 
 @cache
+def package_identity(name: str) -> str:
+    """Its version. A package installed from a folder or a repository changes without one, so its files count too."""
+    version = package_version(name)
+    if version == ABSENT or name in TOOLS or not metadata.distribution(name).read_text("direct_url.json"):
+        return version
+    code = (file for file in metadata.files(name) or () if file.suffix in (".py", ".so") and file.hash)
+    return f"{version} {digest(sorted((str(file), file.hash.value) for file in code if file.hash))[:12]}"
+
+
+@cache
 def tool_versions() -> dict[str, str]:
     versions = {"python": platform.python_version(), **{name: package_version(name) for name in TOOLS}}
     return {name: version for name, version in versions.items() if version != ABSENT}

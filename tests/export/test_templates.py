@@ -54,6 +54,5 @@ def test_the_checkpoints_of_a_sweep_share_one_trace(project):
         torch.save(mlp().state_dict(), f"{name}.pt")
     project.configure(model={"target": "tests.nets:mlp"}, checkpoints="*.pt", data={"target": "tests.nets:rows"})
     for model in ("net@first", "net@second"):
-        project.step("plan", model=model)
-        project.step("export", model=model, stage="model")
+        project.make(f"results/{model}/work/export/model.onnx", model=model)
     assert [len(list(Path(".stagecast/store", step).iterdir())) for step in ("template", "export")] == [1, 2]

@@ -2,10 +2,9 @@
 
 import torch
 
+from stagecast.lidar.detection import Detection3D
 from stagecast.model.building import build_model
 from stagecast.model.project import read_project
-from stagecast.verify.tasks.box_matching import agree
-from stagecast.verify.comparator import as_detections
 from tests.support import ROOT
 
 VEHICLE_CLASSES = 2  # car and truck come first
@@ -37,7 +36,8 @@ def vehicle_recall_and_precision(model, scenes):
 
 @torch.no_grad()
 def assert_same_boxes(model, points, actual):
-    result = agree([(as_detections(model(points)), as_detections(actual))], model.box_selection)
+    task = Detection3D(model)
+    result = task.agreement([task.match({}, model(points), actual).kept])
     assert (result.lost, result.gained) == (0, 0)
     assert result.ties <= 4
-    assert max(result.shifts.values()) < 0.1
+    assert max(shifts.max(initial=0) for shifts in result.shifts.values()) < 0.1

@@ -58,8 +58,7 @@ def test_an_import_gives_what_the_sources_definition_gives(project, kind, stored
     assert not any("import not checked" in item for item in report.not_checked)
 
     project.edit(report.model, verification={})
-    for step in ("verify_pipeline", "report"):
-        project.step(step, model=report.model, precision="fp32", target=report.target)
+    project.deploy(report.model)
     assert project.report(report.model, "fp32").not_checked[0].startswith("import not checked")
 
 

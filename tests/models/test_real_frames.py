@@ -1,11 +1,9 @@
 """Full-size and freshly fitted models on real LiDAR frames, with engines executed."""
 
-from pathlib import Path
-
 import pytest
 
 from tests.support import assert_good
-from tests.verify.mutations import change_output, plant
+from tests.verify.mutations import DENSE, Mutation, change_output, report_with
 
 pytestmark = pytest.mark.gpu
 
@@ -44,7 +42,6 @@ def test_a_model_fitted_to_kitti_holds_in_tensorrt_until_a_fault_is_planted(proj
     assert int(findings["boxes.lost"].detail.split()[2]) >= 100
     assert findings["mAP drop"].status == "held"
 
-    plant(Path("results", name, "fp16", "backbone_neck_head.onnx"), change_output("reg", add=1))
-    drop = boxes_check(project.reverify(name, "backbone_neck_head"))["mAP drop"]
+    drop = boxes_check(report_with(project, Mutation(name, DENSE, change_output("reg", add=1))))["mAP drop"]
     print(drop)
     assert drop.status == "failed"

@@ -73,8 +73,7 @@ def test_a_detectors_page_draws_its_worst_frames(project, tmp_path):
     project.use_shipped(
         "centerpoint_demo", data=data, precisions=["fp16"], onnx={"dynamo": False}, tensorrt={"gpu": "portable"}
     )
-    project.deploy("centerpoint_demo")
-    project.step("page", model="centerpoint_demo")
+    project.make("results/centerpoint_demo/report.html", model="centerpoint_demo")
     page = Document(Path("results/centerpoint_demo/report.html"), tmp_path / "browser")
     paths = [attributes["d"] for tag, attributes in page.tags if tag == "path"]
     assert len(paths) == 6

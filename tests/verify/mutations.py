@@ -194,19 +194,18 @@ def deploy_demos(project, seed=1, models=(CENTERPOINT, BEVFUSION), frames=None):
 
 
 def report_with(project, mutation):
-    """The report on a deployed demo with the fault in it. The deployment is sound again afterwards."""
-    stage = DENSE if mutation.stage == PIPELINE else mutation.stage
-    variant = Path("results", mutation.model, "fp16")
-    sound = {path: path.read_bytes() for path in variant.rglob("*") if path.is_file()}
+    """The report on a deployed demo with the fault in it."""
+
+    def tamper(path):
+        if path.stem == mutation.stage:
+            plant(path, mutation.change)
+
+    if mutation.change:
+        return project.deploy(mutation.model, tamper)
+    # The store cannot know of a patch, so it must neither answer nor keep this result.
+    project.forget(mutation.model, "verify_stage", "verify_pipeline")
     try:
-        if mutation.change:
-            plant(variant / f"{stage}.onnx", mutation.change)
-            return project.reverify(mutation.model, stage)
-        # The store cannot know of a patch, so it must neither answer nor keep this result.
-        project.write("config/config.yaml", f"store: .stagecast/{id(mutation)}")
         with mutation.patch():
-            return project.reverify(mutation.model, stage)
+            return project.deploy(mutation.model)
     finally:
-        project.write("config/config.yaml", "")
-        for path, content in sound.items():
-            path.write_bytes(content)
+        project.forget(mutation.model, "verify_stage", "verify_pipeline")

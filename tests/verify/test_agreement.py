@@ -2,10 +2,11 @@ import math
 import random
 
 import pytest
+import torch
 
 from stagecast import BoxSelection
-from stagecast.verify.tasks.box_matching import agree
-from stagecast.verify.measurements import Detections
+from stagecast.lidar.detection import Detection3D
+from stagecast.verify.tasks import box_matching
 
 SELECTION = BoxSelection(score_threshold=0.3, max_boxes=4, rival_distance=1.5)
 # (x, score): their scores differ by 0.002, which is then the measured error.
@@ -13,18 +14,20 @@ FIRST, SECOND = [(0, 0.9), (10, 0.8)], [(0, 0.902), (10, 0.8)]
 
 
 def found(rows, yaw=0.0, label=0):
-    return Detections(
-        boxes=[[x, 0, 0, 4, 2, 1.5, yaw] for x, _ in rows],
-        scores=[s for _, s in rows],
-        labels=[label] * len(rows),
-    )
+    boxes = torch.tensor([[x, 0, 0, 4, 2, 1.5, yaw] for x, _ in rows])
+    return box_matching.Boxes.of({"boxes": boxes, "scores": [s for _, s in rows], "labels": [label] * len(rows)})
+
+
+def agree(frames, selection):
+    task = Detection3D()
+    return box_matching.agree([box_matching.pair_up(*frame, task) for frame in frames], selection, task)
 
 
 @pytest.mark.parametrize("seed", range(5))
 def test_order_does_not_matter(seed):
     rows = [(0.3 * i, 0.5 + i / 100) for i in range(20)]
     result = agree([(found(rows), found(random.Random(seed).sample(rows, 20)))], BoxSelection())
-    assert (result.matched, max(result.shifts.values())) == (20, 0)
+    assert (result.matched, max(map(max, result.shifts.values()))) == (20, 0)
 
 
 @pytest.mark.parametrize(
@@ -50,5 +53,5 @@ def test_another_class_is_no_match():
 
 
 def test_heading_wraps_around_but_a_flip_counts():
-    assert agree([(found(FIRST, 3.14), found(FIRST, -3.14))], SELECTION).shifts["heading"] < 0.004
-    assert agree([(found(FIRST, 0), found(FIRST, math.pi))], SELECTION).shifts["heading"] == pytest.approx(math.pi)
+    assert agree([(found(FIRST, 3.14), found(FIRST, -3.14))], SELECTION).shifts["heading"][0] < 0.004
+    assert agree([(found(FIRST, 0), found(FIRST, math.pi))], SELECTION).shifts["heading"][0] == pytest.approx(math.pi)

@@ -2,10 +2,14 @@ import pytest
 import torch
 
 from stagecast.errors import DeclarationError
-from stagecast.verify.comparator import compare
+from tests.support import compared
 
 NAN, INF = float("nan"), float("inf")
 t = torch.tensor
+
+
+def compare(reference, test):
+    return compared([{"output": reference}], [{"output": test}]).outputs
 
 
 def test_it_recurses_through_lists_and_tuples():
@@ -32,7 +36,7 @@ def test_other_containers_are_refused(container):
         (t([1.0, 2]), t([1.0, NAN]), "NaN"),
         (t([NAN, 2]), t([1.0, 2]), "NaN"),
         (t([INF]), t([-INF]), "infinite"),
-        (t([NAN]), t([NAN]), "all NaN"),
+        (t([NAN]), t([NAN]), "the reference itself is NaN"),
         ([t(1.0)], [t(1.0), t(1.0)], "2 items"),
         ([t(1.0)], t([1.0]), "one tensor"),
     ],

@@ -2,12 +2,11 @@ import numpy as np
 import pytest
 import torch
 
-from stagecast import BoxSelection
+from stagecast.lidar.detection_metric import ERRORS, DetectionMetric
 from stagecast.model.config import Verification
 from stagecast.verify.gates import Gates
 from stagecast.verify.measurements import Check, MetricDrop, Role
-from stagecast.lidar.detection_metric import ERRORS, DetectionMetric
-from stagecast.verify.metric import PairedMetric
+from stagecast.verify.metric import MeanMetric, PairedMetric
 from stagecast.verify.tasks.segmentation_metric import SegmentationMetric
 from tests.verify.devkit import CLASSES, devkit_boxes, devkit_values, random_frames
 
@@ -34,12 +33,12 @@ def test_miou_ignores_negative_labels():
     assert metric.values() == pytest.approx({"mIoU": (2 / 3 + 1 / 2) / 2, "IoU road": 2 / 3, "IoU car": 1 / 2})
 
 
-def judged(drops, reference=0.8):
-    metric = PairedMetric(lambda predictions, labels: predictions["value"])
+def judged(drops, reference=0.8, is_whole_set=False):
+    metric = PairedMetric(lambda *_: MeanMetric(lambda predictions, labels: predictions["value"]))
     for drop in drops:
         metric.add({"value": reference}, {"value": reference - drop}, "labels")
     check = Check(subject="", role=Role.BACKEND, ref="", test="", metric=metric.result())
-    return Gates(Verification(tolerance=1e9), "fp16", BoxSelection(), {}, {}).judge(check)[0]
+    return Gates(Verification(tolerance=1e9), "fp16", is_whole_set=is_whole_set).judge(check)[0]
 
 
 @pytest.mark.parametrize(
@@ -72,7 +71,13 @@ def test_an_expected_metric_is_judged_where_the_frames_can_tell(expected, on_a_f
         Check(subject="", role=Role.BACKEND, ref="", test="", metric=metric),
         Verification(expected_metric=expected),
     )
-    statuses = [
-        Gates(settings, "fp16", BoxSelection(), {}, {}, whole).judge(check)[-1].status for whole in (False, True)
-    ]
+    statuses = [Gates(settings, "fp16", is_whole_set=whole).judge(check)[-1].status for whole in (False, True)]
     assert statuses == [on_a_few_frames, on_the_whole_set]
+
+
+def test_on_the_whole_set_a_drop_beyond_the_gate_fails_though_its_interval_touches_zero():
+    drops = [0.53, -0.47] * 250
+    assert judged(drops).status == "skipped"
+    finding = judged(drops, is_whole_set=True)
+    assert (finding.status, finding.observed) == ("failed", pytest.approx(0.03))
+    assert "0.8000 to 0.7700 on 500 frames; 95% interval -" in finding.detail

@@ -5,13 +5,11 @@ import pytest
 import torch
 import yaml
 
-from stagecast import BoxSelection
 from stagecast.cli.debug import debug
+from stagecast.errors import ExportError
 from stagecast.model.config import Verification
-from stagecast.verify.comparator import compare
 from stagecast.verify.gates import Gates
-from stagecast.verify.measurements import Check, Role
-from tests.support import GOOD_VERDICT, HAS_GPU, assert_good, on_both
+from tests.support import GOOD_VERDICT, HAS_GPU, assert_good, compared, on_both
 
 
 def scale_weight(part, factor):
@@ -46,7 +44,9 @@ def test_a_size_that_was_baked_in_is_caught_at_a_second_size(project):
 
 @on_both
 def test_a_random_model_is_blamed_and_no_backend_is(project):
-    report = project.use("Noisy").deploy()
+    with pytest.raises(ExportError, match="dropout is random here, so no backend can match the model"):
+        project.use("Noisy").deploy()
+    report = project.use("NoisyGlue").deploy()
     assert report.verdict == "failed"
     assert all("the model itself gives different results" in text for text in report.failures)
     assert report.suggestion is None
@@ -124,16 +124,15 @@ def test_debug_names_the_first_node_and_its_advice_mends_it(project, backend):
     assert yaml.safe_load(advice.partition("\n")[2]) == {"stages": {"model": {"keep_fp32": ["up"]}}}
     project.edit(stages={"model": {"keep_fp32": ["up", "down"]}})
     assert_good(project.deploy())
-    assert "no node leaves the reference" in next(debug("net", "fp16", backend))
+    assert "no node leaves it" in next(debug("net", "fp16", backend))
 
 
 def test_a_mean_gate_ignores_one_far_value_but_not_many():
-    gates = Gates(Verification(tolerance={"on_average": 0.01}), "int8", BoxSelection(), {}, {})
+    gates = Gates(Verification(tolerance={"on_average": 0.01}), "int8")
 
     def finding(moved):
         test = torch.zeros(1000).index_fill(0, torch.arange(moved), 0.9)
-        check = Check(subject="net", role=Role.BACKEND, ref="a", test="b", outputs=compare(torch.zeros(1000), test))
-        return gates.judge(check)[0]
+        return gates.judge(compared([{"y": torch.zeros(1000)}], [{"y": test}]))[0]
 
     assert (finding(1).status, finding(20).status) == ("held", "failed")
     assert finding(20).observed == pytest.approx(0.018)
@@ -141,5 +140,5 @@ def test_a_mean_gate_ignores_one_far_value_but_not_many():
 
 def test_eight_bits_inherit_only_the_agreement_that_a_user_wrote():
     settings = Verification(agreement={"center": 0.05, "flips": 0.001}, quantized_agreement={"flips": 0.01})
-    assert [getattr(settings.agreement_for("auto"), name) for name in ("center", "flips", "score")] == [0.05, 0.01, 0.2]
+    assert settings.agreement_for("auto") == {"center": 0.05, "flips": 0.01}
     assert Verification(**settings.model_dump()).quantized_agreement == settings.quantized_agreement

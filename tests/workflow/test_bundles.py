@@ -49,9 +49,10 @@ def test_a_bundle_made_with_no_gpu_stands_alone(project, tmp_path):
 
 def test_a_failed_variant_is_not_bundled(project):
     project.write("config/config.yaml", "bundle_partial: true")
-    target = project.use("OneGraph", verification={"tolerance": 1e-9}).deploy().target
-    with pytest.raises(StagecastError, match="not bundled"):
-        project.step("bundle", model="net", precision="fp16", target=target)
+    project.use("OneGraph", verification={"tolerance": 1e-9})
+    with pytest.raises(StagecastError, match="verification failed"):
+        project.make("bundle")
+    assert not list(Path("results").rglob("bundle.json"))
 
 
 @torch.no_grad()
@@ -67,7 +68,7 @@ def test_bevfusions_single_graph_decoded_as_the_node_does_gives_the_models_boxes
         name, args={"layout": "autoware"}, stages={}, data=FEW_SCENES, precisions=["fp16"], verification={}
     ).deploy(name)
     assert report.verdict == "partial", report.failures
-    project.step("bundle", model=name, precision="fp16", target=report.target)
+    project.make("bundle", model=name)
     bundle = Path("results", name, "fp16", report.target, "bundle")
     node = yaml.safe_load((bundle / "ml_package_bevfusion_lidar.param.yaml").read_text())["/**"]["ros__parameters"]
     graph = onnx.load(bundle / "bevfusion_lidar.onnx")

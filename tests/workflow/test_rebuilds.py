@@ -10,8 +10,8 @@ from pathlib import Path
 
 import pytest
 import torch
-
 from stagecast.workflow.receipts import read_receipts
+
 from tests.support import GOOD_VERDICT, Project, assert_good
 
 NET = """

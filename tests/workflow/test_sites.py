@@ -11,8 +11,8 @@ from pathlib import Path
 import pandas
 import pytest
 import torch
-
 from stagecast.workflow.receipts import read_receipts
+
 from tests.nets import OneGraph
 from tests.support import GOOD_VERDICT, ROOT, assert_good, code_blocks
 

@@ -1,20 +1,24 @@
 # It takes many cores as well as the card, since the host's part of a frame is timed too.
 rule benchmark_variant:
     input:
-        manifest=VARIANT.manifest,
-        gate=VARIANT.gate,
+        when_stale("benchmark_variant"),
+        model=result(WORK.whole_model),
+        graphs=for_each_graph(rules.precision.output.record),
+        builds=for_each_graph(rules.engine.output.record),
+        samples=result(WORK.frames("verify")),
+        gate=result(DRAFT.gate),
     output:
-        timings=VARIANT.benchmark,
+        timings=update(VARIANT.benchmark),
     log:
-        MODEL.log("benchmark-{precision}-{target}"),
+        WORK.log("benchmark_variant-{precision}-{target}"),
     threads: 16
     resources:
         gpu=deployment.gpus,
         mem_mb=16000,
         runtime=30,
     params:
-        settings=deployment.settings("benchmark"),
+        settings=deployment.settings("benchmark_variant"),
     message:
         "{wildcards.model}/{wildcards.precision}: timing"
     script:
-        "../scripts/benchmark.py"
+        "../scripts/benchmark_variant.py"

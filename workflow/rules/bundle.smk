@@ -1,20 +1,34 @@
-# The output is one file of the folder, so that the folder is made again if any part of it is damaged.
+from stagecast.runtime.standing import has_failed
+
+
+def gates_before_bundling(wildcards):
+    """The evaluation counts where this run makes one, and where the last one failed."""
+    evaluation = VariantPaths.of(wildcards.model, wildcards.precision, wildcards.target).evaluation
+    is_asked_for = rules.evaluate.name in workflow.dag_settings.targets
+    gates = [DRAFT.gate, DRAFT.evaluation_gate] if is_asked_for or has_failed(evaluation) else [DRAFT.gate]
+    return [result(gate)(wildcards) for gate in gates]
+
+
 rule write_bundle:
     input:
-        plan=MODEL.plan,
-        report=VARIANT.report,
-        gate=VARIANT.gate,
+        when_stale("write_bundle"),
+        plan=result(WORK.plan),
+        model=result(WORK.whole_model),
+        manifest=result(VARIANT.manifest),
+        report=result(VARIANT.report),
+        frames=for_each_graph(WORK.frames("verify", "{stage}")),
+        gates=gates_before_bundling,
     output:
-        description=VARIANT.bundle / "bundle.json",
+        description=update(VARIANT.bundle / "bundle.json"),
     log:
-        MODEL.log("bundle-{precision}-{target}"),
+        WORK.log("write_bundle-{precision}-{target}"),
     threads: step_threads
     resources:
         mem_mb=16000,
         runtime=30,
     params:
-        settings=deployment.settings("bundle"),
+        settings=deployment.settings("write_bundle"),
     message:
         "{wildcards.model}/{wildcards.precision}: bundling"
     script:
-        "../scripts/bundle.py"
+        "../scripts/write_bundle.py"

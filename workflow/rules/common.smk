@@ -1,31 +1,30 @@
 import re
-import sys
 
-from stagecast.runtime.paths import ModelPaths, VariantPaths, graph_record
-from stagecast.model.config import AUTO, PRECISIONS
-from stagecast.workflow.deployment import Deployment, plain_errors
+from stagecast.model.config import AUTO, PRECISIONS, QUANTIZED
 from stagecast.model.stages import NAME_PATTERN
+from stagecast.runtime.paths import ModelPaths, VariantPaths
+from stagecast.workflow.deployment import Deployment, is_overview_whole, plain_errors
+from stagecast.workflow.paths import Work, graph_record
 
 with plain_errors():
     deployment = Deployment(config, is_cluster_job=workflow.remote_exec)
 
-if workflow.is_main_process:
-    deployment.discard_stale()
-    # Without a limit Snakemake ignores `gpu` when it runs jobs locally.
-    if "gpu" not in workflow.global_resources:
-        workflow.register_resource("gpu", deployment.local_gpu_slots)
+# Without a limit Snakemake ignores `gpu` when it runs jobs locally.
+if workflow.is_main_process and "gpu" not in workflow.global_resources:
+    workflow.register_resource("gpu", deployment.local_gpu_slots)
 
 # Several stages and precisions are usually ready at once, and each takes a share of the cores.
 step_threads = max(1, min((workflow.resource_settings.cores or 1) // 4, 8))
 
-MODEL = ModelPaths("{model}")
+WORK = Work("{model}")
+DRAFT = WORK.variant("{precision}", "{target}")
 VARIANT = VariantPaths.of("{model}", "{precision}", "{target}")
 
 
 wildcard_constraints:
-    model="|".join(map(re.escape, deployment.steps)),
+    model="|".join(map(re.escape, deployment.models)),
     precision="|".join(PRECISIONS),
-    target="|".join({re.escape(steps.target.name) for steps in deployment.steps.values()}),
+    target="|".join({re.escape(model.target.name) for model in deployment.models.values()}),
     stage=NAME_PATTERN,
 
 
@@ -35,10 +34,3 @@ def graphs_of(model):
             deployment.require_named_gpus()
     checkpoints.plan.get(model=model)
     return deployment.graphs(model)
-
-
-def for_each_graph(*patterns):
-    def paths(wildcards):
-        return expand(list(map(str, patterns)), stage=graphs_of(wildcards.model), **wildcards)
-
-    return paths

@@ -1,33 +1,36 @@
 rule measure_metric:
     input:
-        plan=MODEL.plan,
-        manifest=VARIANT.manifest,
+        when_stale("measure_metric"),
+        model=result(WORK.whole_model),
+        graphs=for_each_graph(rules.precision.output.record),
+        builds=for_each_graph(rules.engine.output.record),
+        choices=search_if_auto,
     output:
-        checks=VARIANT.evaluation_checks,
+        checks=DRAFT.evaluation_checks,
     log:
-        MODEL.log("evaluate-{precision}-{target}"),
+        WORK.log("measure_metric-{precision}-{target}"),
     threads: step_threads
     resources:
         gpu=deployment.gpus,
         mem_mb=16000,
         runtime=240,
     params:
-        settings=deployment.settings("evaluate"),
+        settings=deployment.settings("measure_metric"),
     message:
         "{wildcards.model}/{wildcards.precision}: evaluating"
     script:
-        "../scripts/evaluate.py"
+        "../scripts/measure_metric.py"
 
 
 rule judge_evaluation:
     input:
-        report=VARIANT.report,
-        manifest=VARIANT.manifest,
-        checks=VARIANT.evaluation_checks,
+        when_stale("judge_evaluation"),
+        manifest=result(VARIANT.manifest),
+        checks=result(DRAFT.evaluation_checks),
     output:
-        gate=VARIANT.evaluation_gate,
+        evaluation=update(VARIANT.evaluation),
     log:
-        MODEL.log("judge_evaluation-{precision}-{target}"),
+        WORK.log("judge_evaluation-{precision}-{target}"),
     localrule: True
     resources:
         mem_mb=1000,
@@ -38,3 +41,23 @@ rule judge_evaluation:
         "{wildcards.model}/{wildcards.precision}: judging the metric"
     script:
         "../scripts/judge_evaluation.py"
+
+
+rule evaluation_gate:
+    input:
+        when_stale("evaluation_gate"),
+        evaluation=result(VARIANT.evaluation),
+    output:
+        gate=DRAFT.evaluation_gate,
+    log:
+        WORK.log("evaluation_gate-{precision}-{target}"),
+    localrule: True
+    resources:
+        mem_mb=1000,
+        runtime=5,
+    params:
+        settings=deployment.settings("evaluation_gate"),
+    message:
+        "{wildcards.model}/{wildcards.precision}: gate of the metric"
+    script:
+        "../scripts/evaluation_gate.py"

@@ -1,7 +1,16 @@
+import sys
+
+from stagecast.hashing import remember_hashes
+from stagecast.workflow.paths import HASH_MEMO
+from stagecast.workflow.server import start_server
+
 trackers = []
 
 
 def start_run():
+    if not workflow.non_local_exec:
+        start_server({job.rule.name for job in workflow.dag.needrun_jobs() if job.rule.script})
+    remember_hashes(HASH_MEMO)
     if settings := deployment.project.settings.mlflow:
         from stagecast.workflow.tracking import Tracker
 
@@ -9,11 +18,15 @@ def start_run():
 
 
 def end_run(is_complete):
-    from stagecast.workflow.closing import close, job_errors
+    from stagecast.workflow.closing import Outcome, closing_text, write_overview
 
-    print(close(deployment), file=sys.stderr)
+    outcome = Outcome.of(deployment)
+    remember_hashes(HASH_MEMO)
+    print(closing_text(deployment, outcome), file=sys.stderr)
     for tracker in trackers:
-        tracker.finish(job_errors(deployment), is_complete)
+        tracker.finish(outcome, is_complete)
+    with plain_errors():
+        write_overview(deployment, outcome)
 
 
 onstart:

@@ -1,12 +1,11 @@
-# The checkpoint and the frames are no `input`: their content is in the settings, so that `touch`
-# rebuilds nothing and a file that was moved into place with an older date is noticed.
+# The weights, the frames and each stage's files lie beside the plan. Their names are known only once it has run.
 checkpoint plan:
+    input:
+        when_stale("plan"),
     output:
-        plan=MODEL.plan,
-        weights=MODEL.weights,
-        frames=directory(MODEL.frames),
+        plan=WORK.plan,
     log:
-        MODEL.log("plan"),
+        WORK.log("plan"),
     threads: 8
     resources:
         mem_mb=16000,

@@ -1,40 +1,39 @@
-rule judge:
+# With `update`, Snakemake leaves a published file in place until the job replaces it.
+rule verdict:
     input:
-        plan=MODEL.plan,
-        manifest=VARIANT.manifest,
-        stages=for_each_graph(rules.verify_stage.output.checks),
-        pipeline=VARIANT.pipeline_checks,
+        when_stale("verdict"),
+        plan=result(WORK.plan),
+        model=result(WORK.whole_model),
+        graphs=for_each_graph(rules.precision.output.record),
+        builds=for_each_graph(rules.engine.output.record),
+        export_checks=for_each_graph(rules.verify_export.output.checks),
+        stage_checks=for_each_graph(rules.verify_stage.output.checks),
+        pipeline_checks=result(rules.verify_pipeline.output.checks),
     output:
-        report=VARIANT.report,
+        manifest=update(VARIANT.manifest),
+        report=update(VARIANT.report),
     log:
-        MODEL.log("report-{precision}-{target}"),
+        WORK.log("verdict-{precision}-{target}"),
     localrule: True
     resources:
         mem_mb=1000,
         runtime=5,
     params:
-        settings=deployment.settings("report"),
+        settings=deployment.settings("verdict"),
     message:
         "{wildcards.model}/{wildcards.precision}: judging the measurements"
     script:
-        "../scripts/report.py"
+        "../scripts/verdict.py"
 
 
-# A rule of its own, because Snakemake deletes the outputs of a job that fails, and the report must stay.
 rule gate:
     input:
-        report=VARIANT.report,
-        # Snakemake replaces a missing file in the middle of a chain only if a job that must run names it.
-        steps=for_each_graph(
-            *rules.export.output, *rules.precision.output, *rules.engine.output, *rules.verify_stage.output
-        ),
-        choices=search_if_auto,
-        manifest=VARIANT.manifest,
-        pipeline=VARIANT.pipeline_checks,
+        when_stale("gate"),
+        report=result(VARIANT.report),
     output:
-        gate=VARIANT.gate,
+        gate=DRAFT.gate,
     log:
-        MODEL.log("gate-{precision}-{target}"),
+        WORK.log("gate-{precision}-{target}"),
     localrule: True
     resources:
         mem_mb=1000,
@@ -47,18 +46,25 @@ rule gate:
         "../scripts/gate.py"
 
 
-def reports_of(wildcards):
-    return [variant.report for model, variant in deployment.variants() if model == wildcards.model]
+def for_each_precision(pattern):
+    def paths(wildcards):
+        graphs_of(wildcards.model)
+        model = deployment.models[wildcards.model]
+        precisions = model.config.precisions
+        return undated(model.name, [str(pattern).format(**model.wildcards(each)) for each in precisions])
+
+    return paths
 
 
 rule page:
     input:
-        plan=MODEL.plan,
-        reports=reports_of,
+        when_stale("page"),
+        reports=for_each_precision(VARIANT.report),
+        pipeline_checks=for_each_precision(DRAFT.pipeline_checks),
     output:
-        page=report(str(MODEL.page), category="Verification", labels={"model": "{model}"}),
+        page=report(update(str(ModelPaths("{model}").page)), category="Verification", labels={"model": "{model}"}),
     log:
-        MODEL.log("page"),
+        WORK.log("page"),
     localrule: True
     resources:
         mem_mb=2000,
@@ -69,3 +75,12 @@ rule page:
         "{wildcards.model}: writing the page"
     script:
         "../scripts/page.py"
+
+
+# The handlers write the overview, whatever has failed. But Snakemake calls none when it has nothing to do.
+rule overview:
+    output:
+        temp(touch(".stagecast/overview")),
+    localrule: True
+    message:
+        "writing the overview"

@@ -1,6 +1,11 @@
 # These name one file per variant, so that a model whose plan fails holds up no other.
-PAGES = [ModelPaths(model).page for model in deployment.steps]
 VARIANTS = [variant for _, variant in deployment.variants()]
+DRAFTS = [Work(model).variant(variant.folder.name, variant.target) for model, variant in deployment.variants()]
+PAGES = [ModelPaths(model).page for model in deployment.models]
+
+
+def missing_overview(wildcards):
+    return [] if is_overview_whole() else rules.overview.output
 
 
 def shipped_graphs(wildcards):
@@ -10,13 +15,14 @@ def shipped_graphs(wildcards):
 rule engines:
     default_target: True
     input:
-        gates=[variant.gate for variant in VARIANTS],
+        gates=[draft.gate for draft in DRAFTS],
         pages=PAGES,
+        overview=missing_overview,
 
 
 rule evaluate:
     input:
-        gates=[variant.evaluation_gate for variant in VARIANTS],
+        gates=[draft.evaluation_gate for draft in DRAFTS],
 
 
 rule benchmark:
@@ -32,9 +38,10 @@ rule bundle:
 rule report:
     input:
         pages=PAGES,
+        overview=missing_overview,
 
 
 rule onnx:
     input:
-        plans=[ModelPaths(model).plan for model in deployment.steps],
+        plans=[Work(model).plan for model in deployment.models],
         graphs=shipped_graphs,

@@ -1,12 +1,17 @@
 rule verify_stage:
     input:
-        plan=MODEL.plan,
-        onnx=rules.precision.output.onnx,
-        engine=rules.engine.output.record,
+        when_stale("verify_stage"),
+        module=result(WORK.module("{stage}")),
+        declaration=result(WORK.declaration("{stage}")),
+        frames=result(WORK.frames("verify", "{stage}")),
+        graph=result(rules.precision.output.record),
+        build=result(rules.engine.output.record),
+        export=result(rules.export.output.onnx),
+        calibration=result(WORK.frames("calibrate", "{stage}")),
     output:
-        checks=VARIANT.stage_checks("{stage}"),
+        checks=DRAFT.stage_checks("{stage}"),
     log:
-        MODEL.log("verify_stage-{precision}-{target}-{stage}"),
+        WORK.log("verify_stage-{precision}-{target}-{stage}"),
     threads: step_threads
     resources:
         gpu=deployment.gpus,
@@ -22,12 +27,15 @@ rule verify_stage:
 
 rule verify_pipeline:
     input:
-        plan=MODEL.plan,
-        manifest=VARIANT.manifest,
+        when_stale("verify_pipeline"),
+        model=result(WORK.whole_model),
+        graphs=for_each_graph(rules.precision.output.record),
+        builds=for_each_graph(rules.engine.output.record),
+        samples=result(WORK.frames("verify")),
     output:
-        checks=VARIANT.pipeline_checks,
+        checks=DRAFT.pipeline_checks,
     log:
-        MODEL.log("verify_pipeline-{precision}-{target}"),
+        WORK.log("verify_pipeline-{precision}-{target}"),
     threads: step_threads
     resources:
         gpu=deployment.gpus,

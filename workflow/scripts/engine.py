@@ -1,4 +1,3 @@
-from stagecast.workflow.job import run
-from stagecast.workflow.steps.engine import engine
+from stagecast.workflow.launch import launch
 
-run(snakemake, engine)
+launch(snakemake, "engine")

@@ -1,4 +1,3 @@
-from stagecast.workflow.job import run
-from stagecast.workflow.steps.export import export
+from stagecast.workflow.launch import launch
 
-run(snakemake, export)
+launch(snakemake, "export")

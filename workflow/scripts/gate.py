@@ -1,4 +1,3 @@
-from stagecast.workflow.job import run
-from stagecast.workflow.steps.report import gate
+from stagecast.workflow.launch import launch
 
-run(snakemake, gate)
+launch(snakemake, "gate")

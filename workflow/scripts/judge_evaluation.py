@@ -1,4 +1,3 @@
-from stagecast.workflow.job import run
-from stagecast.workflow.steps.evaluate import judge_evaluation
+from stagecast.workflow.launch import launch
 
-run(snakemake, judge_evaluation)
+launch(snakemake, "judge_evaluation")

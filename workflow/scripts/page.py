@@ -1,4 +1,3 @@
-from stagecast.workflow.job import run
-from stagecast.workflow.steps.page import page
+from stagecast.workflow.launch import launch
 
-run(snakemake, page)
+launch(snakemake, "page")

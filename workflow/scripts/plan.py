@@ -1,4 +1,3 @@
-from stagecast.workflow.job import run
-from stagecast.workflow.steps.plan import plan
+from stagecast.workflow.launch import launch
 
-run(snakemake, plan)
+launch(snakemake, "plan")

@@ -1,4 +1,3 @@
-from stagecast.workflow.job import run
-from stagecast.workflow.steps.precision import precision
+from stagecast.workflow.launch import launch
 
-run(snakemake, precision)
+launch(snakemake, "precision")

@@ -1,4 +1,3 @@
-from stagecast.workflow.job import run
-from stagecast.workflow.steps.search import search
+from stagecast.workflow.launch import launch
 
-run(snakemake, search)
+launch(snakemake, "search")

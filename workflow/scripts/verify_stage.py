@@ -1,4 +1,3 @@
-from stagecast.workflow.job import run
-from stagecast.workflow.steps.verify import verify_stage
+from stagecast.workflow.launch import launch
 
-run(snakemake, verify_stage)
+launch(snakemake, "verify_stage")

@@ -9,34 +9,45 @@ import onnx
 import safetensors.torch
 import torch
 
-from stagecast.errors import ArtifactError, ConfigError, choices
+from stagecast.cli.workflow import bring_up_to_date, current_plan
+from stagecast.errors import ConfigError, choices
 from stagecast.graph.files import save_model
 from stagecast.graph.passes.names import modules_of
-from stagecast.model.project import config_file, read_model
+from stagecast.model.config import ModelConfig
+from stagecast.model.project import config_file
+from stagecast.model.stages import GraphStage, graph_stages
 from stagecast.runtime.backends.runner import GraphRunner
 from stagecast.runtime.backends.signature import Signature
-from stagecast.runtime.backends.target import resolve_target
 from stagecast.runtime.backends.tensorrt_builder import build_engine
 from stagecast.runtime.backends.tensorrt_runner import TensorRTRunner
-from stagecast.runtime.paths import ModelPaths, VariantPaths, frame_files, graph_record
-from stagecast.runtime.records import GraphRecord, Plan
+from stagecast.runtime.records import GraphPlan, GraphRecord
+from stagecast.verify.export_checks import ExportVerifier
 from stagecast.verify.localize import Departure, exposed, first_departure
+from stagecast.verify.locate_export import locate_in_export
 from stagecast.verify.probe_runner import ProbeRunner
+from stagecast.workflow.currency import Currency
+from stagecast.workflow.paths import Work, graph_record
+from stagecast.workflow.planned import PlannedModel, listed_frames
+from stagecast.workflow.rebuilding import planned_stages, recorded_inputs
 
 
 def debug(model: str, precision: str, backend: str) -> Iterator[str]:
-    config, paths = read_model(Path(), model), ModelPaths(model)
+    plan, configured = current_plan(model)
+    config, work, target = configured.config, Work(model), configured.target
     if precision not in config.precisions:
         raise ConfigError(
             f"{config_file(model)} has no precision '{precision}'. {choices(precision, config.precisions)}"
         )
-    target = resolve_target(config.tensorrt)
-    variant = VariantPaths.of(model, precision, target.name)
-    graphs = Plan.read(paths.plan).graphs if paths.plan.exists() else {}
-    if not graphs or not all(variant.onnx(stage).exists() for stage in graphs):
-        raise ArtifactError(f"{variant.folder} has no graphs yet. Run `stagecast run --cores 4 onnx` first.")
+    variant, graphs, currency = work.variant(precision), plan.graphs, Currency(configured)
+    if any(currency.causes("precision", {"model": model, "precision": precision, "stage": each}) for each in graphs):
+        bring_up_to_date(model, *map(variant.onnx, graphs))
+    _, stages = planned_stages(model, PlannedModel.read(work.whole_model), graphs)
+    modules = {graph.name: graph for graph in graph_stages(stages)}
 
     for stage, planned in graphs.items():
+        if fault := _fault_in_export(modules[stage], work, planned, config):
+            yield fault
+            continue
         record, shipped = GraphRecord.read(graph_record(variant.onnx(stage))), onnx.load(variant.onnx(stage))
         if any(node.domain for node in shipped.graph.node):
             yield f"{stage}: skipped, since it has custom operators"
@@ -47,10 +58,10 @@ def debug(model: str, precision: str, backend: str) -> Iterator[str]:
             path.with_suffix(".engine").write_bytes(build_engine(path, signature, profile, target))
             return TensorRTRunner(label, path.with_suffix(".engine"), signature, profile, target, replay=False)
 
-        reference = _instrumented(onnx.load(paths.exported(stage)), [], ProbeRunner)
+        reference = _instrumented(onnx.load(work.exported(stage)), [], ProbeRunner)
         channels_last = [name for name in planned.channels_last if name in planned.inputs]
         test = _instrumented(shipped, channels_last, in_tensorrt if backend == "tensorrt" else ProbeRunner)
-        for frame in frame_files(paths.recorded("verify", stage)):
+        for frame in listed_frames(work.frames("verify", stage)):
             inputs = safetensors.torch.load_file(frame)
             expected, actual = (
                 {name: t.float().cpu().numpy() for name, t in run(inputs).items()} for run in (reference, test)
@@ -61,9 +72,23 @@ def debug(model: str, precision: str, backend: str) -> Iterator[str]:
                 yield _advice(model, stage, first, record)
                 break
         else:
-            yield f"{stage}: no node leaves the reference on {test.executed_by}"
-            if largest and largest.error:
+            yield f"{stage}: the export equals PyTorch, and no node leaves it on {test.executed_by}"
+            if largest and largest.error and record.precision != "fp32":
                 yield f"  The most rounding is added by {_describe(largest)}"
+                yield _advice(model, stage, largest, record)
+
+
+def _fault_in_export(stage: GraphStage, work: Work, planned: GraphPlan, config: ModelConfig) -> str | None:
+    export = work.exported(stage.name)
+    profile = planned.profile(config.stage(stage.name).input_shapes)
+    verifier = ExportVerifier(stage, export, GraphRecord.read(graph_record(export)).signature, profile)
+    measured = verifier.measure(recorded_inputs(work.frames("verify", stage.name)))
+    if error := next((check.error for check in measured.checks if check.error), None):
+        return f"{stage.name}: the export does not run: {error}"
+    if not (frames := verifier.failing_frames):
+        return None
+    frame = next((each for each in frames if not verifier.holds_on(each)), frames[0])
+    return f"{stage.name}: on {frame.name}, the export leaves PyTorch {locate_in_export(stage, frame, config.onnx)}."
 
 
 def _instrumented(

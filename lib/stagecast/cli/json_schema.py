@@ -2,6 +2,7 @@
 
 from typing import Any
 
+from stagecast.model import extensions
 from stagecast.model.config import ModelConfig, ProjectConfig
 
 TEXT, NOTHING = {"type": "string"}, {"type": "null"}
@@ -18,7 +19,7 @@ def json_schema(kind: str) -> dict[str, Any]:
         _add_shorthands(schema, sections)
     # YAML reads a key with nothing under it as null.
     for section in (schema, *sections.values()):
-        if section["type"] == "object" and not section.get("required"):
+        if section.get("type") == "object" and not section.get("required"):
             section["type"] = ["object", "null"]
     return {"$schema": "https://json-schema.org/draft/2020-12/schema", **schema}
 
@@ -26,6 +27,7 @@ def json_schema(kind: str) -> dict[str, Any]:
 def _add_shorthands(schema: dict[str, Any], sections: dict[str, Any]) -> None:
     keys = schema["properties"]
     keys["checkpoint"], keys["checkpoints"] = {"anyOf": [TEXT, keys["checkpoint"]]}, TEXTS
+    keys["task"] = {"anyOf": [{"enum": list(extensions.tasks())}, {"type": "object", "required": ["target"]}, TEXT]}
     schema["required"].remove("checkpoint")
     schema["oneOf"] = [{"required": [name]} for name in ("checkpoint", "checkpoints")]
     sections["Data"]["properties"] |= sections["Source"]["properties"]

@@ -1,5 +1,6 @@
 """`stagecast predict`: frames through a deployed variant, to files and pictures."""
 
+import json
 import re
 from collections import Counter
 from collections.abc import Iterator, Mapping, Sequence
@@ -9,19 +10,20 @@ from typing import Any
 import numpy as np
 import torch
 
-from stagecast.atomic import replacing, write_json, write_text
 from stagecast.errors import DataError, InputError, choices
-from stagecast.model.building import class_names
 from stagecast.model.config import ModelConfig, Source
 from stagecast.model.project import parse, read_model
-from stagecast.model.samples import Sample, load_sample, open_source
+from stagecast.model.samples import Sample, load_sample, model_inputs, open_source
 from stagecast.model.stages import Backend
-from stagecast.report.pictures import draw_boxes, draw_classes, svg_of
+from stagecast.report.templating import render
 from stagecast.runtime.backends.gpus import visible_gpus
 from stagecast.runtime.loading import load
-from stagecast.runtime.paths import ModelPaths, frame_files
-from stagecast.verify.comparator import are_detections, are_point_classes, as_detections, as_point_classes
-from stagecast.verify.pipeline_checks import named
+from stagecast.runtime.paths import ModelPaths
+from stagecast.verify.reference import named
+from stagecast.verify.task import Task, build_task, recognized_task
+from stagecast.workflow.ledger import Ledger
+from stagecast.workflow.paths import PROJECT, Work
+from stagecast.workflow.planned import listed_frames
 
 POINT_FORMATS = ("bin", "pcd", "npy", "npz")
 SAMPLE_FORMAT = "safetensors"
@@ -37,13 +39,13 @@ def predict(
 ) -> Iterator[str]:
     """`reading` holds reader options that take precedence over config's."""
     config, results = read_model(Path(), model), ModelPaths(model)
-    files = _files(paths) if paths else frame_files(results.recorded("verify"))
+    files = _files(paths) if paths else listed_frames(Work(model).frames("verify"))
     precision = precision or ("fp16" if "fp16" in config.precisions else config.precisions[0])
     pipeline = load(results.folder / precision, backend or (Backend.TENSORRT if visible_gpus() else Backend.ONNX))
     output = output or results.folder / precision / "predictions"
     if any(file.parent.resolve() == output.resolve() for file in files):
         raise DataError(f"--output {output} holds frames, which predictions could replace. Choose another folder.")
-    classes = dict(enumerate(class_names(pipeline.model)))
+    ledger = Ledger(output)
     yield from (f"{stage}: {runner.executed_by}" for stage, runner in pipeline.runners.items())
     for file in files:
         try:
@@ -52,7 +54,12 @@ def predict(
             raise DataError(re.sub(r"data\.(columns|intensity_max)", _as_option, str(error))) from None
         except InputError as error:
             raise InputError(f"{file}: {error}") from None
-        yield f"{file}: {_write(predictions, sample.get('points'), classes, output, file.stem)}"
+        inputs = model_inputs(sample)
+        task = build_task(config.task or recognized_task(inputs, predictions, PROJECT), pipeline.model, PROJECT)
+        try:
+            yield f"{file}: {_write(task, inputs, predictions, ledger, output / file.name)}"
+        except DataError as error:
+            raise DataError(f"{file}: {error}") from None
     yield f"wrote {output}"
 
 
@@ -90,23 +97,18 @@ def _read(file: Path, config: ModelConfig, reading: Mapping[str, Any]) -> Sample
     )
 
 
-def _write(predictions: dict[str, Any], points: Any, classes: dict[int, str], folder: Path, stem: str) -> str:
-    picture, cloud = None, np.zeros((0, 2)) if points is None else points.numpy()
-    if are_detections(predictions):
-        if (found := as_detections(predictions)) is None:
-            raise DataError(f"{stem}: a box or a score is not finite.")
-        rows = zip(found.labels, found.scores, found.boxes, strict=True)
-        listed = [{"class": classes.get(label, label), "score": score, "box": box} for label, score, box in rows]
-        write_json(folder / f"{stem}.json", listed)
-        picture, summary = draw_boxes(stem, cloud, found), f"{len(listed)} boxes"
+def _write(task: Task, sample: Sample, predictions: dict[str, Any], ledger: Ledger, path: Path) -> str:
+    """The files differ from `path` in their suffixes."""
+    if (rows := task.listing(predictions)) is not None:
+        ledger.write_text(path.with_suffix(".json"), json.dumps(rows, indent=1) + "\n")
+        summary = f"{len(rows)} boxes"
     else:
-        with replacing(folder / f"{stem}.npz") as partial, partial.open("wb") as stream:
+        with ledger.replacing(path.with_suffix(".npz")) as partial, partial.open("wb") as stream:
             np.savez(stream, **{name: _array(value) for name, value in predictions.items()})
         summary = ", ".join(f"{name} {list(_array(value).shape)}" for name, value in predictions.items())
-        if are_point_classes(predictions, points):
-            picture = draw_classes(stem, cloud, as_point_classes(predictions["labels"]), classes)
-    if picture:
-        write_text(folder / f"{stem}.svg", svg_of(picture))
+    if picture := task.draw(sample, predictions):
+        picture.caption = path.stem
+        ledger.write_text(path.with_suffix(".svg"), render("picture.svg", picture=picture))
     return summary
 
 

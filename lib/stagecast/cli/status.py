@@ -1,17 +1,44 @@
 """`stagecast status`: what the next run would redo, and why. It changes nothing."""
 
+from collections import defaultdict
 from collections.abc import Iterator
 
-from stagecast.verify.reports import Report
-from stagecast.workflow.deployment import Deployment
-from stagecast.workflow.staleness import stale_jobs
+from stagecast.runtime.paths import INDEX_PAGE, SUMMARY
+from stagecast.runtime.records import Manifest
+from stagecast.runtime.standing import standing
+from stagecast.workflow.currency import NEVER_RAN, Causes
+from stagecast.workflow.deployment import Deployment, is_overview_whole
 
 
 def status(select: str | None) -> Iterator[str]:
     deployment = Deployment({"select": select} if select else {})
-    for model, variant in deployment.variants():
-        stale = stale_jobs(model, variant, deployment.steps[model])
-        verdict = Report.read(variant.report).verdict if variant.report.exists() else None
-        state = "stale" if stale else f"up to date, {verdict}" if verdict else f"not verified on {variant.target}"
-        yield f"{model}/{variant.folder.name}: {state}"
-        yield from (f"  {reason}: {', '.join(jobs)}" for reason, jobs in stale.items())
+    is_all_current = True
+    for name, model in deployment.models.items():
+        currency, stale = deployment.currency(name), False
+        for precision in model.config.precisions:
+            variant, wildcards = model.variant(precision), model.wildcards(precision)
+            causes = currency.causes("verdict", wildcards)
+            verdict = None if causes else standing(variant, Manifest.read(variant.manifest)).verdict
+            if verdict not in (None, "failed"):
+                causes = currency.causes("gate", wildcards)
+            if not causes:
+                yield f"{name}/{precision}: up to date, {verdict}"
+            elif not variant.report.exists() and set(causes.values()) == {NEVER_RAN}:
+                yield f"{name}/{precision}: not verified on {variant.target}"
+            else:
+                yield f"{name}/{precision}: stale"
+                yield from _by_reason(causes, variant.target)
+            stale |= bool(causes)
+        if not stale and (causes := currency.causes("page", {"model": name})):
+            yield f"{name}'s page: stale"
+            yield from _by_reason(causes, model.target.name)
+        is_all_current &= not stale
+    if is_all_current and not is_overview_whole():
+        yield f"the overview: stale\n  {INDEX_PAGE} or {SUMMARY} is missing or was altered"
+
+
+def _by_reason(causes: Causes, target: str) -> Iterator[str]:
+    jobs = defaultdict(list)
+    for job, reason in causes.items():
+        jobs[reason].append(job.replace(f"-{target}", ""))
+    return (f"  {reason}: {', '.join(names)}" for reason, names in jobs.items())

@@ -18,6 +18,8 @@ IGNORED = ("DontCare", "Misc", "Tram")
 class KittiFrames(BinFrames):
     """Samples with boxes in the LiDAR's frame. KITTI has no velocities, so they are NaN."""
 
+    label_names = CLASSES
+
     def __init__(
         self,
         path: Path,

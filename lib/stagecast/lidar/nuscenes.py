@@ -55,7 +55,7 @@ class NuScenesFrames(Sequence[dict[str, Any]]):
             )
         if list(features[:3]) != ["x", "y", "z"]:
             raise DataError("data.features must start with x, y, z for sweeps to be moved.")
-        self._root, self._folder, self._sweeps, self._classes = path, path / str(version), sweeps, list(classes)
+        self._root, self._folder, self._sweeps, self.label_names = path, path / str(version), sweeps, list(classes)
         self._features, self._options = list(features), (columns, features, intensity_max)
         self._table = cache(self._read_table)
 
@@ -100,13 +100,13 @@ class NuScenesFrames(Sequence[dict[str, Any]]):
             parts = self._row("category", self._row("instance", label["instance_token"])["category_token"])[
                 "name"
             ].split(".")
-            known = [name for part in parts if (name := _SYNONYMS.get(part, part)) in self._classes]
+            known = [name for part in parts if (name := _SYNONYMS.get(part, part)) in self.label_names]
             if not known or parts[-1] in _NOT_SCORED or not label["num_lidar_pts"] + label.get("num_radar_pts", 0):
                 continue
             pose, (width, length, height) = from_world @ _pose(label), label["size"]
             velocity = from_world[:2, :3] @ self._velocity(label)
             boxes.append([*pose[:3, 3], length, width, height, np.arctan2(pose[1, 0], pose[0, 0]), *velocity])
-            classes.append(self._classes.index(known[0]))
+            classes.append(self.label_names.index(known[0]))
         return {
             "boxes": torch.tensor(boxes, dtype=torch.float32).reshape(-1, 9),
             "classes": torch.tensor(classes, dtype=torch.int64),

@@ -48,6 +48,10 @@ class SimulatedScenes(Sequence[dict[str, Any]]):
     sweeps: int = 2
     point_labels: bool = False  # `labels` is then each point's place in POINT_CLASSES
 
+    @property
+    def label_names(self) -> tuple[str, ...]:
+        return POINT_CLASSES if self.point_labels else CLASSES
+
     def __len__(self) -> int:
         return self.frames
 

@@ -135,10 +135,16 @@ def read_trained_ranges(path: Path) -> TrainedRanges:
 
 
 def save_tensors(path: Path, tensors: Mapping[str, torch.Tensor], ranges: TrainedRanges | None = None) -> None:
-    # safetensors refuses views and tied weights, so each tensor gets memory of its own.
-    plain = {
-        name: tensor.detach().cpu().clone(memory_format=torch.contiguous_format) for name, tensor in tensors.items()
-    }
+    plain: Tensors = {}
+    storages = set()
+    for name, tensor in tensors.items():
+        # safetensors refuses views and tied weights, so those get memory of their own.
+        storage = tensor.untyped_storage()
+        is_alone = storage.data_ptr() not in storages and storage.nbytes() == tensor.nbytes and tensor.is_contiguous()
+        storages.add(storage.data_ptr())
+        plain[name] = (
+            tensor.detach().cpu() if is_alone else tensor.detach().cpu().clone(memory_format=torch.contiguous_format)
+        )
     with replacing(path) as partial:
         partial.write_bytes(safetensors.torch.save(plain, {RANGES_KEY: json.dumps(ranges)} if ranges else None))
 

@@ -19,6 +19,7 @@ from pydantic import (
 )
 
 from stagecast.errors import choices
+from stagecast.model import extensions
 from stagecast.model.stages import Backend
 
 GraphPrecision = Literal["fp32", "fp16", "bf16", "int8", "fp8"]
@@ -64,6 +65,23 @@ class Factory(Section):
     target: ImportPath
     args: dict[str, Any] = {}
 
+    @property
+    def module(self) -> str:
+        return self.target.partition(":")[0]
+
+
+class TaskChoice(Factory):
+    @classmethod
+    def expand(cls, value: Any) -> Any:
+        """A task that comes with stagecast goes by its name, alone or as the `target`."""
+        given = {"target": value} if isinstance(value, str) else value
+        name = given.get("target") if isinstance(given, dict) else None
+        if not isinstance(name, str) or ":" in name:
+            return given
+        if name not in extensions.tasks():
+            raise ValueError(f"unknown task '{name}'. {choices(name, extensions.tasks())}")
+        return given | {"target": extensions.tasks()[name]}
+
 
 class Checkpoint(Section):
     path: str | None = None
@@ -90,19 +108,20 @@ class Checkpoint(Section):
         return self
 
 
-class Source(Section):
+_READER_OPTIONS = [extension.reader_options for extension in extensions.extensions()]
+
+
+class Source(Section, *_READER_OPTIONS):  # type: ignore[misc]
     """A sequence of samples: a function's result, or files in a known format."""
 
     target: ImportPath | None = None
     args: dict[str, Any] = {}
-    format: Literal["bin", "pcd", "npy", "npz", "kitti", "nuscenes"] | None = None
+    format: Literal[tuple(extensions.readers())] | None = None  # type: ignore[valid-type]
     path: str | None = None
-    columns: list[str] | None = None
-    features: list[str] | None = None
-    intensity_max: PositiveFloat | None = None
 
     def reader_options(self) -> dict[str, Any]:
-        return self.model_dump(include={"columns", "features", "intensity_max"}, exclude_none=True)
+        names = {name for options in _READER_OPTIONS for name in options.model_fields}
+        return self.model_dump(include=names, exclude_none=True)
 
     @model_validator(mode="after")
     def _complete(self) -> Self:
@@ -135,6 +154,11 @@ class Data(Section):
         if source and "all" in rest:
             raise ValueError("a source is given both directly and under `all`; keep one")
         return {**rest, "all": source} if source else rest
+
+    def modules(self) -> list[str]:
+        """Those that hold its sources' code."""
+        sources = filter(None, [self.all, self.calibrate, self.verify, self.evaluate])
+        return [(each.target or extensions.readers()[str(each.format)]).partition(":")[0] for each in sources]
 
     @model_validator(mode="after")
     def _has_frames(self) -> Self:
@@ -201,7 +225,7 @@ class Tolerance(Section):
     absolute: Limit = 0.0
     relative: Limit = 0.0
     on_average: Limit | None = None
-    mismatch: Share = 0.0
+    mismatch: Share | None = None
 
     @model_validator(mode="after")
     def _one_measure(self) -> Self:
@@ -251,38 +275,11 @@ class Scenario(Section):
         return self
 
 
-class Agreement(Section):
-    """Gates on predictions: the shifts of matched boxes, shares of all boxes, and the share of classes that flip."""
-
-    center: Limit = 0.1
-    size: Limit = 0.1
-    heading: Limit = 0.1
-    velocity: Limit = 0.25
-    score: Limit = 0.04
-    lost: Share = 0.025
-    gained: Share = 0.025
-    ties: Share = 0.2
-    flips: Share = 0.005
-
-
-class QuantizedAgreement(Agreement):
-    """The same gates for 8 bits, whose steps are some thirty times fp16's."""
-
-    center: Limit = 0.3
-    size: Limit = 0.25
-    heading: Limit = 0.25
-    velocity: Limit = 1.5
-    score: Limit = 0.2
-    lost: Share = 0.05
-    gained: Share = 0.05
-    ties: Share = 0.3
-    flips: Share = 0.02
-
-
 class Verification(Section):
     tolerance: Annotated[dict[str, dict[str, Tolerance]], BeforeValidator(_by_precision_and_output)] = {}
-    agreement: Agreement = Field(default_factory=Agreement)
-    quantized_agreement: QuantizedAgreement = Field(default_factory=QuantizedAgreement)
+    # By the names of the task's gates, which are known once the model has been planned.
+    agreement: dict[str, Limit] = {}
+    quantized_agreement: dict[str, Limit] = {}
     metric: Factory | None = None
     saved_predictions: str | None = None
     expected_metric: Limit | None = None
@@ -291,26 +288,21 @@ class Verification(Section):
 
     @classmethod
     def expand(cls, value: Any) -> Any:
-        """What a user asks of every precision holds for 8 bits too."""
         if not isinstance(value, dict):
             return value
-        shared, own = (value.get(key) or {} for key in ("agreement", "quantized_agreement"))
-        if not (isinstance(shared, dict) and isinstance(own, dict)):
-            return value
-        known = {key: gate for key, gate in shared.items() if key in Agreement.model_fields}
-        return value | {"quantized_agreement": known | own}
+        return value | {key: value.get(key) or {} for key in ("agreement", "quantized_agreement")}
 
-    def agreement_for(self, precision: str) -> Agreement:
-        return self.quantized_agreement if precision in QUANTIZED else self.agreement
+    def agreement_for(self, precision: str) -> dict[str, float]:
+        """What a user asks of every precision holds for 8 bits too."""
+        return self.agreement | self.quantized_agreement if precision in QUANTIZED else self.agreement
 
-    def tolerance_for(self, precision: str, *names: str) -> Tolerance:
-        """The most specific tolerance of an output that goes by any of `names`."""
+    def tolerance_for(self, precision: str, *names: str) -> Tolerance | None:
+        """The most specific tolerance that config gives an output that goes by any of `names`."""
         for name in (*names, DEFAULT):
             for row in (precision, DEFAULT):
                 if name in self.tolerance.get(row, {}):
                     return self.tolerance[row][name]
-        # Strict on purpose: each new model calibrates its own gates once, from what it measures.
-        return Tolerance(relative=0.1) if precision in QUANTIZED else Tolerance(absolute=0.01)
+        return None
 
 
 class Fit(Section):
@@ -327,6 +319,7 @@ class ModelConfig(Section):
     model: Factory
     checkpoint: Checkpoint
     data: Data
+    task: TaskChoice | None = None
     precisions: Annotated[list[Precision], Field(min_length=1)] = ["fp32", "fp16"]
     onnx: Onnx = Field(default_factory=Onnx)
     tensorrt: TensorRT = Field(default_factory=TensorRT)

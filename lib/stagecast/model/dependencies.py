@@ -1,109 +1,83 @@
-"""What a piece of user code depended on: the files that it read, and the packages that it imported.
-
-Snakemake sees neither, so they are recorded while the code runs and checked again before each run.
-"""
+"""What a user's code depended on, and whether any of it has changed since."""
 
 import os
 import site
-import sys
-import sysconfig
-from collections.abc import Iterator, Mapping
-from contextlib import contextmanager
-from functools import cached_property
-from importlib import metadata
+from collections.abc import Callable, Iterator
+from functools import partial
+from importlib.machinery import PathFinder
 from pathlib import Path
-from typing import Any
 
 from pydantic import BaseModel
 
 from stagecast.hashing import ABSENT, digest, file_hash
-from stagecast.provenance import PACKAGE, is_framework_file, package_version
+from stagecast.provenance import PACKAGE, package_identity
 
-_SYSTEM = ("/proc", "/sys", "/dev", "/etc", "/run", "/usr/share/zoneinfo")
+IN_PACKAGE = "stagecast:"
+# A run makes these, so a listing of the project's folder must not count them.
+GENERATED = {"results", ".snakemake", ".stagecast", "__pycache__"}
 
 
 class Dependencies(BaseModel):
     """Names to hashes or versions. Paths inside the project or stagecast are relative, so both can move."""
 
     files: dict[str, str] = {}
-    folders: dict[str, str] = {}
-    packages: dict[str, str] = {}
+    folders: dict[str, str] = {}  # that were listed
+    paths: dict[str, str] = {}  # that were asked about, with what they are
+    modules: dict[str, str] = {}  # where the import path leads for each
+    variables: dict[str, str] = {}  # of the environment; hashed, since they may be secrets
+    packages: dict[str, str] = {}  # that the code names
+    indirect_packages: dict[str, str] = {}
+    unwatched: list[str] = []  # ways to read that cannot be followed
 
     def changes(self, project: Path) -> list[str]:
-        return [
-            *(name for name, known in self.files.items() if file_hash(_locate(name, project)) != known),
-            *(name for name, known in self.folders.items() if _listing(_locate(name, project)) != known),
-            *(name for name, known in self.packages.items() if package_version(name) != known),
+        return list(dict.fromkeys(self._changes(project)))
+
+    def _changes(self, project: Path) -> Iterator[str]:
+        kinds: list[tuple[str, dict[str, str], Callable[[str], str]]] = [
+            ("{}", self.files, lambda name: file_hash(locate(name, project))),
+            ("the listing of {}", self.folders, lambda name: listing(locate(name, project))),
+            ("{}", self.paths, lambda name: kind_of_path(locate(name, project))),
+            ("the place of module {}", self.modules, partial(place_of_module, project=project)),
+            ("${}", self.variables, lambda name: variable_hash(name, os.environ.get(name))),
+            ("{}", self.packages | self.indirect_packages, package_identity),
         ]
+        for form, known, measure in kinds:
+            yield from (form.format(name) for name, value in known.items() if measure(name) != value)
+
+    def content(self) -> "Dependencies":
+        """The part that says what the code is, wherever it lies and whichever process looked."""
+        return Dependencies(files=self.files, packages=self.packages)
 
 
-class Watcher:
-    """Collects what Python opens and lists, through an audit hook, while `watching` is active."""
-
-    def __init__(self, project: Path) -> None:
-        self._project = project.resolve()
-        self._events: set[tuple[str, str]] | None = None
-        self._collected: dict[str, set[tuple[str, str]]] = {}
-        sys.addaudithook(self._hear)
-
-    def _hear(self, event: str, arguments: tuple[Any, ...]) -> None:
-        if self._events is None or event not in ("open", "os.listdir", "os.scandir"):
-            return
-        if isinstance(arguments[0], str | bytes | os.PathLike):
-            written = event == "open" and arguments[2] & (os.O_WRONLY | os.O_RDWR)
-            by_import = sys._getframe(1).f_code.co_filename.startswith("<frozen importlib")
-            if not by_import:
-                kind = "written" if written else "file" if event == "open" else "folder"
-                self._events.add((kind, os.path.abspath(os.fsdecode(arguments[0]))))  # noqa: PTH100
-
-    @contextmanager
-    def watching(self, group: str) -> Iterator[None]:
-        before = set(sys.modules)
-        self._events = events = self._collected.setdefault(group, set())
-        try:
-            yield
-        finally:
-            self._events = None
-            events.update(("module", name) for name in set(sys.modules) - before)
-
-    def dependencies(self, group: str) -> Dependencies:
-        found = Dependencies()
-        installed = [
-            sysconfig.get_path("stdlib"),
-            *site.getsitepackages(),
-            site.getusersitepackages(),
-            *_SYSTEM,
-        ]
-        events = self._collected.get(group, set())
-        for kind, name in sorted(events):
-            if kind == "module":
-                owners = self._distributions.get(name.partition(".")[0], [])
-                found.packages |= {owner: package_version(owner) for owner in owners if owner != "stagecast"}
-                kind, name = "file", vars(sys.modules.get(name, object)).get("__file__") or ""
-            path = Path(name)
-            # An installed package goes by its version, unless it is one of stagecast's own models.
-            is_foreign = any(map(path.is_relative_to, installed)) and not path.is_relative_to(PACKAGE)
-            if not name or is_foreign or is_framework_file(path) or ("written", name) in events:
-                continue
-            if kind == "file" and path.is_file():
-                found.files[self._portable(path)] = file_hash(path)
-            elif kind == "folder" and path.is_dir() and name not in map(os.path.abspath, sys.path):
-                found.folders[self._portable(path)] = _listing(path)
-        return found
-
-    @cached_property
-    def _distributions(self) -> Mapping[str, list[str]]:
-        return metadata.packages_distributions()
-
-    def _portable(self, path: Path) -> str:
-        if path.is_relative_to(PACKAGE):
-            return f"stagecast:{path.relative_to(PACKAGE)}"
-        return str(path.relative_to(self._project) if path.is_relative_to(self._project) else path)
+def portable(path: Path, project: Path) -> str:
+    if path.is_relative_to(PACKAGE):
+        return f"{IN_PACKAGE}{path.relative_to(PACKAGE)}"
+    return str(path.relative_to(project) if path.is_relative_to(project) else path)
 
 
-def _locate(name: str, project: Path) -> Path:
-    return PACKAGE / name.removeprefix("stagecast:") if name.startswith("stagecast:") else project / name
+def locate(name: str, project: Path) -> Path:
+    return PACKAGE / name.removeprefix(IN_PACKAGE) if name.startswith(IN_PACKAGE) else project / name
 
 
-def _listing(folder: Path) -> str:
-    return digest(sorted(path.name for path in folder.iterdir())) if folder.is_dir() else ABSENT
+def listing(folder: Path) -> str:
+    return digest(sorted({path.name for path in folder.iterdir()} - GENERATED)) if folder.is_dir() else ABSENT
+
+
+def kind_of_path(path: Path) -> str:
+    kind = "folder" if path.is_dir() else "file" if path.exists() else ABSENT
+    return f"{kind} at {path.readlink()}" if path.is_symlink() else kind
+
+
+def variable_hash(name: str, value: str | None) -> str:
+    return ABSENT if value is None else digest([name, value])
+
+
+def place_of_module(name: str, project: Path) -> str:
+    """Found without `sys.path`, which differs between the processes of one run."""
+    root = project.resolve()
+    own = [root, *(root / entry for entry in os.environ.get("PYTHONPATH", "").split(os.pathsep) if entry)]
+    PathFinder.invalidate_caches()
+    spec = PathFinder.find_spec(name, [str(folder) for folder in own])
+    if spec and spec.origin:
+        return portable(Path(spec.origin), root)
+    return "installed" if PathFinder.find_spec(name, site.getsitepackages()) else ABSENT

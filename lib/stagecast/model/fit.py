@@ -10,7 +10,7 @@ import torch
 from torch.utils.data import DataLoader
 
 from stagecast.errors import ConfigError, DataError
-from stagecast.model.building import build_model
+from stagecast.model.building import build_model, class_names
 from stagecast.model.config import Fit, ModelConfig
 from stagecast.model.samples import LABELS, model_inputs, open_source
 
@@ -22,9 +22,8 @@ def fit(config: ModelConfig, project: Path, device: str, log: Callable[[str], No
     source, settings = config.fit.data or config.data.all, config.fit
     if source is None:
         raise ConfigError("fit.data: name the frames to fit on.")
-    frames = open_source(source, project)
     model = build_model(config.model, project, seed=settings.seed).to(device).train()
-    train(model, frames, settings, device, log)
+    train(model, open_source(source, project, class_names(model)), settings, device, log)
     return model.eval()
 
 

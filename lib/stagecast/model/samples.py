@@ -14,42 +14,37 @@ from torch.utils._pytree import tree_map_only
 
 from stagecast.atomic import replacing
 from stagecast.errors import DataError
-from stagecast.model import import_paths
+from stagecast.model import extensions, import_paths
 from stagecast.model.checkpoints import save_tensors
 from stagecast.model.config import Source
+from stagecast.model.labels import LABELS, Relabelled
 
-LABELS = "labels"
 Sample = dict[str, Any]
 
-READERS = {
-    "bin": "stagecast.lidar.readers:BinFrames",
-    "pcd": "stagecast.lidar.readers:PcdFrames",
-    "npy": "stagecast.lidar.readers:NpyFrames",
-    "npz": "stagecast.lidar.readers:NpzFrames",
-    "nuscenes": "stagecast.lidar.nuscenes:NuScenesFrames",
-    "kitti": "stagecast.lidar.kitti:KittiFrames",
-}
 
-
-def open_source(source: Source, project: Path) -> Sequence[Any]:
+def open_source(source: Source, project: Path, classes: Sequence[str] = ()) -> Sequence[Any]:
+    """`classes` are the model's. Where the source names its labels too, they are matched by name."""
     if source.target:
         torch.manual_seed(0)  # a target that draws random samples gives the same ones each run
         frames = import_paths.call(source.target, source.args, project)
     else:
         folder = project / Path(str(source.path)).expanduser()
         frames = import_paths.call(
-            READERS[str(source.format)], {"path": folder, **source.reader_options(), **source.args}, project
+            extensions.readers()[str(source.format)],
+            {"path": folder, **source.reader_options(), **source.args},
+            project,
         )
-    if isinstance(frames, Mapping | torch.Tensor) or not isinstance(frames, Iterable | torch.utils.data.Dataset):
+    is_indexed = hasattr(frames, "__len__") and hasattr(frames, "__getitem__")
+    if isinstance(frames, Mapping | torch.Tensor) or not (is_indexed or isinstance(frames, Iterable)):
         raise DataError(
             f"data: '{source.target}' gave a {type(frames).__name__}; expected a sequence of "
             "{name: tensor} samples, such as a list or a Dataset."
         )
-    sequence: Any = frames
-    if not (hasattr(frames, "__len__") and hasattr(frames, "__getitem__")):
-        sequence = list(sequence)
+    sequence: Any = frames if is_indexed else list(frames)
     if len(sequence) == 0:
         raise DataError(f"data: '{source.target}' gave no samples. At least one is needed.")
+    if classes and hasattr(frames, "label_names"):
+        return Relabelled(sequence, frames.label_names, classes)
     return sequence
 
 
@@ -72,22 +67,25 @@ def model_inputs(sample: Any) -> dict[str, torch.Tensor]:
     return inputs
 
 
-def save_sample(path: Path, sample: Sample) -> None:
+def save_sample(path: Path, sample: Sample) -> list[Path]:
+    """Returns the files that it wrote."""
     save_tensors(path, model_inputs(sample))
-    if LABELS in sample:
-        labels = tree_map_only(
-            (np.ndarray, np.generic),
-            lambda array: torch.tensor(array) if array.dtype.kind in "biuf" else array.tolist(),
-            sample[LABELS],
-        )
-        # Through a stream, since a file's name would go into its bytes.
-        with replacing(path.with_suffix(".labels")) as partial, partial.open("wb") as stream:
-            torch.save(labels, stream)
+    if LABELS not in sample:
+        return [path]
+    labels = tree_map_only(
+        (np.ndarray, np.generic),
+        lambda array: torch.tensor(array) if array.dtype.kind in "biuf" else array.tolist(),
+        sample[LABELS],
+    )
+    # Through a stream, since a file's name would go into its bytes.
+    with replacing(path.with_suffix(".labels")) as partial, partial.open("wb") as stream:
+        torch.save(labels, stream)
+    return [path, path.with_suffix(".labels")]
 
 
-def load_sample(path: Path) -> Sample:
+def load_sample(path: Path, has_labels: bool = True) -> Sample:
     sample: Sample = safetensors.torch.load_file(path)
-    if (labels := path.with_suffix(".labels")).exists():
+    if has_labels and (labels := path.with_suffix(".labels")).exists():
         try:
             sample[LABELS] = torch.load(labels, weights_only=True)
         except pickle.UnpicklingError:

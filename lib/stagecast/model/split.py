@@ -33,14 +33,14 @@ class Split:
     reused: bool  # too few frames to keep verification apart from calibration
 
 
-def split_frames(data: Data, project: Path, quantization_frames: int = 0) -> Split:
+def split_frames(data: Data, project: Path, quantization_frames: int = 0, classes: Sequence[str] = ()) -> Split:
     """`quantization_frames` counts those that calibrate, and moves no frame of that part or of `verify`."""
-    pool = open_source(data.all, project) if data.all else []
+    pool = open_source(data.all, project, classes) if data.all else []
     remaining = _shuffled(len(pool), data.seed)
 
     def draw(own: Source | None, most: int | None, leave: int = 0) -> Part:
         if own:
-            frames = open_source(own, project)
+            frames = open_source(own, project, classes)
             return Part(frames, sorted(_shuffled(len(frames), data.seed)[:most]))
         taken = remaining[: len(remaining) - leave][:most]
         del remaining[: len(taken)]

@@ -159,7 +159,7 @@ class BoxSelection:
 
     score_threshold: float = 0.0
     max_boxes: int | None = None
-    rival_distance: float = 0.0  # how near a box must be to suppress another, in metres
+    rival_distance: float = 0.0  # how near a box must be to suppress another, in the task's measure
 
 
 def graph_stages(stages: Iterable[Stage]) -> list[GraphStage]:

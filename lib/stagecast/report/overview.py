@@ -1,24 +1,25 @@
 """One table over all selected models, failed ones included: results/index.html and results/summary.csv."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Collection, Mapping, Sequence
 from typing import Any
 
 import pandas
 
-from stagecast.atomic import write_text
-from stagecast.report.tables import VariantResults, write_csv
+from stagecast.report.tables import VariantResults
 from stagecast.report.templating import render
-from stagecast.runtime.paths import INDEX_PAGE, SUMMARY, ModelPaths, VariantPaths
+from stagecast.runtime.paths import VariantPaths
 from stagecast.verify.measurements import Role
 
 
-def summary_table(variants: Sequence[tuple[str, VariantPaths]], errors: Mapping[str, str]) -> pandas.DataFrame:
-    """`errors` holds, by model, what stopped a job."""
-    rows = []
+def summary_table(
+    variants: Sequence[tuple[str, VariantPaths]], results: Sequence[VariantResults], errors: Mapping[str, str]
+) -> pandas.DataFrame:
+    """`results` are those of the variants that are current, and `errors` holds, by model, what stopped a job."""
+    rows, current = [], {each.paths: each for each in results}
     for model, paths in variants:
         row: dict[str, Any] = {"model": model, "precision": paths.folder.name, "target": paths.target}
-        if paths.report.exists():
-            row |= _figures(VariantResults.read(paths))
+        if paths in current:
+            row |= _figures(current[paths])
         else:
             row |= {"verdict": "failed" if model in errors else "not run", "cause": errors.get(model)}
         rows.append(row)
@@ -26,10 +27,9 @@ def summary_table(variants: Sequence[tuple[str, VariantPaths]], errors: Mapping[
     return table[sorted(table.columns, key=lambda name: name in ("target", "cause"))]
 
 
-def write_overview(table: pandas.DataFrame, suggestions: Mapping[str, str]) -> None:
-    pages = {model for model in table["model"] if ModelPaths(model).page.exists()}
-    write_csv(table, SUMMARY)
-    write_text(INDEX_PAGE, render("index.html", summary=table, pages=pages, suggestions=suggestions))
+def render_overview(table: pandas.DataFrame, pages: Collection[str], suggestions: Mapping[str, str]) -> str:
+    """`pages` are the models whose page is current."""
+    return render("index.html", summary=table, pages=pages, suggestions=suggestions)
 
 
 def _figures(variant: VariantResults) -> dict[str, Any]:
@@ -42,7 +42,7 @@ def _figures(variant: VariantResults) -> dict[str, Any]:
     figures = {
         "verdict": report.verdict,
         "largest difference": largest(lambda each: each.kind == "absolute"),
-        "centre shift m": largest(lambda each: each.name == "boxes.center"),
+        "centre shift": largest(lambda each: each.name == "boxes.center"),
         "cause": next(iter(report.failures), None),
     }
     for check in variant.scored:

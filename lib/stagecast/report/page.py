@@ -4,18 +4,21 @@ from collections.abc import Mapping, Sequence
 
 import pandas
 
-from stagecast.report.pictures import worst_frames
 from stagecast.report.tables import VariantResults
 from stagecast.report.templating import render
-from stagecast.runtime.records import Plan
-from stagecast.verify.measurements import Role
+from stagecast.verify.measurements import Measurements, Role
+from stagecast.verify.picture import Picture
 
 VERDICTS = ("failed", "partial", "passed")  # worst first
 
 
 def render_page(
-    model: str, plan: Plan, variants: Sequence[VariantResults], tables: Mapping[str, pandas.DataFrame]
+    model: str,
+    variants: Sequence[VariantResults],
+    measured: Mapping[str, Measurements],
+    tables: Mapping[str, pandas.DataFrame],
 ) -> str:
+    """`measured` holds each precision's checks of the whole pipeline."""
     reports = [variant.report for variant in variants]
     differences = tables.get("differences", pandas.DataFrame(columns=["role", "status"]))
     is_shown = ~differences["role"].isin([Role.REPEAT, Role.STAGES]) | (differences["status"] == "failed")
@@ -26,5 +29,14 @@ def render_page(
         reports=reports,
         tables=tables,
         differences=differences[is_shown].drop(columns="role"),
-        pictures={each.report.precision: worst_frames(model, each.paths, plan) for each in variants},
+        pictures={precision: _worst_frames(each) for precision, each in measured.items()},
     )
+
+
+def _worst_frames(measured: Measurements) -> list[Picture]:
+    """Those on which the last backend that ran differs most from the reference."""
+    check = next((each for each in reversed(measured.checks) if each.pictures), None)
+    if check is None:
+        return []
+    sides = f"{check.test} against {check.ref}"
+    return [each.model_copy(update={"caption": f"{sides}: {each.caption}"}) for each in check.pictures]

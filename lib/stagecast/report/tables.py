@@ -4,13 +4,13 @@ from __future__ import annotations
 
 from collections.abc import Sequence
 from dataclasses import dataclass
-from pathlib import Path
 from typing import Any
 
 import pandas
 
-from stagecast.atomic import write_text
 from stagecast.runtime.paths import VariantPaths
+from stagecast.runtime.records import Manifest
+from stagecast.runtime.standing import is_about
 from stagecast.verify.measurements import Role
 from stagecast.verify.reports import Evaluation, JudgedCheck, Report, Timing, Timings
 
@@ -24,9 +24,16 @@ class VariantResults:
 
     @classmethod
     def read(cls, paths: VariantPaths) -> VariantResults:
-        evaluation = Evaluation.read(paths.evaluation).checks if paths.evaluation.exists() else []
-        timings = Timings.read(paths.benchmark).timings if paths.benchmark.exists() else []
-        return cls(paths, Report.read(paths.report), evaluation, timings)
+        """An evaluation or timings of an earlier variant are left out, and a failed evaluation fails the report."""
+        report, manifest = Report.read(paths.report), Manifest.read(paths.manifest)
+        evaluation = (
+            Evaluation.read(paths.evaluation) if is_about(paths.evaluation, manifest) else Evaluation(checks=[])
+        )
+        if failures := evaluation.failures():
+            report.verdict = "failed"
+            report.failures += [f"the evaluation, {text}" for text in failures]
+        timings = Timings.read(paths.benchmark).timings if is_about(paths.benchmark, manifest) else []
+        return cls(paths, report, evaluation.checks, timings)
 
     @property
     def scored(self) -> list[JudgedCheck]:
@@ -81,9 +88,9 @@ def model_tables(variants: Sequence[VariantResults]) -> dict[str, pandas.DataFra
     return {name: pandas.DataFrame(each) for name, each in rows.items() if each}
 
 
-def write_csv(table: pandas.DataFrame, path: Path) -> None:
+def csv_text(table: pandas.DataFrame) -> str:
     # With the byte order mark, Excel reads it as UTF-8.
-    write_text(path, "\ufeff" + table.map(_as_text).to_csv(index=False))
+    return "\ufeff" + str(table.map(_as_text).to_csv(index=False))
 
 
 def _as_text(cell: Any) -> Any:

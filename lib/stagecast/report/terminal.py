@@ -72,6 +72,8 @@ def explain_failure(report: Report) -> str:
             "",
             report.suggestion,
         ]
+    if any(check.status == "failed" and not check.error for check in report.checks):
+        lines.append(f"To find where it starts: stagecast debug {report.model} {report.precision}")
     return "\n".join(lines)
 
 
@@ -80,6 +82,6 @@ def _outcome(check: JudgedCheck) -> str:
         return f"{check.test} {'FAILED' if check.status == 'failed' else 'skipped'}"
     largest = max((each.observed or 0 for each in check.findings if each.kind == "absolute"), default=None)
     center = next((each.observed for each in check.findings if each.name == "boxes.center"), None)
-    figure = f"boxes {center:.2g} m" if center is not None else "held" if largest is None else f"{largest:.2g}"
+    figure = f"boxes {center:.2g}" if center is not None else "held" if largest is None else f"{largest:.2g}"
     metric = f", {check.metric.name} {0 - check.metric.drop:+.2g}" if check.metric else ""
     return f"{check.test} {figure}{metric}"

@@ -2,17 +2,21 @@
 
 import shlex
 from pathlib import Path
+from typing import Any
 
-from pydantic import BaseModel
+from pydantic import BaseModel, model_validator
 
 from stagecast.atomic import write_text
 from stagecast.errors import ArtifactError
 from stagecast.hashing import file_hash
-from stagecast.model.config import TensorRT, Verification
+from stagecast.model.config import DEFAULT, QUANTIZED, TensorRT, Verification
 from stagecast.runtime.backends.signature import Profile, Signature
+from stagecast.runtime.backends.target import Target
+from stagecast.runtime.paths import VariantPaths
 from stagecast.runtime.records import Manifest, Plan, Record
 
 DESCRIPTION, CHECKSUMS = "bundle.json", "SHA256SUMS"
+ROUNDED_SIDES = ("rounded-1", "rounded-2")  # what PyTorch gives under two draws of rounding
 
 
 class GraphContract(BaseModel):
@@ -29,9 +33,22 @@ class Bundle(Record):
     plan: Plan
     manifest: Manifest  # of the target that the bundle was made on
 
+    @model_validator(mode="before")
+    @classmethod
+    def _migrate(cls, content: Any) -> Any:
+        """Version 1 had other default gates, and no record of what rounding does. Its bundles keep their gates."""
+        if not isinstance(content, dict) or content.get("format_version") != 1:
+            return content
+        table = content["verification"]["tolerance"]
+        for tolerance in (each for row in table.values() for each in row.values()):
+            tolerance["mismatch"] = tolerance["mismatch"] or None  # 0 was written where config said nothing
+        is_quantized = content["manifest"]["precision"] in QUANTIZED
+        table.setdefault(DEFAULT, {}).setdefault(DEFAULT, {"relative": 0.1} if is_quantized else {"absolute": 0.01})
+        return content
+
 
 def reference_folder(bundle: Path, stage: str, side: str) -> Path:
-    """`side` is inputs or outputs. Their files pair up by name."""
+    """`side` is inputs, outputs, or one of ROUNDED_SIDES. Their files pair up by name."""
     return bundle / "reference" / stage / side
 
 
@@ -53,12 +70,28 @@ def write_checksums(folder: Path) -> None:
 
 
 def open_bundle(folder: Path) -> Bundle:
-    """Its description, once the files that it came with are known to be whole. Those of a target may be remade."""
+    """Its description, once the files that it came with are known to be whole. Its engines may be left behind."""
     if not (folder / CHECKSUMS).is_file() or not (folder / DESCRIPTION).is_file():
         raise ArtifactError(f"{folder} is not a bundle: it lacks {DESCRIPTION} or {CHECKSUMS}.")
     bundle = Bundle.read(folder / DESCRIPTION)
-    for line in (folder / CHECKSUMS).read_text(encoding="utf-8").splitlines():
-        known, _, name = line.partition("  ")
+    lines = (folder / CHECKSUMS).read_text(encoding="utf-8-sig").splitlines()
+    listed = {name: known for known, _, name in (line.partition("  ") for line in lines) if name}
+    frames = (str(path.relative_to(folder)) for path in folder.glob("reference/*/*/*.safetensors"))
+    if unlisted := [name for name in (DESCRIPTION, *bundle.manifest.files, *frames) if name not in listed]:
+        raise ArtifactError(f"{folder / CHECKSUMS} does not list {unlisted[0]}. Copy the bundle again.")
+    for name, known in [*listed.items(), *bundle.manifest.files.items()]:
         if not name.startswith(f"{bundle.manifest.target.name}/") and file_hash(folder / name) != known:
             raise ArtifactError(f"{folder / name} is missing or differs from {CHECKSUMS}. Copy the bundle again.")
     return bundle
+
+
+def engine_folder(folder: Path, bundle: Bundle, target: Target) -> VariantPaths:
+    """Where this target's engines are, or go. What a bundle came with is never replaced."""
+    paths, manifest = VariantPaths(folder, target.name), bundle.manifest
+    if target != manifest.target:
+        return paths
+    is_built = all(graph.build.status in ("built", "fallback") for graph in manifest.graphs.values())
+    is_whole = paths.manifest.exists() and all(
+        file_hash(folder / name) == known for name, known in manifest.files.items()
+    )
+    return paths if is_built and is_whole else VariantPaths(folder, f"{target.name}-rebuilt")

@@ -7,7 +7,6 @@ from pathlib import Path
 
 import torch
 
-from stagecast.atomic import read_json
 from stagecast.errors import ArtifactError, BackendError, choices
 from stagecast.hashing import file_hash
 from stagecast.model.building import build_model
@@ -20,14 +19,17 @@ from stagecast.runtime.paths import MANIFEST, VariantPaths
 from stagecast.runtime.pipeline import StagedPipeline
 from stagecast.runtime.records import Manifest
 from stagecast.runtime.runners import RunnerFactory
+from stagecast.runtime.standing import standing
 
 
 class PipelineCache:
     """A variant's pipelines, each made on first use. It never rereads a file, so it lives for one run."""
 
-    def __init__(self, paths: VariantPaths) -> None:
-        self.paths, self.manifest = paths, Manifest.read(paths.manifest)
-        self.project = (paths.folder / self.manifest.project).resolve()
+    def __init__(self, paths: VariantPaths, manifest: Manifest) -> None:
+        self.paths, self.manifest = paths, manifest
+        self.project = (paths.folder / manifest.project).resolve()
+        plugins = [self.project / Path(path).expanduser() for path in manifest.plugin_libraries]
+        self.runner_factory = RunnerFactory(manifest.model, paths, manifest.target, plugins, manifest.cuda_graphs)
         self._pipelines: dict[tuple[Backend, torch.device], StagedPipeline] = {}
 
     def model(self, device: torch.device) -> torch.nn.Module:
@@ -50,8 +52,7 @@ class PipelineCache:
         graphs = graph_stages(stages)
         if [graph.name for graph in graphs] != list(manifest.graphs):
             raise ArtifactError(f"the model's graphs are not those of {self.paths.manifest}. Deploy it again.")
-        plugins = [self.project / Path(path).expanduser() for path in manifest.plugin_libraries]
-        factory = RunnerFactory(manifest.model, self.paths, manifest.target, plugins, manifest.cuda_graphs)
+        factory = self.runner_factory
         runners = {each.name: factory.in_pipeline(each, manifest.graphs[each.name], backend, device) for each in graphs}
         replays = manifest.cuda_graphs and backend is Backend.TENSORRT
         return StagedPipeline(model, stages, runners, device, manifest.model, replays)
@@ -73,11 +74,12 @@ def load(
         raise BackendError(f"unknown backend '{backend}'. {choices(backend, Backend)}")
     backend = Backend(backend)
     device = usable_device(device or ("cuda" if backend is Backend.TENSORRT else "cpu"))
-    cache = PipelineCache(_choose_target(Path(variant), backend, device))
+    paths = _choose_target(Path(variant), backend, device)
+    cache = PipelineCache(paths, Manifest.read(paths.manifest))
     _check_files(cache, backend)
     if backend is not Backend.PYTORCH and not allow_failed:
-        _check_verdict(cache.paths, backend)
-    if changed := cache.manifest.code.changes(cache.project):
+        _check_verdict(cache, backend)
+    if changed := cache.manifest.code.changes(cache.project) + cache.manifest.checkpoint.changes(cache.project):
         warnings.warn(f"{variant} was verified before a change to {', '.join(changed)}. Deploy it again.", stacklevel=2)
     return cache.get(backend, device)
 
@@ -90,15 +92,17 @@ def _choose_target(variant: Path, backend: Backend, device: torch.device) -> Var
             f"{variant} has no manifest. Give results/<model>/<precision>, after `stagecast run engines` has made it."
         )
     if backend is not Backend.TENSORRT or device.type != "cuda":
-        return VariantPaths(variant, manifests[0].parent.name)
+        folders = [VariantPaths(variant, path.parent.name) for path in manifests]
+        # Engines that were built later, and never verified, take nothing from the graphs' verdict.
+        return next((each for each in folders if each.report.exists()), folders[0])
     card = gpu_slug(visible_gpus()[device.index].name)
-    targets = sorted((Manifest.read(path).target for path in manifests), key=lambda target: target.is_portable)
-    for target in targets:
+    targets = {path.parent.name: Manifest.read(path).target for path in manifests}
+    for folder, target in sorted(targets.items(), key=lambda each: each[1].is_portable):
         if installed_version(target.package) == target.version and (target.is_portable or target.gpu == card):
-            return VariantPaths(variant, target.name)
-    installed = [f"{t.package} {installed_version(t.package) or 'not installed'}" for t in targets]
+            return VariantPaths(variant, folder)
+    installed = [f"{t.package} {installed_version(t.package) or 'not installed'}" for t in targets.values()]
     raise ArtifactError(
-        f"{variant} has engines for {', '.join(target.name for target in targets)}, but this machine has "
+        f"{variant} has engines for {', '.join(targets)}, but this machine has "
         f"'{card}' with {', '.join(dict.fromkeys(installed))}. Run the workflow here."
     )
 
@@ -116,10 +120,10 @@ def _check_files(cache: PipelineCache, backend: Backend) -> None:
             raise ArtifactError(f"{path} {problem} {cache.paths.manifest}. Run the workflow again to repair it.")
 
 
-def _check_verdict(paths: VariantPaths, backend: Backend) -> None:
-    verdict = read_json(paths.report)["verdict"] if paths.report.exists() else None
+def _check_verdict(cache: PipelineCache, backend: Backend) -> None:
+    verdict, source = standing(cache.paths, cache.manifest)
     if verdict not in ("passed", "partial"):
-        state = f"failed verification; see {paths.report}" if verdict else "has not been verified"
-        raise ArtifactError(f"{paths.folder} {state}. To run it all the same, pass allow_failed=True.")
+        state = f"failed verification; see {source}" if verdict else "has not been verified"
+        raise ArtifactError(f"{cache.paths.folder} {state}. To run it all the same, pass allow_failed=True.")
     if verdict == "partial" and backend is Backend.TENSORRT:
-        warnings.warn(f"{paths.report}: the verdict is only partial; its `not_checked` says why.", stacklevel=3)
+        warnings.warn(f"{source}: the verdict is only partial; its `not_checked` says why.", stacklevel=3)

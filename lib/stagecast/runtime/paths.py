@@ -7,7 +7,6 @@ from stagecast.model.stages import Backend, artifact_path
 
 RESULTS = Path("results")
 INDEX_PAGE, SUMMARY = RESULTS / "index.html", RESULTS / "summary.csv"
-HASH_MEMO = Path(".stagecast/hashes.json")
 MANIFEST, REPORT = "manifest.json", "report.json"
 
 
@@ -20,46 +19,8 @@ class ModelPaths:
         return RESULTS / self.model
 
     @property
-    def work(self) -> Path:
-        return self.folder / "work"
-
-    @property
-    def plan(self) -> Path:
-        return self.work / "stages.json"
-
-    @property
-    def weights(self) -> Path:
-        return self.work / "weights.safetensors"
-
-    @property
-    def frames(self) -> Path:
-        return self.work / "frames"
-
-    def recorded(self, part: str, stage: str | None = None) -> Path:
-        """The folder of a stage's recorded inputs or, with no stage, of the samples."""
-        return self.frames / part / ("samples" if stage is None else f"stages/{stage}")
-
-    def exported(self, stage: str) -> Path:
-        return artifact_path(self.work / "export", stage, Backend.ONNX)
-
-    @property
-    def search(self) -> Path:
-        return self.work / "search.json"
-
-    @property
-    def receipts(self) -> Path:
-        return self.work / "receipts"
-
-    @property
     def page(self) -> Path:
         return self.folder / "report.html"
-
-    @property
-    def logs(self) -> Path:
-        return self.folder / "logs"
-
-    def log(self, job: str) -> Path:
-        return self.logs / f"{job}.log"
 
 
 @dataclass(frozen=True)
@@ -83,15 +44,9 @@ class VariantPaths:
     def engine(self, stage: str) -> Path:
         return artifact_path(self.target_folder, stage, Backend.TENSORRT)
 
-    def build_record(self, stage: str) -> Path:
-        return self.target_folder / f"{stage}.build.json"
-
-    def stage_checks(self, stage: str) -> Path:
-        return self.target_folder / "checks" / "stages" / f"{stage}.json"
-
     @property
-    def pipeline_checks(self) -> Path:
-        return self.target_folder / "checks" / "pipeline.json"
+    def weights(self) -> Path:
+        return self.target_folder / "weights.safetensors"
 
     @property
     def manifest(self) -> Path:
@@ -106,10 +61,6 @@ class VariantPaths:
         return self.folder / REPORT
 
     @property
-    def gate(self) -> Path:
-        return self.target_folder / "checks" / "gate"
-
-    @property
     def bundle(self) -> Path:
         return self.target_folder / "bundle"
 
@@ -122,16 +73,9 @@ class VariantPaths:
         return self.target_folder / "evaluation.json"
 
     @property
-    def evaluation_checks(self) -> Path:
-        return self.target_folder / "checks" / "evaluation.json"
-
-    @property
-    def evaluation_gate(self) -> Path:
-        return self.target_folder / "checks" / "evaluation-gate"
-
-
-def graph_record(onnx_file: Path) -> Path:
-    return onnx_file.with_suffix(".graph.json")
+    def recheck(self) -> Path:
+        """What `stagecast verify` found, where a bundle came with a report."""
+        return self.target_folder / "recheck.json"
 
 
 def onnx_files(onnx_file: Path) -> list[Path]:

@@ -8,15 +8,17 @@ from stagecast.hashing import file_hash
 from stagecast.model.config import TensorRT
 from stagecast.runtime.backends.target import resolve_target
 from stagecast.runtime.backends.tensorrt_builder import build_engine
-from stagecast.runtime.bundle import open_bundle
-from stagecast.runtime.paths import VariantPaths
+from stagecast.runtime.bundle import engine_folder, open_bundle
 from stagecast.runtime.records import BuildRecord
 
 
 def build(folder: Path, plugin_libraries: Sequence[Path] = ()) -> Path:
     bundle, target = open_bundle(folder), resolve_target(TensorRT())
-    paths, manifest = VariantPaths(folder, target.name), bundle.manifest.model_copy(deep=True)
+    paths, manifest = engine_folder(folder, bundle, target), bundle.manifest.model_copy(deep=True)
+    if paths.target == bundle.manifest.target.name:
+        return paths.target_folder  # the bundle came with these engines
     plugins = [path.resolve() for path in plugin_libraries] or [folder / path for path in manifest.plugin_libraries]
+    manifest.format_version = 2
     manifest.target, manifest.plugin_libraries = target, [str(path.resolve()) for path in plugins]
     manifest.files = {name: known for name, known in manifest.files.items() if not name.endswith(".engine")}
     engines = {
@@ -26,8 +28,6 @@ def build(folder: Path, plugin_libraries: Sequence[Path] = ()) -> Path:
         for stage, each in bundle.graphs.items()
         if manifest.graphs[stage].build.status != "fallback"
     }
-    for proof in (paths.report, paths.manifest):
-        proof.unlink(missing_ok=True)
     for stage, engine in engines.items():
         with replacing(paths.engine(stage)) as partial:
             partial.write_bytes(engine)

@@ -2,39 +2,46 @@
 
 from __future__ import annotations
 
+import json
 from collections.abc import Iterable, Mapping
 from pathlib import Path
 from typing import Any, Literal, Self
 
 from pydantic import BaseModel, ConfigDict, ValidationError
 
-from stagecast.atomic import write_json
+from stagecast.atomic import write_text
 from stagecast.errors import ArtifactError
+from stagecast.hashing import digest
 from stagecast.model.config import Factory, ShapeRange, StageOptions
 from stagecast.model.dependencies import Dependencies
-from stagecast.model.stages import BoxSelection, Capacity
+from stagecast.model.stages import Capacity
 from stagecast.runtime.backends.signature import Profile, Signature, resolve_profile
 from stagecast.runtime.backends.target import Target
 
 
 class Record(BaseModel):
     model_config = ConfigDict(defer_build=True)
-    format_version: Literal[1] = 1
+    format_version: Literal[1, 2] = 2
 
     @classmethod
     def read(cls, path: Path) -> Self:
         try:
             return cls.model_validate_json(path.read_bytes())
+        except FileNotFoundError:
+            raise ArtifactError(f"{path} is missing. Run the workflow to make it.") from None
         except ValidationError as error:
             if any(problem["loc"] == ("format_version",) for problem in error.errors()):
                 raise ArtifactError(f"{path} was written by a newer stagecast. Upgrade this one.") from None
             raise ArtifactError(f"{path} is damaged. Run the workflow again to repair it.") from error
 
     def write(self, path: Path) -> None:
-        write_json(path, self.model_dump(mode="json"))
+        write_text(path, self.as_text())
+
+    def as_text(self) -> str:
+        return json.dumps(self.model_dump(mode="json"), indent=1, allow_nan=False) + "\n"
 
 
-class GraphPlan(BaseModel):
+class GraphPlan(Record):
     """A GraphStage's declaration with config's overrides, and what the frames showed of it."""
 
     inputs: dict[str, list[int | str]]
@@ -52,16 +59,11 @@ class GraphPlan(BaseModel):
     shapes_seen: list[dict[str, list[int]]]
     input_types: dict[str, str]
     example: int  # the calibration frame that is traced
-    weights: str  # content hashes, from here on
-    calibration_frames: str
-    verification_frames: str
     trained_ranges: dict[str, float] | None = None  # by module, from a checkpoint that QAT wrote
 
-    def profile(self, configured: Mapping[str, Any]) -> Profile:
-        """`configured` is config's `input_shapes`, parsed or as a step's settings hold it."""
-        ranges = {name: ShapeRange.model_validate(given) for name, given in configured.items()}
+    def profile(self, configured: Mapping[str, ShapeRange]) -> Profile:
         limits = {axis: capacity.limit for axis, capacity in self.capacities.items()}
-        return resolve_profile(self.inputs, self.shapes_seen, limits, ranges)
+        return resolve_profile(self.inputs, self.shapes_seen, limits, configured)
 
 
 class Plan(Record):
@@ -71,20 +73,16 @@ class Plan(Record):
     graphs: dict[str, GraphPlan]
     predictions: list[str]
     caveats: dict[str, str]
-    box_selection: BoxSelection
-    classes: list[str] = []
-    weights: str
-    samples: str
+    task: Factory | None = None
+    gates: list[str] = []  # the names that config's `agreement` may have
     frames: dict[str, list[int]]
     notes: list[str]
-    reuses_frames: bool = False  # those that calibrate also verify
     quantization_frames: list[int] = []  # beside those that calibrate
-    quantization_inputs: dict[str, str] = {}  # each graph's, as a content hash
     is_converted: bool  # the checkpoint's names or layouts were changed to fit
     bundle_files: dict[str, str]
     code: Dependencies
     data: Dependencies
-    metric_code: list[Dependencies]  # with the data's, whose modules it may share
+    checkpoint: Dependencies = Dependencies()
 
 
 class PlacedLayer(BaseModel):
@@ -121,10 +119,12 @@ class GraphRecord(Record):
 
     precision: str = "fp32"
     signature: Signature
+    weights: str = ""  # a hash of the module's, which the ONNX file states too
     rewrites: dict[str, int]
     islands: dict[str, list[str]] = {}
     layers: list[PlacedLayer] = []
     notes: list[str] = []
+    files: dict[str, str] = {}  # the hashes of the graph and of its external weights, by name
 
 
 class BuildRecord(Record):
@@ -135,6 +135,7 @@ class BuildRecord(Record):
     profile: Profile = {}
     machine: dict[str, Any] = {}
     support_warning: str | None = None
+    engine: str | None = None  # its hash
 
 
 class DeployedGraph(BaseModel):
@@ -158,8 +159,16 @@ class Manifest(Record):
     weights: str
     files: dict[str, str]  # path to content hash
     code: Dependencies
+    checkpoint: Dependencies = Dependencies()
+    planned: str = ""  # a hash of the model as it was planned: its code, and what that computed
     provenance: dict[str, Any]
 
-    def identity(self) -> dict[str, Any]:
-        """All that decides what `load` computes."""
-        return self.model_dump(mode="json", exclude={"provenance", "model", "project"})
+    def identity(self) -> str:
+        """A hash of all that decides what `load` computes, wherever the files lie."""
+        content = self.model_dump(mode="json", include={"target", "factory", "cuda_graphs", "planned"})
+        accelerated = {name: graph.accelerated for name, graph in self.graphs.items()}
+        return digest([content, accelerated, by_name(self.files)])
+
+
+def by_name(files: Mapping[str, str]) -> dict[str, str]:
+    return {Path(path).name: content for path, content in files.items()}

@@ -1,27 +1,25 @@
-"""Judging one check's measurements against the configured gates."""
+"""Judging one check's measurements against the gates."""
 
 from __future__ import annotations
 
 import re
-from collections.abc import Mapping
-from dataclasses import dataclass
+from collections.abc import Collection, Iterator, Mapping
+from dataclasses import dataclass, field
 from typing import Literal
 
 from pydantic import BaseModel
 
-from stagecast.model.config import Verification
-from stagecast.model.stages import BoxSelection
+from stagecast.model.config import QUANTIZED, Tolerance, Verification
 from stagecast.runtime.records import Plan
-from stagecast.verify.tasks.box_matching import agree
-from stagecast.verify.measurements import Check, Difference, MetricDrop
+from stagecast.verify.limits import CLASS_FLIPS, FLIPS, RELATIVE_ERROR, SIGNAL_SHARE, STRICT, TIES, holds_labels
+from stagecast.verify.measurements import PIPELINE, Check, Difference, Figure, Gate, MetricDrop, Role
 
 SUGGESTED_MARGIN = 1.25
-# A difference this large a share of the signal is a fault, and no gate is suggested for it.
-SIGNAL_SHARE = 0.5
-# The same for boxes, as a multiple of the default gate.
-AGREEMENT_FAULT_FACTOR = 4
+# A task's figure beyond this multiple of its default gate is a fault, and no gate is suggested for it.
+FAULT_FACTOR = 4
 # With fewer frames a bootstrap says little, and only a drop of this many gates counts.
 FEWEST_METRIC_FRAMES, PLAIN_DROP_FACTOR = 8, 10
+Status = Literal["held", "failed", "skipped"]
 
 
 class Finding(BaseModel):
@@ -29,9 +27,10 @@ class Finding(BaseModel):
 
     name: str
     kind: Literal["absolute", "on_average", "mismatch", "flips", "ties", "agreement", "metric"]
-    status: Literal["held", "failed", "skipped"]
+    status: Status
     observed: float | None = None
-    gate: float | None = None
+    gate: float | None = None  # None where the difference is held to what rounding does to the reference
+    gate_name: str | None = None  # the key of `agreement` that sets the gate
     scale: float | None = None
     detail: str = ""
     can_loosen: bool = False
@@ -41,106 +40,139 @@ class Finding(BaseModel):
         """The name that config knows it by, without an index or a shape's label."""
         return re.split(r"\[| @ ", self.name)[0]
 
+    @property
+    def is_fault(self) -> bool:
+        return self.status == "failed" and not self.can_loosen
+
     def __str__(self) -> str:
         if self.observed is None:
             return f"{self.name}: {self.detail}"
-        return f"{self.name}: {self.observed:.4g} against a gate of {self.gate:.4g}" + f" ({self.detail})" * bool(
-            self.detail
-        )
+        gate = "" if self.gate is None else f" against a gate of {self.gate:.4g}"
+        detail = f" ({self.detail})" if self.detail else ""
+        return f"{self.name}: {self.observed:.4g}{gate}{detail}"
+
+
+def _status(holds: bool) -> Status:
+    return "held" if holds else "failed"
 
 
 @dataclass(frozen=True)
 class Gates:
     settings: Verification
     precision: str
-    selection: BoxSelection
-    caveats: Mapping[str, str]
-    aliases: Mapping[str, str]  # a prediction's key, to the graph output that it came from
+    caveats: Mapping[str, str] = field(default_factory=dict)
+    aliases: Mapping[str, str] = field(default_factory=dict)  # a prediction's key, to the graph output behind it
+    keys: Collection[str] = ()  # the outputs that identify the entries of unordered ones
     is_whole_set: bool = False
 
     @classmethod
     def of(cls, plan: Plan, settings: Verification, precision: str) -> Gates:
-        caveats = plan.caveats | {name: why for graph in plan.graphs.values() for name, why in graph.caveats.items()}
-        aliases = {key: output for graph in plan.graphs.values() for output, key in graph.output_fields.items()}
-        return cls(settings, precision, plan.box_selection, caveats, aliases)
+        graphs = plan.graphs.values()
+        caveats = plan.caveats | {name: why for graph in graphs for name, why in graph.caveats.items()}
+        aliases = {key: output for graph in graphs for output, key in graph.output_fields.items()}
+        return cls(settings, precision, caveats, aliases, [each.unordered_by for each in graphs if each.unordered_by])
 
     def judge(self, check: Check) -> list[Finding]:
-        findings = [self._judge_output(name, difference) for name, difference in check.outputs.items()]
-        findings += self._judge_boxes(check) if check.detections else []
-        findings += [self._judge_metric(check.metric)] if check.metric else []
+        findings = [each for name in check.outputs for each in self._judge_output(name, check)]
+        findings += [self._judge_figure(figure) for figure in check.figures]
+        if check.metric:
+            findings.append(self._judge_metric(check.metric))
         if check.metric and self.settings.expected_metric is not None:
             findings.append(self._judge_expected(check.metric, self.settings.expected_metric))
         return findings
 
-    def _judge_output(self, name: str, difference: Difference) -> Finding:
+    def _judge_output(self, name: str, check: Check) -> Iterator[Finding]:
+        difference = check.outputs[name]
         finding = Finding(name=name, kind="absolute" if difference.is_float else "mismatch", status="skipped")
         names = [finding.output, self.aliases.get(finding.output, finding.output)]
+        # No tolerance applies to the export: it must be the model.
+        tolerance = None if check.role is Role.EXPORT else self.settings.tolerance_for(self.precision, *names)
         if reason := next((self.caveats[each] for each in names if each in self.caveats), None):
-            finding.detail = f"caveat: {reason}"
+            yield finding.model_copy(update={"detail": f"caveat: {reason}"})
         elif difference.fault:
-            finding.status, finding.detail = "failed", difference.fault
+            yield finding.model_copy(update={"status": "failed", "detail": difference.fault})
         elif not difference.elements:
-            finding.detail = "empty in every frame, which proves nothing"
+            yield finding.model_copy(update={"detail": "empty in every frame, which proves nothing"})
+        elif difference.is_float:
+            yield from self._judge_floats(name, difference, tolerance, check)
         else:
-            tolerance = self.settings.tolerance_for(self.precision, *names)
-            if difference.is_float and tolerance.on_average is not None:
-                finding.kind, finding.detail = (
-                    "on_average",
-                    f"the mean difference; the largest is {difference.max_abs:.4g}",
-                )
-                finding.observed, finding.gate = difference.sum_abs / difference.elements, tolerance.on_average
-            elif difference.is_float:
-                finding.observed, finding.scale = difference.max_abs, difference.scale
-                finding.gate = tolerance.absolute + tolerance.relative * difference.scale
-            else:
-                finding.observed, finding.gate = difference.unequal / difference.elements, tolerance.mismatch
-                finding.detail = f"{difference.unequal:,} of {difference.elements:,} values differ"
-            if not difference.is_float and any(re.search("label|class", each) for each in names):
-                finding.kind, finding.gate = "flips", self.settings.agreement_for(self.precision).flips
-            if difference.is_key:
-                finding.kind = "ties"
-                finding.gate, finding.detail = (
-                    self.settings.agreement_for(self.precision).ties,
-                    f"{difference.unequal:,} of {difference.elements:,} entries were not selected on both sides",
-                )
-            assert finding.gate is not None
-            finding.status = "held" if finding.observed <= finding.gate else "failed"
-            finding.can_loosen = finding.observed < SIGNAL_SHARE * (difference.scale if difference.is_float else 0.2)
-            if finding.status == "failed" and not finding.can_loosen:
-                finding.detail = f"{finding.detail or 'as large as the signal'}: a fault, not rounding"
+            yield from self._judge_integers(name, difference, tolerance, check, any(map(holds_labels, names)))
+
+    def _judge_floats(
+        self, name: str, difference: Difference, tolerance: Tolerance | None, check: Check
+    ) -> Iterator[Finding]:
+        is_export = check.role is Role.EXPORT
+        # Ties among made-up inputs can move the reference itself by as much as its signal.
+        is_rounding = difference.is_rounding and (is_export or difference.relative_error < SIGNAL_SHARE)
+        finding = Finding(
+            name=name,
+            kind="absolute",
+            status=_status(is_rounding),
+            observed=difference.max_abs,
+            scale=difference.scale,
+            can_loosen=is_rounding and not is_export,
+        )
+        if tolerance and tolerance.on_average is not None:
+            finding.kind, finding.gate = "on_average", tolerance.on_average
+            finding.observed = difference.sum_abs / difference.elements
+        elif tolerance:
+            finding.gate = tolerance.absolute + tolerance.relative * difference.scale
+        if finding.gate is not None and finding.observed is not None:
+            finding.status = _status(finding.observed <= finding.gate)
+        finding.detail = _describe_floats(difference, is_fault=finding.is_fault)
+        yield finding
+
+        # Without a task, the values are the predictions, and so their error is what must stay small.
+        are_the_predictions = check.subject == PIPELINE and not check.has_task
+        if are_the_predictions and not tolerance and difference.share_of_range > STRICT[check.precision]:
+            detail = "the root mean square difference over the standard deviation, in the worst channel"
+            figure = Figure(name=name, gate=RELATIVE_ERROR, observed=difference.relative_error, detail=detail)
+            if finding.status == "held":
+                yield self._judge_figure(figure)
+
+    def _judge_integers(
+        self, name: str, difference: Difference, tolerance: Tolerance | None, check: Check, are_labels: bool
+    ) -> Iterator[Finding]:
+        share = difference.unequal / difference.elements
+        counted = f"{difference.unequal:,} of {difference.elements:,}"
+        is_export = check.role is Role.EXPORT
+        if name in self.keys and check.subject != PIPELINE and not is_export:
+            detail = f"{counted} entries were not selected on both sides"
+            yield self._judge_figure(Figure(name=name, gate=TIES, observed=share, detail=detail))
+            return
+        detail = f"{counted} values differ"
+        is_configured = bool(tolerance and tolerance.mismatch is not None)
+        if is_configured or is_export or not are_labels:
+            finding = Finding(name=name, kind="mismatch", status="failed", observed=share, detail=detail)
+            finding.can_loosen = difference.is_rounding and not is_export
+            # Without a tolerance, rounding excuses a graph's integers, but not those that are the predictions.
+            is_bare = check.subject == PIPELINE and not check.has_task
+            if tolerance or is_bare:
+                finding.gate = (tolerance.mismatch if tolerance else None) or 0
+            finding.status = _status(difference.is_rounding if finding.gate is None else share <= finding.gate)
+            if finding.is_fault:
+                finding.detail += f", first on {difference.where}: a fault, not rounding"
+            yield finding
+        if are_labels and not is_export:
+            yield self._judge_figure(Figure(name=name, gate=FLIPS, observed=share, detail=detail))
+            worst, detail = difference.class_flips, difference.class_detail
+            yield self._judge_figure(Figure(name=f"{name} by class", gate=CLASS_FLIPS, observed=worst, detail=detail))
+
+    def _judge_figure(self, figure: Figure) -> Finding:
+        finding = Finding(name=figure.name, kind="agreement", status="skipped", detail=figure.detail)
+        subject = figure.name.partition(".")[0]
+        if subject in self.caveats:
+            finding.name, finding.detail = subject, f"caveat: {self.caveats[subject]}"
+        elif figure.observed is not None:
+            default = self._default(figure.gate)
+            gate = self.settings.agreement_for(self.precision).get(figure.gate.name, default)
+            finding.observed, finding.gate, finding.gate_name = figure.observed, gate, figure.gate.name
+            finding.status = _status(figure.observed <= gate)
+            finding.can_loosen = figure.observed <= FAULT_FACTOR * default
         return finding
 
-    def _judge_boxes(self, check: Check) -> list[Finding]:
-        result = agree(check.detections, self.selection)
-        if "boxes" in self.caveats:
-            return [
-                Finding(
-                    name="boxes",
-                    kind="agreement",
-                    status="skipped",
-                    detail=f"caveat: {self.caveats['boxes']}",
-                )
-            ]
-        if not any(side.scores for pair in check.detections for side in pair):
-            detail = "neither side found a box, which proves nothing"
-            return [Finding(name="boxes", kind="agreement", status="skipped", detail=detail)]
-        gates = self.settings.agreement_for(self.precision)
-        findings = []
-        for name, observed in (result.shares() | result.shifts).items():
-            gate, default = getattr(gates, name), type(gates).model_fields[name].default
-            counted = f"{getattr(result, name)} for {result.reference} boxes" if name not in result.shifts else ""
-            findings.append(
-                Finding(
-                    name=f"boxes.{name}",
-                    kind="agreement",
-                    status="held" if observed <= gate else "failed",
-                    observed=observed,
-                    gate=gate,
-                    detail=counted,
-                    can_loosen=observed <= min(default * AGREEMENT_FAULT_FACTOR, 1 / SUGGESTED_MARGIN - 0.01),
-                )
-            )
-        return findings
+    def _default(self, gate: Gate) -> float:
+        return gate.quantized_limit if self.precision in QUANTIZED else gate.limit
 
     def _judge_expected(self, metric: MetricDrop, expected: float) -> Finding:
         """A few frames can show a ruined import; only the whole set can show a sound one."""
@@ -161,7 +193,9 @@ class Gates:
         detail = f"{before:.4f} to {after:.4f} on {metric.frames} frames; 95% interval {low:.2g} to {high:.2g}"
         finding = Finding(name=f"{metric.name} drop", kind="metric", status="skipped", observed=metric.drop, gate=gate)
         is_enough = metric.frames >= FEWEST_METRIC_FRAMES
-        if metric.drop > PLAIN_DROP_FACTOR * gate or (is_enough and metric.drop > gate and low > 0):
+        # The whole set is what the gate is about; a few of its frames only estimate that.
+        is_sure = self.is_whole_set or (is_enough and low > 0)
+        if metric.drop > (gate if is_sure else PLAIN_DROP_FACTOR * gate):
             finding.status = "failed"
         elif before == after == 0:
             detail += "; the reference scores 0, which proves nothing"
@@ -171,3 +205,15 @@ class Gates:
             detail += "; too few frames to tell"
         finding.detail = detail
         return finding
+
+
+def _describe_floats(difference: Difference, is_fault: bool) -> str:
+    parts = [f"values reach {difference.scale:.3g}", f"relative error {difference.relative_error:.2g}"]
+    if difference.top_agreement is not None:
+        parts.append(f"top-1 agreement {difference.top_agreement:.1%}")
+    if difference.times_rounding is not None and difference.times_rounding < 1e6:
+        parts.append(f"{difference.times_rounding:.3g} times what rounding does to the reference")
+    if not is_fault:
+        return ", ".join(parts)
+    place = f"{difference.share_of_range:.2g} of a range of {difference.spread:.3g} in {difference.where}"
+    return f"{', '.join(parts)}: a fault, not rounding. It is {place}"

@@ -1,4 +1,4 @@
-"""What verify jobs store. No tolerance appears here."""
+"""What verify jobs store. No tolerance from config appears here."""
 
 from __future__ import annotations
 
@@ -7,54 +7,48 @@ from enum import StrEnum
 from pydantic import BaseModel
 
 from stagecast.runtime.records import Record
+from stagecast.verify.picture import Picture
 
 PIPELINE = "whole pipeline"
-MOST_PICTURES, MOST_POINTS = 2, 8000
-BOX_KEYS = ("boxes", "scores", "labels")
+REFERENCE_IS_NAN = "the reference itself is NaN or infinite"
 
 
 class Difference(BaseModel):
-    """One output against its reference, over all frames so far."""
+    """One output against its reference, over all frames."""
 
     is_float: bool = True
-    is_key: bool = False  # `unequal` then counts the entries that only one side selected
     elements: int = 0
     unequal: int = 0
     max_abs: float = 0.0
     sum_abs: float = 0.0
     scale: float = 0.0  # the reference's largest finite magnitude
     fault: str | None = None  # what no tolerance can excuse
-
-    def joined(self, other: Difference) -> Difference:
-        return Difference(
-            is_float=self.is_float and other.is_float,
-            is_key=self.is_key,
-            elements=self.elements + other.elements,
-            unequal=self.unequal + other.unequal,
-            max_abs=max(self.max_abs, other.max_abs),
-            sum_abs=self.sum_abs + other.sum_abs,
-            scale=max(self.scale, other.scale),
-            fault=self.fault or other.fault,
-        )
+    where: str = ""  # the channel, and the frame, that differ most
+    spread: float = 0.0  # the range of the reference in that channel
+    share_of_range: float = 0.0  # the largest difference in that channel, over that range
+    relative_error: float = 0.0  # the differences' root mean square over the standard deviation, in the worst channel
+    times_rounding: float | None = None  # the difference over what rounding does to the reference, if that was tried
+    is_rounding: bool = True
+    top_agreement: float | None = None  # of scores: how often the same channel is the largest
+    class_flips: float = 0.0  # of labels: the share that surely changes, in the class that changes most
+    class_detail: str = ""
 
 
-class Detections(BaseModel):
-    """Rows of x, y, z, length, width, height, yaw, and optionally vx, vy."""
+class Gate(BaseModel, frozen=True):
+    """The default limit of a figure. Config's `agreement` overrides it by `name`."""
 
-    boxes: list[list[float]]
-    scores: list[float]
-    labels: list[int]
-    proposals: list[int] | None = None
-    margins: list[float] | None = None  # by how much each box's proposal made the cut
+    name: str
+    limit: float
+    quantized_limit: float
 
 
-class PointClasses(BaseModel):
-    """Enough of one frame's labels for a picture."""
+class Figure(BaseModel):
+    """Something that a task measured over all frames. `observed` is None if there was nothing to measure."""
 
-    stride: int
-    labels: list[int]  # the reference's, of every `stride`-th point
-    flips: list[int]  # points whose label differs, up to MOST_POINTS
-    flip_count: int
+    name: str
+    gate: Gate
+    observed: float | None
+    detail: str = ""
 
 
 class MetricDrop(BaseModel):
@@ -75,6 +69,7 @@ class Role(StrEnum):
     BACKEND = "backend"  # an artifact that ships; only this can earn a pass
     PROBE = "probe"
     ACCELERATED = "accelerated"
+    EXPORT = "export"  # the fp32 graph against its module
     REPEAT = "repeat"  # the reference against itself
     IMPORT = "import"  # forward() against what the training framework predicted
     STAGES = "stages"  # the stage list in PyTorch against forward()
@@ -85,20 +80,17 @@ class Check(BaseModel):
     role: Role
     ref: str
     test: str
+    precision: str = "fp32"  # the coarsest in which the test computes
     executed_by: dict[str, str] = {}
     frames: int = 0
     outputs: dict[str, Difference] = {}
-    detections: list[tuple[Detections, Detections]] = []
-    detection_frames: list[int] = []
-    point_classes: dict[int, PointClasses] = {}  # of the worst frames
+    figures: list[Figure] = []
+    has_task: bool = False  # something other than the values themselves says whether the predictions agree
+    pictures: list[Picture] = []  # of the worst frames
     metric: MetricDrop | None = None
     error: str | None = None
     hint: str | None = None  # shown if the check fails
     notes: list[str] = []
-
-    def add(self, differences: dict[str, Difference]) -> None:
-        for name, difference in differences.items():
-            self.outputs[name] = self.outputs[name].joined(difference) if name in self.outputs else difference
 
 
 class Measurements(Record):
@@ -106,3 +98,11 @@ class Measurements(Record):
     not_run: list[str] = []
     notes: list[str] = []
     ran_in: dict[str, str] = {}  # each layer's precision, where the engine inspector shows it
+
+    def joined(self, other: Measurements) -> Measurements:
+        return Measurements(
+            checks=self.checks + other.checks,
+            not_run=self.not_run + other.not_run,
+            notes=self.notes + other.notes,
+            ran_in=self.ran_in | other.ran_in,
+        )

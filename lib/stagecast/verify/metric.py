@@ -1,22 +1,21 @@
 """A metric on two backends over the same frames, and how sure its drop is."""
 
 import math
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Mapping
 from typing import Any, Protocol
 
 import numpy as np
 
 from stagecast.errors import DataError
-from stagecast.verify.comparator import are_detections
 from stagecast.verify.measurements import MetricDrop
-from stagecast.lidar.detection_metric import DetectionMetric
-from stagecast.verify.tasks.segmentation_metric import SegmentationMetric
 
 RESAMPLES = 200
 FrameScore = Callable[[Any, Any], float]
 
 
 class Metric(Protocol):
+    """It keeps a few numbers a frame. `scorer` gives its main figure when each frame counts as a weight says."""
+
     name: str
 
     def add(self, predictions: Any, labels: Any) -> None: ...
@@ -44,10 +43,10 @@ class MeanMetric:
 
 
 class PairedMetric:
-    """The first labelled frame decides which metric fits, unless `function` is given."""
+    """`choose(predictions, labels)` gives a new metric that fits the first labelled frame, if there is one."""
 
-    def __init__(self, function: FrameScore | None, class_names: Sequence[str] = ()) -> None:
-        self._function, self._class_names = function, class_names
+    def __init__(self, choose: Callable[[Any, Any], Metric | None]) -> None:
+        self._choose = choose
         self._sides: list[Metric] = []
         self._frames = 0
         self.unusable: str | None = None  # why labelled frames gave no metric
@@ -56,10 +55,10 @@ class PairedMetric:
         if labels is None or self.unusable:
             return
         if not self._sides:
-            if (make := self._choose(expected, labels)) is None:
-                self.unusable = "the metric: the labels are not boxes or classes, and verification.metric is not set"
-                return
-            self._sides = [make(), make()]
+            self._sides = [metric for _ in range(2) if (metric := self._choose(expected, labels))]
+        if not self._sides:
+            self.unusable = "the metric: the task cannot read these labels, and verification.metric is not set"
+            return
         for side, predictions in zip(self._sides, (expected, actual), strict=True):
             side.add(predictions, labels)
         self._frames += 1
@@ -75,12 +74,3 @@ class PairedMetric:
         return MetricDrop(
             name=self._sides[0].name, frames=self._frames, reference=reference, test=test, interval=(low, high)
         )
-
-    def _choose(self, predictions: Mapping[str, Any], labels: Any) -> Callable[[], Metric] | None:
-        if function := self._function:
-            return lambda: MeanMetric(function)
-        if are_detections(predictions) and isinstance(labels, Mapping) and {"boxes", "classes"} <= labels.keys():
-            return lambda: DetectionMetric(self._class_names)
-        if "labels" in predictions and getattr(labels, "shape", None) == predictions["labels"].shape:
-            return lambda: SegmentationMetric(self._class_names)
-        return None

@@ -9,6 +9,8 @@ import torch
 from stagecast.graph.precision.probe import RangeProbe
 from stagecast.runtime.backends.runner import GraphRunner, Tensors
 from stagecast.runtime.backends.signature import Signature
+from stagecast.runtime.records import DeployedGraph
+from stagecast.runtime.runners import RunnerFactory
 
 
 class ProbeRunner(GraphRunner):
@@ -21,6 +23,10 @@ class ProbeRunner(GraphRunner):
         super().__init__(label, signature, "cpu")
         self._probe = RangeProbe(onnx.load(path))
         self.first_overflow: str | None = None
+
+    @classmethod
+    def of(cls, factory: RunnerFactory, stage: str, deployed: DeployedGraph) -> "ProbeRunner":
+        return cls(f"{factory.model}/{stage}", factory.paths.onnx(stage), deployed.graph.signature)
 
     def execute(self, inputs: Tensors) -> Tensors:
         reading = self._probe.run(

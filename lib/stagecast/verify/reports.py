@@ -50,11 +50,16 @@ class Report(Record):
     stages: list[StageSummary]
     checks: list[JudgedCheck]
     files: dict[str, str]  # the hashes of what the verdict is about
+    covers: str | None = None  # the identity of its manifest, from format version 2 on
     provenance: dict[str, Any]
 
 
 class Evaluation(Record):
     checks: list[JudgedCheck]
+    covers: str | None = None
+
+    def failures(self) -> list[str]:
+        return [f"{check.test}: {each}" for check in self.checks for each in check.findings if each.status == "failed"]
 
 
 class Timing(BaseModel):
@@ -71,3 +76,4 @@ class Timing(BaseModel):
 class Timings(Record):
     target: str
     timings: list[Timing]
+    covers: str | None = None

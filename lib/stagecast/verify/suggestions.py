@@ -11,24 +11,23 @@ from stagecast.verify.gates import SUGGESTED_MARGIN, Finding
 
 
 def suggest_yaml(by_precision: Mapping[str, list[Finding]], also_held: bool = False) -> str | None:
-    """Config that would let the failed findings hold, except those that no rounding explains.
+    """Config that would let the failed findings hold, unless one of them is a fault.
 
     With `also_held`, every output gets a tolerance, from the largest difference seen.
     """
     sections: dict[tuple[str, ...], dict[str, tuple[float, str]]] = defaultdict(dict)
     for precision, findings in by_precision.items():
-        faulty = {each.output for each in findings if each.status == "failed" and not each.can_loosen}
+        if any(each.is_fault for each in findings) and not also_held:
+            continue
         for each in findings:
             is_wanted = each.status == "failed" or (also_held and each.kind == "absolute")
-            if not (is_wanted and each.observed and each.can_loosen) or (each.output in faulty and not also_held):
+            if not (is_wanted and each.observed and each.can_loosen):
                 continue
-            if each.kind in ("absolute", "on_average", "mismatch"):
-                section, key = sections["tolerance", precision], _yaml_key(each.output)
+            if each.gate_name:
+                section = sections["quantized_agreement" if precision in QUANTIZED else "agreement",]
             else:
-                section, key = (
-                    sections["quantized_agreement" if precision in QUANTIZED else "agreement",],
-                    each.name.removeprefix("boxes.") if each.kind == "agreement" else each.kind,
-                )
+                section = sections["tolerance", precision]
+            key = _yaml_key(each.gate_name or each.output)
             section[key] = max(section.get(key, (0, "")), (each.observed, each.kind))
 
     lines: list[str] = []

@@ -6,17 +6,20 @@ from stagecast.model.config import Verification
 from stagecast.model.stages import Backend
 from stagecast.runtime.records import Manifest, PlacedLayer, Plan, quantized_share
 from stagecast.verify.gates import Gates
-from stagecast.verify.measurements import PIPELINE, Check, Measurements, Role
+from stagecast.verify.measurements import PIPELINE, REFERENCE_IS_NAN, Check, Measurements, Role
 from stagecast.verify.reports import JudgedCheck, Report, StageSummary, Verdict
 from stagecast.verify.suggestions import suggest_yaml
 
 _BLAME = {
     Role.REPEAT: "the model itself gives different results on the same input. It is random or keeps state in "
     "eval mode, which no backend can match",
+    Role.EXPORT: "the fp32 export does not compute what the module does. No tolerance applies to that",
     Role.IMPORT: "the model does not give the saved predictions, so its weights or arguments were imported wrongly",
     Role.STAGES: "the stages, run in PyTorch, do not give what forward() gives. The fault is in build_stages() "
     "or assemble_predictions()",
 }
+_MODEL_IS_NAN = "the model itself gives NaN or infinity in PyTorch. Check its weights and the frames"
+_SHIPPED = (Role.BACKEND, Role.PROBE)
 
 
 def judge(plan: Plan, manifest: Manifest, measured: Mapping[str, Measurements], settings: Verification) -> Report:
@@ -27,6 +30,10 @@ def judge(plan: Plan, manifest: Manifest, measured: Mapping[str, Measurements], 
     executed = {check.subject for check in checks if _ran_engines(check)}
 
     failures = _failures(list(zip(raw, checks, strict=True)), manifest)
+    shipped = [check for check in checks if check.role in _SHIPPED and check.findings]
+    # A bundle's check adds to a verdict that covered the predictions, so it may have nothing to compare.
+    if PIPELINE in measured and shipped and all(check.status == "skipped" for check in shipped):
+        failures.append("nothing was compared: every output is empty or has a caveat")
     not_checked = _not_checked(manifest, measured, checks, executed)
     has_expectation = any(each.name.startswith("expected ") for check in checks for each in check.findings)
     if plan.is_converted and not settings.saved_predictions and not has_expectation:
@@ -38,18 +45,11 @@ def judge(plan: Plan, manifest: Manifest, measured: Mapping[str, Measurements], 
     unexecuted = [
         name for name, graph in manifest.graphs.items() if graph.build.status != "fallback" and name not in executed
     ]
-    verdict: Verdict = "passed"
-    if unexecuted or PIPELINE not in executed or len(executed) == 1:
-        statuses = {graph.build.status for graph in manifest.graphs.values()}
-        is_excused = (
-            manifest.target.is_portable
-            or "needs_plugin" in statuses
-            or statuses == {"fallback"}
-            or (PIPELINE not in measured and not unexecuted)
-        )
-        verdict = "partial"
-        if not is_excused and not failures:
-            failures.append(f"{', '.join(unexecuted) or PIPELINE}: not executed on {manifest.target.gpu}")
+    is_executed = not unexecuted and PIPELINE in executed and len(executed) > 1
+    if not is_executed and not failures and not _may_go_unexecuted(manifest, measured, unexecuted):
+        failures.append(f"{', '.join(unexecuted) or PIPELINE}: not executed on {manifest.target.gpu}")
+    on_engines = [check for check in checks if check.subject == PIPELINE and _ran_engines(check)]
+    verdict: Verdict = "passed" if is_executed and all(map(_showed_something, on_engines)) else "partial"
 
     is_model_at_fault = any(check.role in _BLAME and check.status == "failed" for check in checks)
     findings = [finding for check in checks for finding in check.findings]
@@ -72,8 +72,22 @@ def judge(plan: Plan, manifest: Manifest, measured: Mapping[str, Measurements], 
         stages=[_summarize(name, manifest, executed, measured) for name in plan.stages],
         checks=checks,
         files=manifest.files,
+        covers=manifest.identity(),
         provenance=manifest.provenance | {"frames": frames, "verification": settings.model_dump(mode="json")},
     )
+
+
+def _may_go_unexecuted(manifest: Manifest, measured: Mapping[str, Measurements], unexecuted: Sequence[str]) -> bool:
+    statuses = {graph.build.status for graph in manifest.graphs.values()}
+    is_a_bundle = PIPELINE not in measured and not unexecuted
+    return manifest.target.is_portable or "needs_plugin" in statuses or statuses == {"fallback"} or is_a_bundle
+
+
+def _showed_something(check: JudgedCheck) -> bool:
+    """Whether predictions were compared, and the task had something to measure."""
+    compared = [each for each in check.findings if each.kind != "metric"]
+    is_idle = any(each.kind == "agreement" and each.status == "skipped" for each in compared)
+    return not is_idle and any(each.status == "held" for each in compared)
 
 
 def judge_check(check: Check, gates: Gates) -> JudgedCheck:
@@ -92,26 +106,22 @@ def _ran_engines(check: JudgedCheck) -> bool:
 
 def _failures(checks: list[tuple[Check, JudgedCheck]], manifest: Manifest) -> list[str]:
     blamed, others = [], []
-    for raw, check in checks:
+    for raw, check in (each for each in checks if each[1].status == "failed"):
         problems = [check.error] if check.error else [str(each) for each in check.findings if each.status == "failed"]
-        if check.status != "failed":
-            continue
         detail = "; ".join(filter(None, [*problems, raw.hint]))
+        # These two differ from everything, and saying so of each backend would mislead.
+        if REFERENCE_IS_NAN in detail:
+            return [f"{check.subject}: {_MODEL_IS_NAN}. {detail}"]
+        if check.role is Role.REPEAT and not check.error:
+            return [f"{check.subject}: {_BLAME[check.role]}. {detail}"]
         if check.role in _BLAME and not check.error:
-            blamed.append((check.role, f"{check.subject}: {_BLAME[check.role]}. {detail}"))
+            blamed.append(f"{check.subject}: {_BLAME[check.role]}. {detail}")
         else:
             others.append(f"{check.subject}, {check.test} against {check.ref}: {detail}")
-    # A random model differs from everything, and saying so of each backend would mislead.
-    if random := [text for role, text in blamed if role is Role.REPEAT]:
-        return random
     builds = [
         f"{name}: {graph.build.reason}" for name, graph in manifest.graphs.items() if graph.build.status == "failed"
     ]
-    if not any(check.status == "held" and check.role in (Role.BACKEND, Role.PROBE) for _, check in checks):
-        others = others or ["nothing was compared: every output is empty or has a caveat"] * any(
-            check.role is Role.BACKEND and check.findings for _, check in checks
-        )
-    return [*(text for _, text in blamed), *builds, *others]
+    return [*blamed, *builds, *others]
 
 
 def _not_checked(
@@ -147,8 +157,6 @@ def _notes(plan: Plan, manifest: Manifest, measured: Mapping[str, Measurements])
         audit = _audit(graph.graph.layers, measured.get(name, Measurements()).ran_in)
         notes += [f"{name}: {note}" for note in (*graph.graph.notes, *audit)]
         notes += filter(None, [graph.build.support_warning])
-        if graph.build.status == "built" and (graph.graph.precision == "fp32" or graph.graph.islands):
-            notes.append("TensorRT may compute fp32 convolutions and products in TF32; the reference does not")
     return list(dict.fromkeys(notes))
 
 

@@ -1,4 +1,4 @@
-"""What every step has around it: settings, the store, a log, a receipt, and readable errors."""
+"""What every step has around it: the store, a watcher, a record, a log, and readable errors."""
 
 from __future__ import annotations
 
@@ -6,37 +6,45 @@ import json
 import sys
 import time
 import traceback
-from collections.abc import Callable, Iterable
-from contextlib import AbstractContextManager
-from dataclasses import dataclass, field
-from functools import cached_property
+from collections.abc import Iterator
+from contextlib import AbstractContextManager, contextmanager, suppress
 from pathlib import Path
-from typing import Any
+from typing import Any, get_origin, get_type_hints
+
+from pydantic import TypeAdapter
 
 from stagecast.errors import StagecastError, describe
 from stagecast.hashing import file_hash, recall_hashes
 from stagecast.model.dependencies import Dependencies
 from stagecast.runtime.backends.target import Target
-from stagecast.runtime.paths import HASH_MEMO, ModelPaths, VariantPaths
-from stagecast.runtime.records import Plan
+from stagecast.verify.measurements import Measurements
 from stagecast.workflow.gpu_lock import own_gpu
-from stagecast.workflow.receipts import Receipt
-from stagecast.workflow.site import ERROR_MARK, SITE_KEY, Site
+from stagecast.workflow.imports import is_own_code
+from stagecast.workflow.job_record import JobRecord, read_record
+from stagecast.workflow.launch import Request
+from stagecast.workflow.ledger import Ledger
+from stagecast.workflow.paths import HASH_MEMO, PROJECT, Work
+from stagecast.workflow.released import files_of_first_release
+from stagecast.workflow.step import step_type
 from stagecast.workflow.store import Store
+from stagecast.workflow.watcher import ANYWHERE, Watcher
 
-PROJECT = Path()
+NOTICED = "noticed.json"  # in an entry of the store: what the user's code read
+_DEPENDENCIES = TypeAdapter(list[Dependencies])
 
 
-@dataclass
 class Job:
-    step: str
-    wildcards: dict[str, str]
-    settings: dict[str, Any]  # all of config, and of the world, that the step's result depends on
-    site: Site
-    written: list[Path] = field(default_factory=list)
-    dependencies: list[Dependencies] = field(default_factory=list)
-    reused: bool = False
-    retry: bool = False
+    """One step on one set of wildcards."""
+
+    def __init__(self, request: Request) -> None:
+        self._request, self.wildcards = request, request.wildcards
+        self.store = Store(Path(request.site["store"]).expanduser())
+        self.watcher = Watcher(PROJECT)
+        self.record = JobRecord(step=request.step, wildcards=request.wildcards, settings=json.loads(request.settings))
+        self.written: list[Path] = []  # beside the outputs
+        self._previous_files = previous.files if (previous := read_record(self.record.path)) else {}
+        self._planned_code: list[Dependencies] = []
+        self._ledgers: list[Ledger] = []
 
     @property
     def model(self) -> str:
@@ -46,96 +54,128 @@ class Job:
     def stage(self) -> str:
         return self.wildcards["stage"]
 
-    @property
-    def paths(self) -> ModelPaths:
-        return ModelPaths(self.model)
+    def gpu(self, target: Target, alone: bool = False) -> AbstractContextManager[None]:
+        site = self._request.site
+        return own_gpu([] if target.is_portable else site["cards"], site["jobs_per_gpu"], alone)
 
-    @property
-    def variant(self) -> VariantPaths:
-        return VariantPaths.of(self.model, self.wildcards["precision"], self.wildcards.get("target", ""))
+    def ledger(self, root: Path) -> Ledger:
+        """For writing outside the work folder, where a user's own files may lie."""
+        self._ledgers.append(ledger := Ledger(root, files_of_first_release(self.model) | self._previous_files))
+        return ledger
 
-    @property
-    def target(self) -> Target:
-        return Target(**self.settings["target"])
+    def expect_code(self, planned: Dependencies) -> None:
+        """The job fails unless these files are as planning found them, both now and at its end."""
+        self._planned_code.append(planned)
+        self.watcher.require_unchanged([planned])
 
-    @cached_property
-    def plan(self) -> Plan:
-        return Plan.read(self.paths.plan)
+    def depend_on(self, group: str) -> Dependencies:
+        """Where some of the group's reading cannot be watched, the job runs again each time."""
+        self.record.dependencies.append(found := self.watcher.dependencies(group))
+        if found.unwatched:
+            self.record.again = f"it reads through {', '.join(found.unwatched[:3])}, which cannot be watched"
+        return found
 
-    @property
-    def plugin_libraries(self) -> list[Path]:
-        return [Path(path) for path in self.settings["plugin_libraries"]]
+    def keep_measurements(self, measured: Measurements, path: Path) -> None:
+        measured.write(path)
+        if any(check.error for check in measured.checks):
+            self.record.again = "a check could not run"
 
-    @property
-    def store(self) -> Store:
-        return Store(Path(self.site.store).expanduser())
+    def execute(self) -> None:
+        step, record = step_type(self.record.step), self.record
+        inputs, outputs = _named(step.Inputs, self._request.inputs), _named(step.Outputs, self._request.outputs)
+        hashes = {name: [file_hash(Path(path)) for path in paths] for name, paths in self._request.inputs.items()}
+        for name, paths in self._request.inputs.items():
+            record.inputs |= dict(zip(paths, hashes[name], strict=True))
+        if step.is_stored:
+            self._through_store([self.wildcards.get("stage"), record.settings, hashes], inputs, outputs)
+        else:
+            self._run(inputs, outputs)
+        published = [path for ledger in self._ledgers for path in ledger.written]
+        record.files = {str(path): file_hash(path) for path in (*outputs, *self.written, *published)}
+        self._remove_leftovers()
+        record.write(record.path)
 
-    def gpu(self, alone: bool = False) -> AbstractContextManager[None]:
-        return own_gpu([] if self.target.is_portable else self.site.cards, self.site.jobs_per_gpu, alone)
+    def record_failure(self, cause: str, details: str) -> None:
+        place = "/".join(self.wildcards[name] for name in ("model", "precision", "stage") if name in self.wildcards)
+        self.record.error, self.record.files = f"{place}, {self.record.step}: {cause}", self._previous_files
+        print(f"error: {self.record.error}", file=sys.stderr)
+        with suppress(OSError):  # the disk may be full
+            self.record.write(self.record.path)
+            Path(self._request.log).write_text(f"{details}\n{self.record.error}\n", encoding="utf-8")
 
-    def cached(self, inputs: Any, destination: Path, write: Callable[[Path], bool]) -> None:
-        """Fill `destination` from the store, or by `write`. `inputs` are hashes of what the step reads.
+    def _run(self, inputs: Any, outputs: Any) -> None:
+        step = step_type(self.record.step).model_validate(self.record.settings)
+        with self.watcher.active():
+            step.run(self, inputs, outputs)
+        self.watcher.require_unchanged(self._planned_code)
+        # Planning checks again whatever cannot be watched, and what it computed is among the inputs.
+        self.record.dependencies.append(self.watcher.dependencies(ANYWHERE))
 
-        `write` returns false for a result that records a failure, which the next run then tries again.
-        """
-        key = [self.wildcards.get("stage"), self.settings, inputs]
+    def _through_store(self, key: Any, inputs: Any, outputs: Any) -> None:
+        step, destination = self.record.step, outputs[0].parent
+        if (files := self.store.find(step, key)) and self._still_holds(files):
+            self.record.reused = True
+            self._hand_out(files, destination)
+            return
+        self.store.drop(step, key)
+        with self.store.draft(step, key) as draft:
+            self._run(inputs, outputs._make(draft / path.name for path in outputs))
+            self._hand_out(sorted(draft.iterdir()), destination)
+            if not self.record.again:
+                (draft / NOTICED).write_bytes(_DEPENDENCIES.dump_json(self.record.dependencies))
+                self.store.keep(draft, step, key)
 
-        def attempt(folder: Path) -> bool:
-            self.retry = not write(folder)
-            return not self.retry
+    def _still_holds(self, files: list[Path]) -> bool:
+        noticed = _DEPENDENCIES.validate_json((files[0].parent / NOTICED).read_bytes())
+        if any(each.changes(PROJECT) for each in noticed):
+            return False
+        self.record.dependencies = noticed
+        return True
 
-        restored = self.store.restore(self.step, key, destination)
-        self.reused = restored is not None
-        self.written += restored or self.store.produce(self.step, key, destination, attempt)
+    def _hand_out(self, files: list[Path], destination: Path) -> None:
+        self.written += [self.store.hand_out(file, destination) for file in files if file.name != NOTICED]
+
+    def _remove_leftovers(self) -> None:
+        for name, known in self._previous_files.items():
+            is_work = Path(name).is_relative_to(Work(self.model).folder) and ".." not in Path(name).parts
+            if is_work and name not in self.record.files and file_hash(Path(name)) == known:
+                Path(name).unlink()
 
 
-def run(snakemake: Any, step: Callable[[Job], None]) -> None:
-    """The whole of a workflow script."""
-    started, log = time.monotonic(), Path(snakemake.log[0])
+def run_job(request: Request) -> bool:
+    """Whether it succeeded. Either way its record says so."""
+    started = time.monotonic()
     recall_hashes(HASH_MEMO)
-    job = Job(
-        step=step.__name__,
-        wildcards=dict(snakemake.wildcards.items()),
-        settings=json.loads(snakemake.params.settings),
-        site=Site(**snakemake.config[SITE_KEY]),
-    )
-    receipt = job.paths.receipts / f"{log.stem}.json"
+    job = Job(request)
+    with _recording_failure(job):
+        job.execute()
+        outcome = "reused from the store" if job.record.reused else "done"
+        Path(request.log).write_text(f"{outcome} in {time.monotonic() - started:.1f} s\n")
+    return job.record.error is None
+
+
+@contextmanager
+def _recording_failure(job: Job) -> Iterator[None]:
     try:
-        receipt.unlink(missing_ok=True)
-        step(job)
-        files = {str(path): file_hash(path) for path in _files([*map(Path, snakemake.output), *job.written])}
-        Receipt(
-            step=job.step,
-            wildcards=job.wildcards,
-            settings=job.settings,
-            files=files,
-            dependencies=job.dependencies,
-            reused=job.reused,
-            retry=job.retry,
-        ).write(receipt)
-    except Exception as error:
-        message = f"{ERROR_MARK}{'/'.join(job.wildcards.values())}, {job.step}: {_explain(error)}"
-        print(message, file=sys.stderr)
-        log.write_text(f"{traceback.format_exc()}\n{message}\n", encoding="utf-8")
-        sys.exit(1)
-    log.write_text(f"{'reused from the store' if job.reused else 'done'} in {time.monotonic() - started:.1f} s\n")
+        yield
+    except (Exception, SystemExit) as error:  # the user's code may call sys.exit
+        job.record_failure(_explain(error), traceback.format_exc())
 
 
-def _explain(error: Exception) -> str:
+def _named(declared: Any, given: dict[str, list[str]]) -> Any:
+    """The rule's files, as the step declares them. A name that only one of the two has is an error."""
+    hints = get_type_hints(declared)
+    if hints.keys() != given.keys():
+        raise TypeError(f"the rule has {sorted(given)}, but the step declares {sorted(hints)}")
+    paths = {name: [Path(path) for path in given[name]] for name in hints}
+    return declared(**{name: paths[name] if get_origin(hints[name]) is list else paths[name][0] for name in hints})
+
+
+def _explain(error: BaseException) -> str:
     if isinstance(error, StagecastError):
         return describe(error)
     if isinstance(error, OSError) and error.errno in (28, 122):  # ENOSPC, EDQUOT
         return "the disk is full. Free some space (`stagecast prune --days 0` empties the store) and run again."
     frames = traceback.extract_tb(error.__traceback__)
-    own = [
-        each
-        for each in frames
-        if Path(each.filename).is_relative_to(Path.cwd()) and "site-packages" not in each.filename
-    ]
-    place = (own or frames)[-1]
+    place = ([each for each in frames if is_own_code(each.filename)] or frames)[-1]
     return f"{describe(error)} (at {place.filename}:{place.lineno})"
-
-
-def _files(paths: Iterable[Path]) -> list[Path]:
-    nested = [sorted(path.rglob("[!.]*")) if path.is_dir() else [path] for path in paths]
-    return [path for group in nested for path in group if path.is_file()]

@@ -1,27 +1,29 @@
-"""The content-keyed store. It lies outside the rule outputs, which Snakemake deletes before each job."""
+"""Results kept under a key of all that they depend on. Projects can share a store."""
 
+import re
 import shutil
 import time
-from collections.abc import Callable
-from contextlib import suppress
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import Any
 
-from stagecast.atomic import PARTIAL_SUFFIX, copy_file, partial_name, read_json, write_json
+from stagecast.atomic import copy_file, link_file, partial_name, read_json, write_json
 from stagecast.hashing import digest, file_hash
 
 INDEX = ".index"
 ABANDONED_SECONDS = 24 * 3600
+_ENTRY, _PARTIAL = re.compile(r"[0-9a-f]{64}"), re.compile(r"\.[0-9a-f]{64}\.[0-9a-f]{12}\.partial")
 
 
 class Store:
-    """Entries appear by one rename and never change, so workflows can share a store without locks."""
+    """Entries appear by one rename and never change, so no lock is needed."""
 
     def __init__(self, root: Path) -> None:
         self.root = root
 
-    def restore(self, step: str, key: Any, destination: Path) -> list[Path] | None:
-        """Copy an entry's files into `destination`. A damaged entry is dropped, and counts as absent."""
+    def find(self, step: str, key: Any) -> list[Path] | None:
+        """An entry's files. A damaged entry is dropped, and counts as absent."""
         entry = self._entry(step, key)
         if not entry.exists():
             return None
@@ -30,48 +32,74 @@ class Store:
             if all(file_hash(entry / name) == known for name, known in index.items()):
                 with suppress(PermissionError):
                     entry.touch()
-                return _copy_out(entry, destination)
-        shutil.rmtree(entry, ignore_errors=True)
+                return [entry / name for name in index]
+        self.drop(step, key)
         return None
 
-    def produce(self, step: str, key: Any, destination: Path, write: Callable[[Path], bool]) -> list[Path]:
-        """Have `write` fill a folder and copy it out. The folder is kept if `write` returns true."""
-        entry = self._entry(step, key)
-        partial = partial_name(entry)
-        partial.mkdir(parents=True)
+    def drop(self, step: str, key: Any) -> None:
+        shutil.rmtree(self._entry(step, key), ignore_errors=True)
+
+    @contextmanager
+    def draft(self, step: str, key: Any) -> Iterator[Path]:
+        """An empty folder, which is gone afterwards unless it was kept."""
+        folder = partial_name(self._entry(step, key))
+        folder.mkdir(parents=True)
         try:
-            is_reusable = write(partial)
-            files = _copy_out(partial, destination)
-            if is_reusable:
-                write_json(partial / INDEX, {path.name: file_hash(path) for path in partial.iterdir()})
-                with suppress(OSError):  # another workflow stored the same key first
-                    partial.rename(entry)
-            return files
+            yield folder
         finally:
-            shutil.rmtree(partial, ignore_errors=True)
+            shutil.rmtree(folder, ignore_errors=True)
+
+    def keep(self, draft: Path, step: str, key: Any) -> None:
+        write_json(draft / INDEX, {path.name: file_hash(path) for path in sorted(draft.iterdir())})
+        with suppress(OSError):  # another workflow stored the same key first
+            draft.rename(self._entry(step, key))
+
+    def hand_out(self, file: Path, destination: Path) -> Path:
+        """A link saves a copy of the weights. A shared store copies, so that no damage passes between projects."""
+        is_private = self.root.resolve().is_relative_to(Path.cwd())
+        (link_file if is_private else copy_file)(file, destination / file.name)
+        return destination / file.name
+
+    def restore(self, step: str, key: Any, destination: Path) -> list[Path] | None:
+        files = self.find(step, key)
+        return None if files is None else [self.hand_out(file, destination) for file in files]
+
+    def produce(self, step: str, key: Any, destination: Path, write: Callable[[Path], bool]) -> list[Path]:
+        """Have `write` fill a folder, and hand its files out. The folder is kept if `write` returns true."""
+        with self.draft(step, key) as folder:
+            is_reusable = write(folder)
+            files = [self.hand_out(file, destination) for file in sorted(folder.iterdir())]
+            if is_reusable:
+                self.keep(folder, step, key)
+        return files
 
     def prune(self, unused_seconds: float) -> tuple[int, int]:
         """Remove entries that were not used for so long. Returns their number and their bytes."""
         count = size = 0
         for entry in self.root.glob("*/*"):
-            is_partial = entry.name.endswith(PARTIAL_SUFFIX)
-            # The store's path comes from config, so only what is recognizably ours is removed.
-            if not (is_partial or (entry / INDEX).exists()):
-                continue
-            if time.time() - entry.stat().st_mtime >= (ABANDONED_SECONDS if is_partial else unused_seconds):
-                count, size = count + 1, size + sum(path.stat().st_size for path in entry.glob("*"))
-                shutil.rmtree(entry, ignore_errors=True)
+            files = _own_files(entry)
+            limit = ABANDONED_SECONDS if _PARTIAL.fullmatch(entry.name) else unused_seconds
+            if files is not None and time.time() - entry.stat().st_mtime >= limit:
+                count, size = count + 1, size + sum(path.stat().st_size for path in files)
+                for path in files:
+                    path.unlink()
+                with suppress(OSError):  # it holds something else as well
+                    entry.rmdir()
         return count, size
 
     def _entry(self, step: str, key: Any) -> Path:
         return self.root / step / digest(key)
 
 
-def _copy_out(entry: Path, destination: Path) -> list[Path]:
-    # Copies, not links: damage to a result must not reach the store.
-    names = sorted(
-        (path.name for path in entry.iterdir() if path.name != INDEX), key=lambda name: name.endswith(".json")
-    )
-    for name in names:
-        copy_file(entry / name, destination / name)
-    return [destination / name for name in names]
+def _own_files(entry: Path) -> list[Path] | None:
+    """None if the folder is no entry. The store's path comes from config, so it may hold anything."""
+    if entry.is_symlink() or not entry.is_dir():
+        return None
+    files = [path for path in entry.iterdir() if path.is_file()]
+    if _PARTIAL.fullmatch(entry.name):
+        return files
+    with suppress(OSError, ValueError, TypeError):
+        if _ENTRY.fullmatch(entry.name):
+            listed = {*read_json(entry / INDEX), INDEX}
+            return [path for path in files if path.name in listed]
+    return None

@@ -2,7 +2,7 @@
 
 import atexit
 import re
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager, suppress
 from typing import Any
 
@@ -14,8 +14,8 @@ from stagecast.model.config import ModelConfig, Tracking
 from stagecast.report.tables import VariantResults
 from stagecast.runtime.paths import ModelPaths, VariantPaths
 from stagecast.verify.measurements import Role
+from stagecast.workflow.closing import Outcome
 from stagecast.workflow.deployment import Deployment
-from stagecast.workflow.staleness import stale_jobs
 
 
 class DeployFailed(StagecastError):
@@ -42,7 +42,7 @@ def tracked_run(settings: Tracking, name: str) -> Iterator[tuple[Any, str]]:
 
 
 def log_variant(
-    client: Any, run_id: str, model: str, config: ModelConfig, paths: VariantPaths, error: str | None
+    client: Any, run_id: str, model: str, config: ModelConfig, paths: VariantPaths, outcome: Outcome
 ) -> None:
     """Raises DeployFailed, once all is logged, if the variant did."""
     from mlflow.entities import Metric, Param
@@ -55,14 +55,14 @@ def log_variant(
     }
     flat = pandas.json_normalize(settings).iloc[0]
     client.log_batch(run_id, params=[Param(_key(name), str(value)) for name, value in flat.items()])
-    if not paths.report.exists():
+    results, error = next((each for each in outcome.results if each.paths == paths), None), outcome.errors.get(model)
+    if results is None:
         client.set_tag(run_id, "verdict", "failed" if error else "not verified")
         if error:
             client.set_tag(run_id, "cause", error)
             raise DeployFailed(error)
         return
 
-    results = VariantResults.read(paths)
     client.set_tag(run_id, "verdict", results.report.verdict)
     client.set_tag(run_id, "report_sha256", file_hash(paths.report))
     client.log_batch(run_id, metrics=[Metric(_key(name), value, 0, 0) for name, value in _figures(results).items()])
@@ -104,7 +104,7 @@ class Tracker:
         self._deployment = deployment
         self._runs = []
         for model, paths in deployment.variants():
-            if not paths.gate.exists() or stale_jobs(model, paths, deployment.steps[model]):
+            if deployment.currency(model).causes("gate", deployment.models[model].wildcards(paths.folder.name)):
                 stack = ExitStack()
                 self._runs.append(
                     (model, paths, stack, stack.enter_context(tracked_run(settings, f"{model}/{paths.folder.name}")))
@@ -112,12 +112,12 @@ class Tracker:
         # Snakemake calls no handler when it is interrupted.
         atexit.register(self._abandon)
 
-    def finish(self, errors: Mapping[str, str], is_complete: bool) -> None:
+    def finish(self, outcome: Outcome, is_complete: bool) -> None:
         """A variant with no report and no error of its own was cut short, unless the run is complete."""
         for model, paths, stack, (client, run_id) in self._runs:
-            if is_complete or paths.report.exists() or model in errors:
+            if is_complete or model in outcome.errors or any(each.paths == paths for each in outcome.results):
                 with suppress(DeployFailed), stack:
-                    log_variant(client, run_id, model, self._deployment.project.models[model], paths, errors.get(model))
+                    log_variant(client, run_id, model, self._deployment.project.models[model], paths, outcome)
 
     def _abandon(self) -> None:
         for _, _, stack, _ in self._runs:

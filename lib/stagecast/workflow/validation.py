@@ -28,3 +28,6 @@ def check_against_plan(model: str, config: ModelConfig, plan: Plan) -> None:
             valid = {*outputs, *PRECISIONS} if precision == DEFAULT else outputs
             path = name if precision == DEFAULT else f"{precision}.{name}"
             raise error(f"verification.tolerance.{path}: unknown key. {choices(name, valid)}")
+    for key in ("agreement", "quantized_agreement"):
+        for name in getattr(config.verification, key).keys() - set(plan.gates):
+            raise error(f"verification.{key}.{name}: unknown key. {choices(name, plan.gates)}")

@@ -3,5 +3,3 @@ model: {target: "resnet:ResNet18"}
 checkpoint: weights/model.safetensors
 data: {target: "resnet:photos"}
 precisions: [fp32, fp16]
-verification:
-  tolerance: {fp32: 0.03, fp16: 0.06}

@@ -36,3 +36,12 @@ def visible_gpus() -> tuple[Gpu, ...]:
         return Gpu(name.value.decode(), (major, minor), ask("cuDriverGetVersion"))
 
     return tuple(describe(index) for index in range(ask("cuDeviceGetCount")))
+
+
+def is_driver_started() -> bool:
+    """Whether this process has used CUDA, after which its forks cannot."""
+    try:
+        driver = ctypes.CDLL("libcuda.so.1")
+    except OSError:
+        return False
+    return driver.cuDeviceGetCount(ctypes.byref(ctypes.c_int())) == 0

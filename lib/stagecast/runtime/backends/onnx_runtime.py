@@ -8,7 +8,7 @@ import torch
 from stagecast.errors import BackendError
 from stagecast.runtime.backends.onnx_options import session_options
 from stagecast.runtime.backends.runner import GraphRunner, Tensors
-from stagecast.runtime.backends.signature import Signature
+from stagecast.runtime.backends.signature import Profile, Signature
 
 CUDA_PROVIDER = "CUDAExecutionProvider"
 
@@ -16,8 +16,10 @@ CUDA_PROVIDER = "CUDAExecutionProvider"
 class OnnxRunner(GraphRunner):
     capturable = False
 
-    def __init__(self, label: str, path: Path, signature: Signature, device: torch.device | str) -> None:
-        super().__init__(label, signature, device)
+    def __init__(
+        self, label: str, path: Path, signature: Signature, device: torch.device | str, profile: Profile | None = None
+    ) -> None:
+        super().__init__(label, signature, device, profile)
         on_gpu = self.device.type == "cuda"
         provider = (
             (CUDA_PROVIDER, {"device_id": self.device.index, "use_tf32": 0}) if on_gpu else "CPUExecutionProvider"

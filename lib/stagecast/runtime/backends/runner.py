@@ -6,6 +6,7 @@ from collections.abc import Mapping, Set
 import torch
 
 from stagecast.errors import BackendError, InputError
+from stagecast.model.config import ShapeRange
 from stagecast.model.project import config_file
 from stagecast.runtime.backends.signature import Border, Profile, Signature
 
@@ -98,15 +99,7 @@ class GraphRunner(Runner):
             axes = zip(border.shape, tensor.shape, least, strict=True)
             tensor = tensor.new_zeros([max(low, 1) if axis in empty else size for axis, size, low in axes])
         if limits:
-            for axis, (size, low, high) in enumerate(zip(tensor.shape, limits.min, limits.max, strict=True)):
-                if not low <= size <= high:
-                    model, _, stage = self.label.rpartition("/")
-                    mend = "Raise {}.max" if size > high else "Lower {}.min"
-                    raise InputError(
-                        f"{self.label}: {name} has {size:,} on axis {axis} ('{border.shape[axis]}'); the engine "
-                        f"takes {low:,} to {high:,}. {mend.format(f'stages.{stage}.input_shapes.{name}')} in "
-                        f"{config_file(model)}."
-                    )
+            check_range(self.label, name, border, tensor, limits)
         dtype = getattr(torch, border.dtype)
         if tensor.dtype != dtype:
             self._check_conversion(name, tensor, dtype)
@@ -124,6 +117,19 @@ class GraphRunner(Runner):
                     f"{self.label}: {name} holds {changed[0].item():,}, which does not fit the graph's {dtype}. "
                     f"Export it with {tensor.dtype} samples."
                 )
+
+
+def check_range(label: str, name: str, border: Border, tensor: torch.Tensor, limits: ShapeRange) -> None:
+    """Only the shapes of the profile were verified, so no backend takes others."""
+    for axis, (size, low, high) in enumerate(zip(tensor.shape, limits.min, limits.max, strict=False)):
+        if not low <= size <= high:
+            model, _, stage = label.rpartition("/")
+            key = f"stages.{stage}.input_shapes.{name}"
+            mend = f"Raise {key}.max" if size > high else f"Lower {key}.min"
+            raise InputError(
+                f"{label}: {name} has {size:,} on axis {axis} ('{border.shape[axis]}'); the engine "
+                f"takes {low:,} to {high:,}. {mend} in {config_file(model)}."
+            )
 
 
 def kind_of(dtype: torch.dtype) -> str:

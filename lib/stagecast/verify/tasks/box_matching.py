@@ -5,100 +5,88 @@ counted apart, if the measured score error explains it: it lies at the score thr
 a full list, or beside a rival that took its place.
 """
 
-from collections.abc import Sequence
+from collections import defaultdict
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
+from typing import Any, NamedTuple, Protocol
 
 import numpy as np
+import torch
 
 from stagecast.model.stages import BoxSelection
-from stagecast.verify.measurements import Detections
 
-MATCH_DISTANCE = 0.5  # metres, for boxes that do not say which proposal they are
 SMALLEST_SCORE_ERROR = 1e-6
-# A network that cannot tell a heading gives a sine and a cosine near 0, and rounding turns those anywhere.
-HEADING_QUANTILE = 0.95
-SHIFTS = ("center", "size", "heading", "velocity", "score")
 
 
 @dataclass(frozen=True)
-class _Boxes:
+class Boxes:
     boxes: np.ndarray
     scores: np.ndarray
     labels: np.ndarray
-    proposals: np.ndarray | None
-    margins: np.ndarray  # NaN where the model gives none
+    proposals: np.ndarray | None  # which of the model's candidates each box is
+    margins: np.ndarray  # by how much each proposal made the cut; NaN where the model does not say
 
     @classmethod
-    def of(cls, found: Detections) -> "_Boxes":
-        boxes = np.array([[*box, 0, 0][:9] for box in found.boxes]).reshape(-1, 9)
-        proposals = None if found.proposals is None else np.array(found.proposals, int)
+    def of(cls, predictions: Mapping[str, Any]) -> "Boxes":
+        def column(name: str, dtype: torch.dtype) -> np.ndarray:
+            return torch.as_tensor(predictions[name]).to("cpu", dtype, copy=True).numpy()
+
+        scores = column("scores", torch.float64)
         return cls(
-            boxes,
-            np.array(found.scores),
-            np.array(found.labels, int),
-            proposals,
-            np.array(found.margins or [np.nan] * len(boxes)),
+            column("boxes", torch.float64),
+            scores,
+            column("labels", torch.int64),
+            column("proposals", torch.int64) if "proposals" in predictions else None,
+            column("margins", torch.float64) if "margins" in predictions else np.full(len(scores), np.nan),
         )
+
+    @property
+    def are_finite(self) -> bool:
+        return bool(np.isfinite(self.boxes).all() and np.isfinite(self.scores).all())
+
+
+class Geometry(Protocol):
+    match_distance: float  # for boxes that do not say which proposal they are
+
+    def distances(self, first: np.ndarray, second: np.ndarray) -> np.ndarray:
+        """From each of the first boxes to each of the second."""
+
+    def shifts(self, first: np.ndarray, second: np.ndarray) -> dict[str, np.ndarray]:
+        """How far each box moved, by the name of the gate that holds it. One name is `center`."""
+
+
+class Pairing(NamedTuple):
+    """One frame's boxes. Row `rows[i]` of the reference is row `columns[i]` of the test."""
+
+    reference: Boxes
+    test: Boxes
+    rows: np.ndarray
+    columns: np.ndarray
 
 
 @dataclass
 class BoxAgreement:
     reference: int = 0
+    test: int = 0
     matched: int = 0
     lost: int = 0
     gained: int = 0
     ties: int = 0
-    shifts: dict[str, float] = field(default_factory=lambda: dict.fromkeys(SHIFTS, 0.0))
-    # Per frame, to find the worst: unexplained boxes, and the largest centre shift.
-    frames: list[tuple[int, float]] = field(default_factory=list)
+    shifts: dict[str, np.ndarray] = field(default_factory=dict)
 
     def shares(self) -> dict[str, float]:
         total = max(self.reference, 1)
         return {"lost": self.lost / total, "gained": self.gained / total, "ties": self.ties / (2 * total)}
 
 
-def agree(frames: Sequence[tuple[Detections, Detections]], selection: BoxSelection) -> BoxAgreement:
-    result = BoxAgreement()
-    paired = []
-    moved: dict[str, list[float]] = {name: [] for name in SHIFTS}
-    margin_error = SMALLEST_SCORE_ERROR
-    for reference, test in ((_Boxes.of(first), _Boxes.of(second)) for first, second in frames):
-        rows, columns = _match(reference, test)
-        shifts = _shifts(reference, test, rows, columns)
-        margin_error = np.nanmax(np.abs(test.margins[columns] - reference.margins[rows]), initial=margin_error)
-        for name in SHIFTS:
-            moved[name] += shifts[name].tolist()
-        paired.append((reference, test, rows, columns, float(shifts["center"].max(initial=0))))
-    for name, values in moved.items():
-        result.shifts[name] = float(np.quantile(values or [0], HEADING_QUANTILE if name == "heading" else 1))
-
-    # Each of two rivals may be off by the error, in opposite directions.
-    slack = 2 * max(result.shifts["score"], SMALLEST_SCORE_ERROR), 2 * margin_error
-    for reference, test, rows, columns, center in paired:
-        only_reference = np.setdiff1d(np.arange(len(reference.scores)), rows)
-        only_test = np.setdiff1d(np.arange(len(test.scores)), columns)
-        lost, gained = _unexplained(reference, test, only_reference, only_test, selection, *slack)
-        result.reference += len(reference.scores)
-        result.matched += len(rows)
-        result.lost += lost
-        result.gained += gained
-        result.ties += len(only_reference) + len(only_test) - lost - gained
-        result.frames.append((lost + gained, center))
-    return result
-
-
-def _distances(first: np.ndarray, second: np.ndarray) -> np.ndarray:
-    return np.linalg.norm(first[:, None, :2] - second[None, :, :2], axis=2)
-
-
-def _match(reference: _Boxes, test: _Boxes) -> tuple[np.ndarray, np.ndarray]:
+def pair_up(reference: Boxes, test: Boxes, geometry: Geometry) -> Pairing:
     same_class = reference.labels[:, None] == test.labels
     if reference.proposals is not None and test.proposals is not None:
         cost = np.where(same_class & (reference.proposals[:, None] == test.proposals), 0, np.inf)
     else:
-        distance = _distances(reference.boxes, test.boxes)
+        distance = geometry.distances(reference.boxes, test.boxes)
         cost = distance + np.abs(reference.scores[:, None] - test.scores)
-        cost[~same_class | (distance > MATCH_DISTANCE)] = np.inf
+        cost[~same_class | (distance > geometry.match_distance)] = np.inf
     pairs: dict[int, int] = {}
     taken = set()
     candidates = np.argwhere(np.isfinite(cost))
@@ -106,37 +94,52 @@ def _match(reference: _Boxes, test: _Boxes) -> tuple[np.ndarray, np.ndarray]:
         if row not in pairs and column not in taken:
             pairs[row] = column
             taken.add(column)
-    return np.array(list(pairs), int), np.array(list(pairs.values()), int)
+    return Pairing(reference, test, np.array(list(pairs), int), np.array(list(pairs.values()), int))
 
 
-def _shifts(reference: _Boxes, test: _Boxes, rows: np.ndarray, columns: np.ndarray) -> dict[str, np.ndarray]:
-    """Metres, a share of the size, radians, metres a second, and score."""
-    first, second = reference.boxes[rows], test.boxes[columns]
-    gap = second - first
-    return {
-        "center": np.linalg.norm(gap[:, :3], axis=1),
-        "size": np.abs(gap[:, 3:6]) / np.maximum(np.abs(first[:, 3:6]), 1e-3),
-        "heading": np.abs((gap[:, 6] + np.pi) % (2 * np.pi) - np.pi),
-        "velocity": np.linalg.norm(gap[:, 7:], axis=1),
-        "score": np.abs(test.scores[columns] - reference.scores[rows]),
-    }
+def agree(frames: Sequence[Pairing], selection: BoxSelection, geometry: Geometry) -> BoxAgreement:
+    moved: dict[str, list[np.ndarray]] = defaultdict(list)
+    margin_error = SMALLEST_SCORE_ERROR
+    for reference, test, rows, columns in frames:
+        for name, shifts in geometry.shifts(reference.boxes[rows], test.boxes[columns]).items():
+            moved[name].append(shifts)
+        moved["score"].append(np.abs(test.scores[columns] - reference.scores[rows]))
+        margin_error = np.nanmax(np.abs(test.margins[columns] - reference.margins[rows]), initial=margin_error)
+    result = BoxAgreement(shifts={name: np.concatenate(parts) for name, parts in moved.items()})
+
+    # Each of two rivals may be off by the error, in opposite directions.
+    slack = 2 * np.max(result.shifts.get("score", []), initial=SMALLEST_SCORE_ERROR)
+    for reference, test, rows, columns in frames:
+        only_reference = np.setdiff1d(np.arange(len(reference.scores)), rows)
+        only_test = np.setdiff1d(np.arange(len(test.scores)), columns)
+        near = geometry.distances(reference.boxes[only_reference], test.boxes[only_test]) <= selection.rival_distance
+        lost, gained = _unexplained(
+            reference, test, only_reference, only_test, near, selection, slack, 2 * margin_error
+        )
+        result.reference += len(reference.scores)
+        result.test += len(test.scores)
+        result.matched += len(rows)
+        result.lost += lost
+        result.gained += gained
+        result.ties += len(only_reference) + len(only_test) - lost - gained
+    return result
 
 
 def _unexplained(
-    reference: _Boxes,
-    test: _Boxes,
+    reference: Boxes,
+    test: Boxes,
     lost: np.ndarray,
     gained: np.ndarray,
+    near: np.ndarray,
     selection: BoxSelection,
     slack: float,
     margin_slack: float,
 ) -> tuple[int, int]:
-    def at_a_cut(side: _Boxes, rows: np.ndarray, other: _Boxes) -> np.ndarray:
+    def at_a_cut(side: Boxes, rows: np.ndarray, other: Boxes) -> np.ndarray:
         is_full = selection.max_boxes is not None and len(other.scores) >= selection.max_boxes
         lowest = other.scores.min() if is_full else selection.score_threshold
         return (side.scores[rows] <= lowest + slack) | (side.margins[rows] <= margin_slack)
 
-    near = _distances(reference.boxes[lost], test.boxes[gained]) <= selection.rival_distance
     lead = reference.scores[lost, None] - test.scores[gained]
     swapped = near & (
         (np.abs(lead) <= slack) | (np.abs(reference.margins[lost, None] - test.margins[gained]) <= margin_slack)

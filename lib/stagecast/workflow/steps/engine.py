@@ -2,53 +2,66 @@
 
 from dataclasses import asdict
 from pathlib import Path
+from typing import NamedTuple, Self
 
 from stagecast.errors import BackendError, MissingPluginError
-from stagecast.hashing import files_hash
-from stagecast.model.stages import Backend
+from stagecast.hashing import file_hash
+from stagecast.model.stages import Backend, artifact_path
 from stagecast.runtime.backends.gpus import visible_gpus
+from stagecast.runtime.backends.signature import Profile
 from stagecast.runtime.backends.tensorrt_builder import build_engine
-from stagecast.runtime.paths import graph_record, onnx_files
-from stagecast.runtime.records import BuildRecord, GraphRecord
+from stagecast.runtime.records import BuildRecord, GraphPlan, GraphRecord
 from stagecast.workflow.job import Job
-from stagecast.workflow.receipts import withdraw_proof
+from stagecast.workflow.settings import EngineSettings
+from stagecast.workflow.step import ConfiguredModel, Step, Wildcards
 
 
-def engine(job: Job) -> None:
-    variant, planned = job.variant, job.plan.graphs[job.stage]
-    withdraw_proof(job.model, job.wildcards["precision"], variant.target)
-    variant.engine(job.stage).unlink(missing_ok=True)
-    source = variant.onnx(job.stage)
-    profile = planned.profile(job.settings["input_shapes"])
-    falls_back = Backend.TENSORRT in planned.fallback_backends
+class Engine(Step):
+    engine: EngineSettings
 
-    def build(folder: Path) -> None:
-        signature = GraphRecord.read(graph_record(source)).signature
-        timings = job.store.root / "timing" / f"{job.target.name}.cache"
-        serialized = build_engine(
-            source, signature, profile, job.target, job.settings["workspace_size"], job.plugin_libraries, timings
+    class Inputs(NamedTuple):
+        declaration: Path
+        onnx: Path
+        record: Path
+
+    class Outputs(NamedTuple):
+        record: Path  # the engine lies beside it, if one was built
+
+    @classmethod
+    def configure(cls, model: ConfiguredModel, wildcards: Wildcards) -> Self:
+        return cls(engine=EngineSettings.of(model, wildcards["stage"]))
+
+    def run(self, job: Job, inputs: Inputs, outputs: Outputs) -> None:
+        declaration, target = GraphPlan.read(inputs.declaration), self.engine.target
+        falls_back = Backend.TENSORRT in declaration.fallback_backends
+        record = BuildRecord(
+            status="fallback" if falls_back else "built", profile=declaration.profile(self.engine.input_shapes)
         )
-        (folder / variant.engine(job.stage).name).write_bytes(serialized)
-
-    def write(folder: Path) -> bool:
-        record = BuildRecord(status="fallback" if falls_back else "built", profile=profile)
-        with job.gpu():
+        with job.gpu(target):
             try:
                 if not falls_back:
-                    build(folder)
+                    record.engine = self._build(job, inputs, record.profile, outputs.record.parent)
+            except MissingPluginError as error:
+                record.status, record.reason = "needs_plugin", str(error)
             except BackendError as error:
-                record.status = "needs_plugin" if isinstance(error, MissingPluginError) else "failed"
-                record.reason = str(error)
-            if not job.target.is_portable and visible_gpus():
-                record.machine, record.support_warning = (
-                    asdict(visible_gpus()[0]),
-                    job.target.support_warning(),
-                )
-        record.write(folder / variant.build_record(job.stage).name)
-        return record.status != "failed"
+                record.status, record.reason = "failed", str(error)
+                job.record.again = "the build failed"
+            if not target.is_portable and visible_gpus():
+                record.machine, record.support_warning = asdict(visible_gpus()[0]), target.support_warning()
+        record.write(outputs.record)
 
-    job.cached(
-        [files_hash(onnx_files(source)), planned.channels_last, profile, falls_back],
-        variant.target_folder,
-        write,
-    )
+    def _build(self, job: Job, inputs: Inputs, profile: Profile, folder: Path) -> str:
+        settings, signature = self.engine, GraphRecord.read(inputs.record).signature
+        timings = job.store.root / "timing" / f"{settings.target.name}.cache"
+        engine = build_engine(
+            inputs.onnx,
+            signature,
+            profile,
+            settings.target,
+            settings.workspace_size,
+            settings.plugin_libraries,
+            timings,
+        )
+        path = artifact_path(folder, job.stage, Backend.TENSORRT)
+        path.write_bytes(engine)
+        return file_hash(path)

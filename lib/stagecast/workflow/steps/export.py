@@ -1,35 +1,45 @@
 """A stage's module to fp32 ONNX."""
 
 from pathlib import Path
+from typing import NamedTuple, Self
 
 from stagecast.model.config import Onnx
 from stagecast.runtime.backends.signature import Signature
-from stagecast.runtime.paths import frame_files, graph_record
-from stagecast.runtime.records import GraphRecord
+from stagecast.runtime.records import GraphPlan, GraphRecord
 from stagecast.workflow.job import Job
-from stagecast.workflow.receipts import withdraw_proof
+from stagecast.workflow.planned import PlannedModule, listed_frames
+from stagecast.workflow.step import ConfiguredModel, Step, Wildcards
 
 
-def export(job: Job) -> None:
-    withdraw_proof(job.model)
-    planned, options = job.plan.graphs[job.stage], Onnx(**job.settings["onnx"])
-    destination = job.paths.exported(job.stage)
+class Export(Step):
+    onnx: Onnx
 
-    def write(folder: Path) -> bool:
+    class Inputs(NamedTuple):
+        module: Path
+        declaration: Path
+        frames: Path
+
+    class Outputs(NamedTuple):
+        onnx: Path
+        record: Path
+
+    @classmethod
+    def configure(cls, model: ConfiguredModel, wildcards: Wildcards) -> Self:
+        return cls(onnx=model.config.onnx)
+
+    def run(self, job: Job, inputs: Inputs, outputs: Outputs) -> None:
         import safetensors.torch
 
         from stagecast.graph.export.exporter import export_stage
-        from stagecast.graph.files import save_model
-        from stagecast.workflow.steps.planned_model import planned_graph
+        from stagecast.workflow.rebuilding import planned_graph
+        from stagecast.workflow.shipping import write_graph
 
-        traced = [job.stage, job.settings, declaration, seen, job.plan.code]
-        example = safetensors.torch.load_file(frame_files(job.paths.recorded("calibrate", job.stage))[planned.example])
-        model, rewrites = export_stage(planned_graph(job, job.stage), example, options, job.store, traced)
-        GraphRecord(signature=Signature.of(model), rewrites=rewrites).write(graph_record(folder / destination.name))
-        save_model(model, folder / destination.name)
-        return True
-
-    declaration = planned.model_dump(include={"inputs", "outputs", "dynamic_axes", "input_types"})
-    # Tracing can bake in the example's values; the other exporter sees only its shapes.
-    seen = planned.shapes_seen[planned.example] if options.dynamo else planned.calibration_frames
-    job.cached([declaration, planned.weights, seen, job.plan.code], destination.parent, write)
+        module, declaration = PlannedModule.read(inputs.module), GraphPlan.read(inputs.declaration)
+        example = safetensors.torch.load_file(listed_frames(inputs.frames)[declaration.example])
+        # Other weights for the same program need no second trace.
+        borders = declaration.model_dump(include={"inputs", "outputs", "dynamic_axes", "input_types"})
+        trace_key = [job.stage, self, borders, module.factory, module.code, module.program]
+        stage = planned_graph(job, inputs.module, inputs.declaration)
+        model, rewrites = export_stage(stage, example, self.onnx, job.store, trace_key)
+        record = GraphRecord(signature=Signature.of(model), weights=module.weights, rewrites=rewrites)
+        write_graph(model, record, outputs.onnx)

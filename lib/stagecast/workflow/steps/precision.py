@@ -1,36 +1,39 @@
 """A stage's fp32 graph to the graph that ships."""
 
 from pathlib import Path
+from typing import NamedTuple, Self
 
-from stagecast.hashing import files_hash
-from stagecast.model.config import AUTO, QUANTIZED
-from stagecast.runtime.paths import graph_record, onnx_files
-from stagecast.runtime.records import Search
+from stagecast.model.config import AUTO
+from stagecast.runtime.records import GraphPlan, Search
 from stagecast.workflow.job import Job
-from stagecast.workflow.receipts import withdraw_proof
+from stagecast.workflow.settings import PrecisionSettings
+from stagecast.workflow.step import ConfiguredModel, Step, Wildcards
 
 
-def precision(job: Job) -> None:
-    withdraw_proof(job.model, job.wildcards["precision"])
-    planned, name = job.plan.graphs[job.stage], job.settings["precision"]
-    source, destination = job.paths.exported(job.stage), job.variant.onnx(job.stage)
-    for outdated in onnx_files(destination):
-        outdated.unlink(missing_ok=True)
-    searched = Search.read(job.paths.search).stages[job.stage] if name == AUTO else None
+class Precision(Step):
+    precision: PrecisionSettings
 
-    def write(folder: Path) -> bool:
-        from stagecast.workflow.steps.shipping import GraphShipper
+    class Inputs(NamedTuple):
+        declaration: Path
+        onnx: Path
+        record: Path
+        frames: list[Path]
+        choices: list[Path]  # only for `auto`
 
-        shipper = GraphShipper(job.model, job.plan, job.stage, job.settings)
-        shipper.write(searched or shipper.forced(name), folder / destination.name)
-        return True
+    class Outputs(NamedTuple):
+        onnx: Path
+        record: Path
 
-    borders = planned.model_dump(include={"half_borders", "half_operators", "channels_last", "weights"})
-    frames_used = planned.calibration_frames if name != "fp32" else None
-    quantized = (
-        [searched, planned.trained_ranges, job.plan.reuses_frames, job.plan.quantization_inputs[job.stage]]
-        if name in QUANTIZED
-        else None
-    )
-    inputs = [files_hash([*onnx_files(source), graph_record(source)]), borders, frames_used, quantized]
-    job.cached(inputs, destination.parent, write)
+    @classmethod
+    def configure(cls, model: ConfiguredModel, wildcards: Wildcards) -> Self:
+        return cls(precision=PrecisionSettings.of(model, wildcards["precision"], wildcards["stage"]))
+
+    def run(self, job: Job, inputs: Inputs, outputs: Outputs) -> None:
+        from stagecast.workflow.shipping import GraphShipper
+
+        name = self.precision.name
+        shipper = GraphShipper(
+            job.model, inputs.onnx, GraphPlan.read(inputs.declaration), inputs.frames, self.precision
+        )
+        choice = Search.read(inputs.choices[0]).stages[job.stage] if name == AUTO else shipper.forced(name)
+        shipper.write(choice, outputs.onnx)

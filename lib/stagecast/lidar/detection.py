@@ -1,0 +1,41 @@
+"""3D detection as a task. A box is x, y, z, length, width, height, yaw, and optionally vx, vy."""
+
+import numpy as np
+
+from stagecast.lidar import pictures
+from stagecast.lidar.detection_metric import DetectionMetric
+from stagecast.verify.measurements import Gate
+from stagecast.verify.picture import Picture
+from stagecast.verify.task import Predictions
+from stagecast.verify.tasks.detection import BOX_GATES, Detection
+
+
+class Detection3D(Detection):
+    widths = (7, 9)
+    match_distance = 0.5  # metres
+    gates = (
+        *BOX_GATES,
+        Gate(name="heading", limit=0.1, quantized_limit=0.25),
+        Gate(name="velocity", limit=0.25, quantized_limit=1.5),
+    )
+    # A network that cannot tell a heading gives a sine and a cosine near 0, and rounding turns those anywhere.
+    quantiles = {"heading": 0.95}
+
+    def distances(self, first: np.ndarray, second: np.ndarray) -> np.ndarray:
+        return np.linalg.norm(first[:, None, :2] - second[None, :, :2], axis=2)
+
+    def shifts(self, first: np.ndarray, second: np.ndarray) -> dict[str, np.ndarray]:
+        """Metres, a share of the size, radians, and metres a second."""
+        gap = second - first
+        return {
+            "center": np.linalg.norm(gap[:, :3], axis=1),
+            "size": (np.abs(gap[:, 3:6]) / np.maximum(np.abs(first[:, 3:6]), 1e-3)).max(axis=1),
+            "heading": np.abs((gap[:, 6] + np.pi) % (2 * np.pi) - np.pi),
+            "velocity": np.linalg.norm(gap[:, 7:], axis=1),
+        }
+
+    def box_metric(self) -> DetectionMetric:
+        return DetectionMetric(self.classes)
+
+    def draw_boxes(self, sample: Predictions, boxes: np.ndarray, test: np.ndarray | None) -> Picture:
+        return pictures.draw_boxes(pictures.points_of(sample), boxes, test)

@@ -1,0 +1,52 @@
+"""The verdict that holds for a variant now. A result counts for as long as its hashes match the manifest's."""
+
+from pathlib import Path
+from typing import NamedTuple
+
+from pydantic import BaseModel
+
+from stagecast.runtime.paths import VariantPaths
+from stagecast.runtime.records import Manifest, Record, by_name
+
+
+class _Check(BaseModel):
+    status: str
+
+
+class _Result(Record):
+    """What a report, an evaluation and a recheck have in common."""
+
+    verdict: str | None = None
+    checks: list[_Check] = []
+    files: dict[str, str] | None = None
+    covers: str | None = None  # absent in format version 1
+
+    def is_about(self, manifest: Manifest) -> bool:
+        if self.covers:
+            return self.covers == manifest.identity()
+        has_same_files = self.files is None or by_name(self.files) == by_name(manifest.files)
+        return manifest.format_version == 1 and has_same_files
+
+    @property
+    def has_failed(self) -> bool:
+        return self.verdict == "failed" or any(check.status == "failed" for check in self.checks)
+
+
+class Standing(NamedTuple):
+    verdict: str | None  # None where nothing has verified these files
+    source: Path  # the file that says so
+
+
+def is_about(result: Path, manifest: Manifest) -> bool:
+    return result.exists() and _Result.read(result).is_about(manifest)
+
+
+def has_failed(result: Path) -> bool:
+    return result.exists() and _Result.read(result).has_failed
+
+
+def standing(paths: VariantPaths, manifest: Manifest) -> Standing:
+    for later in (paths.evaluation, paths.recheck):
+        if is_about(later, manifest) and has_failed(later):
+            return Standing("failed", later)
+    return Standing(_Result.read(paths.report).verdict if is_about(paths.report, manifest) else None, paths.report)

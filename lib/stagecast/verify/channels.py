@@ -1,0 +1,147 @@
+"""A float output's statistics channel by channel, so that no gate depends on units.
+
+Frames stream past. Which axis holds the channels is not declared, so each likely one is followed, and the
+choice is made at the end.
+"""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+
+import numpy as np
+import torch
+
+FEW_VALUES = 32  # with fewer, a channel's own variation is a poor estimate
+MANY_CHANNELS = 16  # with as many, they are features or classes, and so are alike
+CLIPPED_SHARE = 0.9
+RANGE_IN_DEVIATIONS = 6
+Axis = int | None  # None takes the whole tensor for one channel
+
+
+def likely_axes(rank: int) -> list[Axis]:
+    """The usual one first."""
+    by_rank: dict[int, list[Axis]] = {0: [], 1: [], 2: [1, 0], 3: [2, 1, 0]}
+    return [*by_rank.get(rank, [1, rank - 1]), None]
+
+
+def _reduce(function: str, tensor: torch.Tensor, axis: Axis) -> np.ndarray:
+    others = [each for each in range(tensor.ndim) if each != axis]
+    return getattr(torch, function)(tensor, dim=others).double().cpu().numpy().reshape(-1)
+
+
+@dataclass(frozen=True)
+class Gaps:
+    """The absolute differences in each channel."""
+
+    count: int
+    largest: np.ndarray
+    total: np.ndarray
+    squares: np.ndarray
+
+    @classmethod
+    def of(cls, gaps: torch.Tensor, axis: Axis) -> Gaps:
+        largest = _reduce("amax", gaps, axis)
+        others = [each for each in range(gaps.ndim) if each != axis]
+        norms = torch.linalg.vector_norm(gaps, dim=others or None).double().cpu().numpy().reshape(-1)
+        return cls(gaps.numel() // len(largest), largest, _reduce("sum", gaps, axis), norms**2)
+
+    def joined(self, other: Gaps) -> Gaps:
+        largest = np.maximum(self.largest, other.largest)
+        return Gaps(self.count + other.count, largest, self.total + other.total, self.squares + other.squares)
+
+    @property
+    def mean(self) -> np.ndarray:
+        return self.total / self.count
+
+    @property
+    def root_mean_square(self) -> np.ndarray:
+        return np.sqrt(self.squares / self.count)
+
+
+@dataclass(frozen=True)
+class Variation:
+    """How the reference varies in each channel."""
+
+    count: int
+    low: np.ndarray
+    high: np.ndarray
+    mean: np.ndarray
+    scatter: np.ndarray  # the sum of the squared distances from the mean
+    at_low: np.ndarray  # how many values were their frame's lowest, as a ReLU leaves them
+
+    @classmethod
+    def of(cls, values: torch.Tensor, axis: Axis) -> Variation:
+        """Values that are not finite, such as a mask's, count as their channel's lowest."""
+        others = [each for each in range(values.ndim) if each != axis]
+        low = values.amin(others, keepdim=True)
+        if not (low.isfinite().all() and values.max().isfinite()):
+            finite = values.isfinite()
+            low = values.where(finite, torch.inf).amin(others, keepdim=True).nan_to_num(posinf=0)
+            values = values.where(finite, low)
+        # Measured from the lowest, a large offset costs the sums no digits.
+        raised = values - low
+        above = Gaps.of(raised, axis)
+        lowest = low.double().cpu().numpy().reshape(-1)
+        scatter = (above.squares - above.total * above.mean).clip(0)
+        at_low = above.count - _reduce("sum", raised.sign_(), axis)
+        return cls(above.count, lowest, lowest + above.largest, lowest + above.mean, scatter, at_low)
+
+    def joined(self, other: Variation) -> Variation:
+        count, step = self.count + other.count, other.mean - self.mean
+        return Variation(
+            count,
+            np.minimum(self.low, other.low),
+            np.maximum(self.high, other.high),
+            self.mean + step * other.count / count,
+            self.scatter + other.scatter + step**2 * self.count * other.count / count,
+            self.at_low + other.at_low,
+        )
+
+    @property
+    def magnitude(self) -> np.ndarray:
+        return np.maximum(np.abs(self.low), np.abs(self.high))
+
+    @property
+    def range(self) -> np.ndarray:
+        return np.maximum(self.high - self.low, self._borrowed_range())
+
+    @property
+    def deviation(self) -> np.ndarray:
+        return np.maximum(np.sqrt(self.scatter / self.count), self._borrowed_range() / RANGE_IN_DEVIATIONS)
+
+    def _borrowed_range(self) -> np.ndarray:
+        """What a channel takes from its siblings where the frames show too little of it."""
+        own, is_many = self.high - self.low, len(self.low) >= MANY_CHANNELS
+        is_live = own > 0
+        if not is_live.any():
+            return np.full_like(own, _spacing(self.mean) or self.magnitude.max())
+        if self.count < FEW_VALUES:
+            return np.full_like(own, max(np.quantile(own[is_live], 0.25), _spacing(self.mean) if is_many else 0))
+        if not is_many:
+            return np.where(is_live, 0, own[is_live].min())
+        is_clipped = (self.at_low >= CLIPPED_SHARE * self.count) | ~is_live
+        return np.where(is_clipped, np.median(own[is_live]), 0)
+
+
+def _spacing(means: np.ndarray) -> float:
+    """The range of the channels' means, judged by the quarter that lie closest together."""
+    ranked, step = np.sort(means), max(len(means) // 4, 1)
+    return float((ranked[step:] - ranked[:-step]).min() * len(means) / step) if len(means) > 1 else 0.0
+
+
+def choose_axis(variations: dict[Axis, Variation]) -> Axis:
+    """The usual axis, unless another has enough values and sets the scales much better apart."""
+
+    def typical_deviation(axis: Axis) -> float:
+        scatter = variations[axis].scatter
+        live = scatter[scatter > 0] / variations[axis].count
+        return float(np.exp(np.log(live).mean() / 2)) if len(live) else np.inf
+
+    candidates = [axis for axis, each in variations.items() if len(each.low) > 1]
+    if not candidates:
+        return None
+    chosen, *others = candidates
+    for axis in others:
+        if variations[axis].count >= FEW_VALUES and 2 * typical_deviation(axis) < typical_deviation(chosen):
+            chosen = axis
+    return chosen

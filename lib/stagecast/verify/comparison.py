@@ -1,0 +1,141 @@
+"""The one loop that runs two sides on the same frames and compares them."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from contextlib import contextmanager
+from dataclasses import dataclass, field
+from typing import Any
+
+import torch
+
+from stagecast.errors import describe
+from stagecast.verify.differences import Tally, paired_tensors
+from stagecast.verify.limits import ROUNDING_FACTORS, STRICT
+from stagecast.verify.measurements import Check
+from stagecast.verify.metric import PairedMetric
+from stagecast.verify.rounding import Predictor, rounded_runs
+from stagecast.verify.task import Matched, Task
+
+MOST_PICTURES = 2
+Tensors = dict[str, torch.Tensor]
+
+
+@dataclass(frozen=True, eq=False)
+class Frame:
+    name: str  # for messages
+    read: Callable[[], Tensors]  # gives tensors that may be written to
+    labels: Any = None
+    is_recorded: bool = True  # as opposed to made from a recorded one
+
+
+class Reference:
+    """The side that is trusted. With `remember`, each frame runs once, however many sides are compared with it."""
+
+    def __init__(self, predict: Predictor, remember: bool = True) -> None:
+        self.predict, self._remember = predict, remember
+        self._known: dict[Frame, dict[str, Any]] = {}
+
+    def __call__(self, frame: Frame) -> dict[str, Any]:
+        if frame in self._known:
+            return self._known[frame]
+        result = fresh(self.predict(frame.read()))
+        if self._remember:
+            self._known[frame] = result
+        return result
+
+
+def fresh(tensors: Mapping[str, Any]) -> dict[str, Any]:
+    """A module may write to its inputs, and a runner reuses its outputs."""
+    return {name: value.clone() if isinstance(value, torch.Tensor) else value for name, value in tensors.items()}
+
+
+@contextmanager
+def recording_errors(check: Check) -> Iterator[None]:
+    """Whatever stops a check is its result."""
+    try:
+        yield
+    except Exception as error:
+        check.error = ": ".join([*getattr(error, "__notes__", ())[-1:], describe(error)])
+
+
+@dataclass
+class Comparison:
+    """`run` fills `check`. `strict` is the share of a channel's range below which nothing needs explaining."""
+
+    check: Check
+    reference: Callable[[Frame], dict[str, Any]]
+    task: Task
+    metric: PairedMetric | None = None
+    draws_pictures: bool = False
+    strict: float | None = None
+    tallies: dict[str, Tally] = field(default_factory=dict)
+
+    def run(self, frames: Iterable[Frame], test: Predictor, repeats: int = 1) -> None:
+        """A frame that comes again is compared again, and scored once."""
+        kept, scored = [], set()
+        worst: list[tuple[float, Frame, dict[str, Any]]] = []
+        for frame in frames:
+            with _naming(frame):
+                expected, inputs = self.reference(frame), frame.read()
+                for _ in range(repeats if frame.is_recorded else 1):
+                    actual = test(fresh(inputs))
+                    matched = self.task.match(inputs, expected, actual)
+                    _add(self.tallies, matched, frame)
+                    kept.append(matched.kept)
+            if frame.is_recorded and frame.name not in scored and not self._has_fault():
+                scored.add(frame.name)
+                if self.metric:
+                    self.metric.add(expected, actual, frame.labels)
+                if self.draws_pictures:
+                    worst = sorted([*worst, (matched.badness, frame, actual)], key=lambda each: -each[0])
+                    del worst[MOST_PICTURES:]
+        self.check.frames = len(scored)
+        self.check.figures = self.task.figures([each for each in kept if each is not None])
+        self.check.metric = self.metric.result() if self.metric else None
+        pictures = (self.task.draw(frame.read(), self.reference(frame), actual) for _, frame, actual in worst)
+        self.check.pictures = list(filter(None, pictures))
+        self._summarize()
+
+    def explain(self, frames: Sequence[Frame], draws: Iterable[Callable[[Frame], dict[str, Any]]]) -> None:
+        """Measure how far rounding moves the reference, for as long as some difference is unexplained."""
+        for rounded in draws:
+            if all(each.is_rounding or each.fault for each in self.check.outputs.values()):
+                return
+            moved = {name: tally.continued() for name, tally in self.tallies.items()}
+            for frame in frames:
+                _add(moved, self.task.match(frame.read(), self.reference(frame), rounded(frame)), frame)
+            for name, tally in self.tallies.items():
+                tally.add_rounding(moved[name])
+            self._summarize()
+
+    def _has_fault(self) -> bool:
+        return any(tally.fault for tally in self.tallies.values())
+
+    def _summarize(self) -> None:
+        strict = STRICT[self.check.precision] if self.strict is None else self.strict
+        factor = ROUNDING_FACTORS[self.check.precision]
+        self.check.outputs = {name: tally.difference(strict, factor) for name, tally in self.tallies.items()}
+
+
+def rounded_references(predict: Predictor, precision: str) -> list[Reference]:
+    """The draws that `Comparison.explain` takes. None runs before it is needed."""
+    return [Reference(run) for run in rounded_runs(predict, precision)]
+
+
+def _add(tallies: dict[str, Tally], matched: Matched, frame: Frame) -> None:
+    for name, pair in [*matched.faults.items(), *paired_tensors(matched.reference, matched.test)]:
+        tally = tallies.setdefault(name, Tally(name))
+        if isinstance(pair, str):
+            tally.add_fault(pair, frame.name)
+        else:
+            tally.add(*pair, frame.name)
+
+
+@contextmanager
+def _naming(frame: Frame) -> Iterator[None]:
+    try:
+        yield
+    except Exception as error:
+        error.add_note(frame.name)
+        raise

@@ -1,0 +1,230 @@
+"""How far one output differs from its reference, gathered frame by frame. It measures; the gates judge."""
+
+from __future__ import annotations
+
+import copy
+import re
+from collections import Counter
+from collections.abc import Iterator, Mapping
+from typing import Any
+
+import numpy as np
+import torch
+
+from stagecast.errors import DeclarationError
+from stagecast.runtime.backends.runner import kind_of
+from stagecast.verify.channels import Axis, Gaps, Variation, choose_axis, likely_axes
+from stagecast.verify.limits import holds_labels
+from stagecast.verify.measurements import REFERENCE_IS_NAN, Difference
+
+# A few steps of float32 at a channel's magnitude, which no two libraries agree on.
+LAST_BITS = 4 * 2.0**-23
+# The largest of many errors varies more from one rounding to the next than their mean does.
+LARGEST_LEEWAY = 2
+CONFIDENCE = 3  # standard deviations
+_COMPARABLE = torch.Tensor | np.ndarray | np.generic | int | float
+Pair = tuple[torch.Tensor, torch.Tensor]
+
+
+def paired_tensors(reference: Mapping[str, Any], test: Mapping[str, Any]) -> Iterator[tuple[str, Pair | str]]:
+    """Each tensor of both sides, named `name`, `name[0]` and so on; or else why they cannot be paired."""
+    for name in {**reference, **test}:
+        if name in reference and name in test:
+            yield from _paired(reference[name], test[name], name)
+        else:
+            yield name, "missing" if name in reference else "not in the reference"
+
+
+def _paired(reference: Any, test: Any, name: str) -> Iterator[tuple[str, Pair | str]]:
+    for value in (reference, test):
+        if not isinstance(value, _COMPARABLE | list | tuple):
+            raise DeclarationError(
+                f"'{name}' is a {type(value).__name__}, which cannot be compared. Return tensors, or lists "
+                "and tuples of them; only the predictions themselves may be a mapping."
+            )
+    expected, found = (f"{len(v)} items" if isinstance(v, list | tuple) else "one tensor" for v in (reference, test))
+    if expected != found:
+        yield name, f"{found}, but the reference has {expected}"
+    elif isinstance(reference, list | tuple):
+        for index, (first, second) in enumerate(zip(reference, test, strict=True)):
+            yield from _paired(first, second, f"{name}[{index}]")
+    else:
+        yield name, _checked(torch.as_tensor(reference), torch.as_tensor(test), name)
+
+
+def _checked(reference: torch.Tensor, test: torch.Tensor, name: str) -> Pair | str:
+    if reference.is_complex():
+        raise DeclarationError(f"'{name}' is complex, which cannot be compared. Use torch.view_as_real.")
+    if reference.shape != test.shape:
+        return f"shape {list(test.shape)}, but the reference has {list(reference.shape)}"
+    if kind_of(reference.dtype) != kind_of(test.dtype):
+        return f"type {test.dtype}, but the reference has {reference.dtype}"
+    return reference.detach(), test.detach().to(reference.device)
+
+
+class Tally:
+    """One output's differences so far."""
+
+    def __init__(self, name: str) -> None:
+        self._name = name
+        self._result = Difference()
+        self._worst_frame = ""
+        self._variations: dict[Axis, Variation] = {}
+        self._gaps: dict[Axis, Gaps] = {}
+        self._moved: dict[Axis, tuple[np.ndarray, np.ndarray]] = {}  # by rounding: the largest and the mean
+        self._moved_share: float | None = None  # of the integers
+        self._classes: Counter[tuple[str, int]] = Counter()
+        self._top: Counter[bool] = Counter()
+
+    def continued(self) -> Tally:
+        """For further frames that are judged on their own, by what these have shown of the output."""
+        result = Tally(self._name)
+        result._variations, result._moved = dict(self._variations), dict(self._moved)
+        return result
+
+    @property
+    def fault(self) -> str | None:
+        return self._result.fault
+
+    def add_fault(self, fault: str, frame: str) -> None:
+        self._result.fault = self._result.fault or f"{fault}, on {frame}"
+
+    def add(self, reference: torch.Tensor, test: torch.Tensor, frame: str) -> None:
+        result = self._result
+        result.is_float = reference.is_floating_point()
+        result.elements += reference.numel()
+        if not reference.numel():
+            return
+        if result.is_float:
+            dtype = torch.promote_types(reference.dtype, torch.float32)
+            self._add_floats(reference.to(dtype), test.to(dtype), frame)
+        else:
+            self._add_integers(reference, test, frame)
+
+    def add_rounding(self, moved: Tally) -> None:
+        """`moved` holds the reference, under one draw of rounding, against itself."""
+        share = moved._result.unequal / max(moved._result.elements, 1)
+        self._moved_share = max(self._moved_share or 0, share)
+        for axis, gaps in moved._gaps.items():
+            largest, mean = self._moved.get(axis, (gaps.largest, gaps.mean))
+            if len(largest) == len(gaps.largest):
+                self._moved[axis] = np.maximum(largest, gaps.largest), np.maximum(mean, gaps.mean)
+
+    def difference(self, strict: float, factor: float) -> Difference:
+        """A channel whose largest difference is within `strict` of its range needs no explanation.
+
+        Others may differ by `factor` times what rounding moves them.
+        """
+        result = copy.copy(self._result)
+        result.where = self._worst_frame
+        if self._gaps:
+            self._describe_floats(result, strict, factor)
+        elif result.unequal:
+            self._describe_integers(result, factor)
+        return result
+
+    def _add_floats(self, reference: torch.Tensor, test: torch.Tensor, frame: str) -> None:
+        gaps = (test - reference).abs_()
+        if not gaps.max().isfinite():
+            gaps = self._finite_gaps(reference, test, gaps, frame)
+        is_first = not self._variations
+        for axis in likely_axes(reference.ndim) if is_first else list(self._variations):
+            if not is_first and not self._fits(axis, reference):
+                del self._variations[axis]
+                self._gaps.pop(axis, None)
+            elif axis is None or reference.shape[axis] > 1:
+                _join(self._variations, axis, Variation.of(reference, axis))
+                _join(self._gaps, axis, Gaps.of(gaps, axis))
+        result, largest = self._result, float(self._gaps[None].largest[0])
+        if largest > result.max_abs:
+            result.max_abs, self._worst_frame = largest, frame
+        result.sum_abs = float(self._gaps[None].total[0])
+        result.scale = float(self._variations[None].magnitude[0])
+        if self._holds_scores(reference):
+            axis = likely_axes(reference.ndim)[0]
+            same = reference.argmax(axis) == test.argmax(axis)
+            self._top += Counter({True: int(same.sum()), False: int((~same).sum())})
+
+    def _finite_gaps(self, reference: torch.Tensor, test: torch.Tensor, gaps: torch.Tensor, frame: str) -> torch.Tensor:
+        agree = (reference == test) | (reference.isnan() & test.isnan())
+        if reference.isnan().all():
+            self.add_fault(REFERENCE_IS_NAN, frame)
+        elif broken := int((~agree & ~gaps.isfinite()).sum()):
+            self.add_fault(f"{broken:,} of {reference.numel():,} values are NaN or infinite on one side only", frame)
+        return gaps.nan_to_num(nan=0, posinf=0)
+
+    def _fits(self, axis: Axis, tensor: torch.Tensor) -> bool:
+        """An axis whose size changes holds rows, not channels."""
+        return axis is None or (axis < tensor.ndim and tensor.shape[axis] == len(self._variations[axis].low))
+
+    def _holds_scores(self, tensor: torch.Tensor) -> bool:
+        whole = self._variations[None]
+        is_named_so = re.search("logit|score|prob|heat", self._name)
+        is_a_share = whole.low[0] >= 0 and whole.high[0] <= 1
+        return likely_axes(tensor.ndim)[0] in self._variations and tensor.ndim > 1 and bool(is_named_so or is_a_share)
+
+    def _add_integers(self, reference: torch.Tensor, test: torch.Tensor, frame: str) -> None:
+        differs = reference != test
+        self._result.unequal += int(differs.sum())
+        if differs.any():
+            self._worst_frame = self._worst_frame or frame
+        if holds_labels(self._name):
+            parts = {"reference": reference, "test": test, "lost": reference[differs], "gained": test[differs]}
+            for part, labels in parts.items():
+                found, counts = labels.long().unique(return_counts=True)
+                self._classes.update(
+                    {(part, label): n for label, n in zip(found.tolist(), counts.tolist(), strict=True)}
+                )
+
+    def _describe_floats(self, result: Difference, strict: float, factor: float) -> None:
+        axis = choose_axis(self._variations)
+        variation, gaps = self._variations[axis], self._gaps[axis]
+        floor, ranges = LAST_BITS * variation.magnitude, variation.range
+        shares = _ratio(gaps.largest - floor, ranges)
+        worst = int(shares.argmax())
+        result.share_of_range, result.spread = float(shares[worst]), float(ranges[worst])
+        result.relative_error = float(_ratio(gaps.root_mean_square - floor, variation.deviation).max())
+        if self._top:
+            result.top_agreement = self._top[True] / self._top.total()
+
+        result.is_rounding = result.share_of_range <= strict
+        if not result.is_rounding and axis in self._moved:
+            largest, mean = (_at_least_typical(moved, ranges) for moved in self._moved[axis])
+            times = np.maximum(_ratio(gaps.largest - floor, largest) / LARGEST_LEEWAY, _ratio(gaps.mean - floor, mean))
+            times[shares <= strict] = 0
+            result.times_rounding = float(times.max())
+            result.is_rounding = result.times_rounding <= factor
+        if axis is not None and result.max_abs:
+            result.where = f"channel {worst} of axis {axis}, {result.where}"
+
+    def _describe_integers(self, result: Difference, factor: float) -> None:
+        moved = self._moved_share
+        if moved is not None:
+            result.times_rounding = float(_ratio(np.array(result.unequal / result.elements), np.array(moved)))
+        result.is_rounding = result.times_rounding is not None and result.times_rounding <= factor
+        for (part, label), changed in self._classes.items():
+            if part in ("lost", "gained"):
+                total = self._classes["reference" if part == "lost" else "test", label]
+                if (share := _least_share(changed, total)) > result.class_flips:
+                    result.class_flips, result.class_detail = share, f"class {label} {part} {changed:,} of {total:,}"
+
+
+def _join(totals: dict[Axis, Any], axis: Axis, part: Any) -> None:
+    totals[axis] = totals[axis].joined(part) if axis in totals else part
+
+
+def _ratio(excess: np.ndarray, unit: np.ndarray) -> np.ndarray:
+    """Finite, since it is stored as JSON."""
+    return (excess.clip(0) / unit.clip(1e-60)).clip(max=1e30)
+
+
+def _at_least_typical(moved: np.ndarray, ranges: np.ndarray) -> np.ndarray:
+    """By chance a draw may leave a channel nearly alone."""
+    return np.maximum(moved, np.median(_ratio(moved, ranges)) * ranges)
+
+
+def _least_share(changed: int, total: int) -> float:
+    """Wilson's lower bound, so that one flip in a class of two is no alarm."""
+    square = CONFIDENCE**2
+    doubt = CONFIDENCE * np.sqrt(changed * (total - changed) / total + square / 4)
+    return float((changed + square / 2 - doubt) / (total + square))

@@ -1,0 +1,42 @@
+"""A graph's outputs as a task: without the rows that only pad them, and in one order."""
+
+import numpy as np
+import torch
+
+from stagecast.model.stages import GraphStage
+from stagecast.runtime.backends.signature import Signature
+from stagecast.runtime.records import GraphPlan
+from stagecast.verify.task import Matched, Predictions, Task
+
+
+class GraphOutputs(Task):
+    def __init__(self, stage: GraphStage | GraphPlan, signature: Signature) -> None:
+        super().__init__()
+        self._capacities, self._key, self._signature = stage.capacities, stage.unordered_by, signature
+
+    def match(self, sample: Predictions, reference: Predictions, test: Predictions) -> Matched:
+        reference, test = self.unpadded(reference, sample), self.unpadded(test, sample)
+        if self._key is None or any(reference[name].shape != test[name].shape for name in reference):
+            return Matched(reference, test)
+        key = self._key
+        keys = [side[key].flatten().cpu().numpy() for side in (reference, test)]
+        _, reference_places, test_places = np.intersect1d(keys[0], keys[1], return_indices=True)
+        # In place of the key itself stands whether each of the reference's entries was selected.
+        selected = torch.from_numpy(np.isin(keys[0], keys[1]))
+        return Matched(
+            _entries(reference, reference_places) | {key: torch.ones_like(selected)},
+            _entries(test, test_places) | {key: selected},
+        )
+
+    def unpadded(self, outputs: Predictions, inputs: Predictions) -> dict[str, torch.Tensor]:
+        counts: dict[int | str, int] = {
+            axis: int(inputs[each.count]) for axis, each in self._capacities.items() if each.count in inputs
+        }
+        return {
+            name: tensor[tuple(slice(counts.get(axis)) for axis in self._signature.outputs[name].shape[: tensor.ndim])]
+            for name, tensor in outputs.items()
+        }
+
+
+def _entries(outputs: Predictions, places: np.ndarray) -> dict[str, torch.Tensor]:
+    return {name: tensor[..., places] for name, tensor in outputs.items()}

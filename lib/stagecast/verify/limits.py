@@ -1,0 +1,27 @@
+"""The default gates. docs/verification.md gives the reason for each."""
+
+import re
+
+from stagecast.verify.measurements import Gate
+
+# The largest difference in a channel, as a share of that channel's range, that needs no explanation.
+STRICT = {"fp32": 1e-4, "fp16": 0.003, "bf16": 0.01, "int8": 0.03, "fp8": 0.03}
+# How many times the reference's own movement under rounding a difference may be, and still be called rounding.
+# An engine also sums in half precision, and libraries order their sums in their own ways; 8-bit steps are only steps.
+ROUNDING_FACTORS = {"fp32": 6, "fp16": 6, "bf16": 6, "int8": 3, "fp8": 3}
+# A relative error this large is never called rounding.
+SIGNAL_SHARE = 0.75
+
+RELATIVE_ERROR = Gate(name="relative_error", limit=0.05, quantized_limit=0.15)
+FLIPS = Gate(name="flips", limit=0.005, quantized_limit=0.02)
+CLASS_FLIPS = Gate(name="class_flips", limit=0.1, quantized_limit=0.25)
+TIES = Gate(name="ties", limit=0.2, quantized_limit=0.3)
+GENERAL_GATES = (RELATIVE_ERROR, FLIPS, CLASS_FLIPS, TIES)
+
+
+def coarsest(precisions: list[str]) -> str:
+    return max(precisions, key=list(STRICT).index)
+
+
+def holds_labels(name: str) -> bool:
+    return bool(re.search("label|class", name))

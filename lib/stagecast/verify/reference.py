@@ -1,0 +1,46 @@
+"""The reference for the whole pipeline: the model's plain forward pass."""
+
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any
+
+import torch
+from torch.utils._pytree import tree_map_only
+
+from stagecast.model.building import call_forward
+from stagecast.model.stages import Padded
+from stagecast.runtime.backends.pytorch import true_fp32
+from stagecast.runtime.backends.runner import Tensors
+from stagecast.runtime.pipeline import ASSEMBLY
+from stagecast.verify.rounding import Predictor
+
+
+def named(predictions: Any, names: Sequence[str] = ()) -> dict[str, Any]:
+    """Predictions as a mapping. Unnamed ones take `names`, in order, if there are as many."""
+    if isinstance(predictions, Mapping):
+        return dict(predictions)
+    fields = getattr(predictions, "_fields", None)
+    if fields and (not names or set(fields) == set(names)):
+        return dict(zip(fields, predictions, strict=True))
+    if isinstance(predictions, tuple | list) and len(predictions) == len(names) > 1:
+        return dict(zip(names, predictions, strict=True))
+    return {names[0] if len(names) == 1 else "predictions": predictions}
+
+
+def naming(predict: Callable[[Tensors], Any], names: Sequence[str]) -> Predictor:
+    return lambda sample: named(predict(sample), names)
+
+
+def forward_predictor(model: torch.nn.Module, device: torch.device, names: Sequence[str]) -> Predictor:
+    """In true fp32, and without the model's stages, so that fast glue cannot agree with itself."""
+
+    def forward(sample: Tensors) -> Any:
+        with torch.no_grad(), true_fp32():
+            result = call_forward(model, {name: tensor.to(device, copy=True) for name, tensor in sample.items()})
+            # Many models stop at the raw fields, and leave decoding to assemble_predictions.
+            if hasattr(model, ASSEMBLY) and isinstance(result, Mapping) and not set(names) <= result.keys():
+                result = getattr(model, ASSEMBLY)(result)
+        if isinstance(result, Padded):
+            result = result.trimmed()
+        return tree_map_only(torch.Tensor, lambda tensor: tensor.to("cpu", copy=True), result)
+
+    return naming(forward, names)

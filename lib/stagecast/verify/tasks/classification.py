@@ -1,0 +1,47 @@
+"""Classification as a task: scores whose last axis holds the classes."""
+
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+
+from stagecast.verify.measurements import Figure, Gate
+from stagecast.verify.metric import MeanMetric, Metric
+from stagecast.verify.picture import Picture
+from stagecast.verify.task import Predictions
+from stagecast.verify.tasks.class_scores import ClassScores
+from stagecast.verify.tasks.images import image_of, picture_of
+
+SCORE = Gate(name="score", limit=0.04, quantized_limit=0.2)
+
+
+class Classification(ClassScores):
+    class_axis = -1
+    gates = (SCORE,)
+
+    def figures(self, kept: Sequence[float]) -> list[Figure]:
+        detail = "the largest change of a probability"
+        return [Figure(name="probabilities.score", gate=SCORE, observed=max(kept), detail=detail)] if kept else []
+
+    def metric(self, predictions: Predictions, labels: Any) -> Metric | None:
+        if not isinstance(labels, int) and not hasattr(labels, "shape"):
+            return None
+        fits = torch.as_tensor(labels).numel() == self.top_labels(predictions).numel()
+        return MeanMetric(self.accuracy) if fits else None
+
+    def accuracy(self, predictions: Predictions, labels: Any) -> float:
+        """Negative labels are ignored, and a frame with no other counts as right."""
+        truth, found = torch.as_tensor(labels).flatten(), self.top_labels(predictions).flatten()
+        return float((found == truth)[truth >= 0].float().mean().nan_to_num(1))
+
+    def draw(self, sample: Predictions, predictions: Predictions, test: Predictions | None = None) -> Picture | None:
+        if (image := image_of(sample)) is None:
+            return None
+        picture = picture_of(image)
+        picture.caption = " against ".join(self._best(side) for side in (test, predictions) if side)
+        return picture
+
+    def _best(self, predictions: Predictions) -> str:
+        shares = self.probabilities(predictions)
+        share, label = shares.reshape(-1, shares.shape[-1])[0].max(dim=0)
+        return f"{self.class_name(int(label))} {share:.1%}"

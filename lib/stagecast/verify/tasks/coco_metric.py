@@ -1,0 +1,95 @@
+"""COCO's mean average precision over overlaps from 0.5 to 0.95, without its crowds and size classes."""
+
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any
+
+import numpy as np
+
+OVERLAPS = np.linspace(0.5, 0.95, 10)
+RECALLS = np.linspace(0, 1, 101)
+MOST_BOXES = 100  # of one class in one frame
+
+_ROW = np.dtype([("frame", "i4"), ("label", "i4"), ("score", "f8"), ("hit", "?", len(OVERLAPS))])
+
+
+def overlaps(first: np.ndarray, second: np.ndarray) -> np.ndarray:
+    """The intersection over union of each of the first boxes with each of the second."""
+    sides = np.minimum(first[:, None, 2:], second[:, 2:]) - np.maximum(first[:, None, :2], second[:, :2])
+    shared = sides.clip(0).prod(axis=2)
+    areas = [(boxes[:, 2:] - boxes[:, :2]).prod(axis=1) for boxes in (first, second)]
+    union = areas[0][:, None] + areas[1] - shared
+    # Two boxes without an area overlap if they are the same.
+    same = (first[:, None] == second).all(axis=2)
+    return np.divide(shared, union, out=same.astype(float), where=union > 0)
+
+
+class CocoMetric:
+    name = "mAP"
+
+    def __init__(self, class_names: Sequence[str] = (), decode: Callable[[Any], Mapping[str, Any]] = dict) -> None:
+        self._names, self._decode = dict(enumerate(class_names)), decode
+        self._rows = [np.zeros(0, _ROW)]
+        self._truths: list[np.ndarray] = []
+
+    def add(self, predictions: Mapping[str, Any], labels: Mapping[str, Any]) -> None:
+        decoded = self._decode(predictions)
+        boxes, scores, found = (np.asarray(decoded[key]) for key in ("boxes", "scores", "labels"))
+        truths, classes = np.asarray(labels["boxes"], float).reshape(-1, 4), np.asarray(labels["classes"], int)
+        order = np.argsort(-scores, kind="stable")
+        for label in np.unique(found):
+            chosen = order[found[order] == label][:MOST_BOXES]
+            table = np.zeros(len(chosen), _ROW)
+            table["frame"], table["label"], table["score"] = len(self._truths), label, scores[chosen]
+            table["hit"] = _hits(overlaps(boxes[chosen].astype(float), truths[classes == label]))
+            self._rows.append(table)
+        self._truths.append(classes)
+
+    def scorer(self) -> Callable[[np.ndarray], float]:
+        classes = self._by_class()
+        return lambda weights: _mean(_precisions(classes, weights))
+
+    def values(self) -> dict[str, float]:
+        precisions = _precisions(self._by_class(), np.ones(len(self._truths)))
+        by_class = {f"AP {self._names.get(label, label)}": value for label, value in precisions.items()}
+        return {self.name: _mean(precisions), **by_class}
+
+    def _by_class(self) -> dict[int, tuple[np.ndarray, np.ndarray]]:
+        """Each class's predictions by falling score, and the frame of each of its labels."""
+        rows, truths = np.concatenate(self._rows), np.concatenate(self._truths)
+        rows = rows[np.argsort(-rows["score"], kind="stable")]
+        frames = np.repeat(np.arange(len(self._truths)), [len(each) for each in self._truths])
+        return {label: (rows[rows["label"] == label], frames[truths == label]) for label in np.unique(truths).tolist()}
+
+
+def _hits(overlap: np.ndarray) -> np.ndarray:
+    """Best first, each prediction takes the free label that it overlaps most."""
+    hits = np.zeros((len(overlap), len(OVERLAPS)), bool)
+    if not overlap.size:
+        return hits
+    is_free = np.ones((len(OVERLAPS), overlap.shape[1]), bool)
+    for row, candidates in enumerate(overlap):
+        offered = np.where(is_free, candidates, -1)
+        hits[row] = offered.max(axis=1) >= OVERLAPS
+        is_free[hits[row], offered.argmax(axis=1)[hits[row]]] = False
+    return hits
+
+
+def _precisions(classes: Mapping[int, tuple[np.ndarray, np.ndarray]], weights: np.ndarray) -> dict[int, float]:
+    result = {}
+    for label, (rows, frames) in classes.items():
+        if total := weights[frames].sum():
+            counted = rows[weights[rows["frame"]] > 0]
+            result[label] = _average_precision(counted["hit"], weights[counted["frame"]], total)
+    return result
+
+
+def _average_precision(hits: np.ndarray, weights: np.ndarray, truths: float) -> float:
+    curves = []
+    for found in (hits.T * weights).cumsum(axis=1):
+        best_from_here = np.maximum.accumulate((found / weights.cumsum())[::-1])[::-1]
+        curves.append(np.append(best_from_here, 0)[np.searchsorted(found / truths, RECALLS)])
+    return float(np.mean(curves))
+
+
+def _mean(precisions: Mapping[int, float]) -> float:
+    return float(np.mean(list(precisions.values()) or [0]))

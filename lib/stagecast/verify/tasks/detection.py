@@ -1,0 +1,133 @@
+"""What detection is in two dimensions and in three: boxes in no order, each with a score and a class."""
+
+from abc import ABC, abstractmethod
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+import numpy as np
+import torch
+
+from stagecast.errors import DataError
+from stagecast.model.stages import BoxSelection
+from stagecast.verify.limits import TIES
+from stagecast.verify.measurements import REFERENCE_IS_NAN, Figure, Gate
+from stagecast.verify.metric import Metric
+from stagecast.verify.picture import Picture
+from stagecast.verify.task import Matched, Predictions, Task
+from stagecast.verify.tasks.box_matching import BoxAgreement, Boxes, Pairing, agree, pair_up
+
+BOX_KEYS = ("boxes", "scores", "labels")
+MATCHING_KEYS = ("proposals", "margins")  # they help to match boxes, and a side may lack them
+BOX_GATES = (
+    Gate(name="lost", limit=0.025, quantized_limit=0.05),
+    Gate(name="gained", limit=0.025, quantized_limit=0.05),
+    TIES,
+    Gate(name="center", limit=0.1, quantized_limit=0.3),
+    Gate(name="size", limit=0.1, quantized_limit=0.25),
+    Gate(name="score", limit=0.04, quantized_limit=0.2),
+)
+
+
+class Detection(Task, ABC):
+    widths: tuple[int, ...]  # how many columns a box may have
+    match_distance: float
+    quantiles: Mapping[str, float] = {}  # of the shifts that are not held by their largest
+
+    def __init__(self, model: object = None) -> None:
+        super().__init__(model)
+        self.selection: BoxSelection = getattr(model, "box_selection", BoxSelection())
+
+    @abstractmethod
+    def distances(self, first: np.ndarray, second: np.ndarray) -> np.ndarray: ...
+
+    @abstractmethod
+    def shifts(self, first: np.ndarray, second: np.ndarray) -> dict[str, np.ndarray]: ...
+
+    @abstractmethod
+    def box_metric(self) -> Metric: ...
+
+    @abstractmethod
+    def draw_boxes(self, sample: Predictions, boxes: np.ndarray, test: np.ndarray | None) -> Picture | None: ...
+
+    def decode(self, predictions: Predictions) -> Predictions:
+        """The entries `boxes`, `scores` and `labels`."""
+        return predictions
+
+    @classmethod
+    def recognizes(cls, sample: Predictions, predictions: Predictions) -> bool:
+        return cls._are_boxes(predictions)
+
+    @classmethod
+    def _are_boxes(cls, predictions: Predictions) -> bool:
+        if not all(isinstance(predictions.get(key), torch.Tensor) for key in BOX_KEYS):
+            return False
+        boxes, scores, labels = (predictions[key] for key in BOX_KEYS)
+        return boxes.ndim == 2 and boxes.shape[1] in cls.widths and scores.shape == labels.shape == boxes.shape[:1]
+
+    def match(self, sample: Predictions, reference: Predictions, test: Predictions) -> Matched:
+        decoded = self.decode(reference), self.decode(test)
+        if fault := self._fault(*decoded):
+            return Matched({}, {}, faults={"boxes": fault})
+        pairing = pair_up(Boxes.of(decoded[0]), Boxes.of(decoded[1]), self)
+        others = [{k: v for k, v in side.items() if k not in (*BOX_KEYS, *MATCHING_KEYS)} for side in (reference, test)]
+        for name in others[0].keys() & others[1].keys():
+            if _has_a_row_a_box(reference, name) and _has_a_row_a_box(test, name):
+                others[0][name], others[1][name] = reference[name][pairing.rows], test[name][pairing.columns]
+        result = self.agreement([pairing])
+        badness = result.lost + result.gained + np.tanh(result.shifts["center"].max(initial=0))
+        return Matched(others[0], others[1], kept=pairing, badness=float(badness))
+
+    def agreement(self, pairings: Sequence[Pairing]) -> BoxAgreement:
+        return agree(pairings, self.selection, self)
+
+    def figures(self, kept: Sequence[Pairing]) -> list[Figure]:
+        gates, result = {gate.name: gate for gate in self.gates}, self.agreement(kept)
+        if not kept:
+            return []
+        if not result.reference + result.test:
+            detail = "neither side found a box, which proves nothing"
+            return [Figure(name="boxes", gate=gates["lost"], observed=None, detail=detail)]
+        figures = []
+        for name, share in result.shares().items():
+            detail = f"{getattr(result, name)} for {result.reference} boxes"
+            figures.append(Figure(name=f"boxes.{name}", gate=gates[name], observed=share, detail=detail))
+        for name, shifts in result.shifts.items():
+            observed = np.quantile(shifts, self.quantiles.get(name, 1)) if len(shifts) else 0
+            figures.append(Figure(name=f"boxes.{name}", gate=gates[name], observed=observed))
+        return figures
+
+    def metric(self, predictions: Predictions, labels: Any) -> Metric | None:
+        return self.box_metric() if isinstance(labels, Mapping) and {"boxes", "classes"} <= labels.keys() else None
+
+    def draw(self, sample: Predictions, predictions: Predictions, test: Predictions | None = None) -> Picture | None:
+        found = Boxes.of(self.decode(predictions))
+        if test is None:
+            return self.draw_boxes(sample, found.boxes, None)
+        pairing = pair_up(found, Boxes.of(self.decode(test)), self)
+        if picture := self.draw_boxes(sample, found.boxes, pairing.test.boxes):
+            result = self.agreement([pairing])
+            shift = result.shifts["center"].max(initial=0)
+            picture.caption = f"{result.lost + result.gained} boxes lost or gained, centres within {shift:.3f}"
+        return picture
+
+    def listing(self, predictions: Predictions) -> list[dict[str, Any]]:
+        found = Boxes.of(self.decode(predictions))
+        if not found.are_finite:
+            raise DataError("a box or a score is not finite.")
+        rows = zip(found.labels.tolist(), found.scores.tolist(), found.boxes.tolist(), strict=True)
+        return [{"class": self.class_name(label), "score": score, "box": box} for label, score, box in rows]
+
+    def _fault(self, reference: Predictions, test: Predictions) -> str | None:
+        for side, predictions in (("the reference", reference), ("the backend", test)):
+            if not self._are_boxes(predictions):
+                columns = " or ".join(map(str, self.widths))
+                return f"{side} does not give boxes [N, {columns}], scores [N] and labels [N]"
+        if not Boxes.of(reference).are_finite:
+            return REFERENCE_IS_NAN
+        if not Boxes.of(test).are_finite:
+            return "a box or a score is NaN or infinite"
+        return None if reference["boxes"].shape[1] == test["boxes"].shape[1] else "the boxes' columns differ"
+
+
+def _has_a_row_a_box(predictions: Predictions, name: str) -> bool:
+    return "scores" in predictions and getattr(predictions[name], "shape", ())[:1] == predictions["scores"].shape

@@ -1,0 +1,47 @@
+"""Image segmentation as a task: scores of the shape [images, classes, height, width]."""
+
+from typing import Any
+
+import numpy as np
+import torch
+from torch.nn import functional
+
+from stagecast.verify.metric import Metric
+from stagecast.verify.picture import Picture
+from stagecast.verify.task import Predictions
+from stagecast.verify.tasks.class_scores import ClassScores
+from stagecast.verify.tasks.images import image_of, picture_of, with_mask
+from stagecast.verify.tasks.segmentation_metric import SegmentationMetric
+
+VOID = 255  # the usual mark of a pixel that is not scored
+
+
+class _PixelMetric(SegmentationMetric):
+    def __init__(self, task: "ImageSegmentation") -> None:
+        super().__init__(task.classes)
+        self._task = task
+
+    def add(self, predictions: Predictions, labels: Any) -> None:
+        truth = torch.as_tensor(labels).long()
+        shares = self._task.probabilities(predictions).movedim(-1, 1)
+        if shares.shape[1] <= VOID:
+            truth = truth.masked_fill(truth == VOID, -1)
+        # Most networks predict at a fraction of the image's size.
+        resized = functional.interpolate(shares, truth.shape[-2:], mode="bilinear")
+        super().add({"labels": resized.argmax(dim=1)}, truth)
+
+
+class ImageSegmentation(ClassScores):
+    class_axis = 1
+
+    def metric(self, predictions: Predictions, labels: Any) -> Metric | None:
+        return _PixelMetric(self) if getattr(labels, "ndim", 0) in (2, 3) else None
+
+    def draw(self, sample: Predictions, predictions: Predictions, test: Predictions | None = None) -> Picture | None:
+        if (image := image_of(sample)) is None:
+            return None
+        labels = self.top_labels(predictions)[0].numpy()
+        differs = np.asarray(labels != self.top_labels(test or predictions)[0].numpy())
+        picture = picture_of(with_mask(image, labels, differs))
+        picture.caption = f"{differs.sum():,} labels differ"
+        return picture

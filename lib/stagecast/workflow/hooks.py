@@ -1,0 +1,125 @@
+"""Hooks that report what Python code reads. Python audits opening and listing; the rest is wrapped."""
+
+import os
+import sys
+from collections.abc import Callable, Iterator
+from contextlib import ExitStack, contextmanager
+from functools import cache, wraps
+from importlib.machinery import SourceFileLoader
+from types import CodeType, ModuleType
+from typing import Any
+from unittest import mock
+
+from stagecast.workflow.imports import is_own_code
+
+Listener = Callable[[str, Any], None]
+
+_UNWATCHED_EVENTS = {
+    "subprocess.Popen": "another program",
+    "os.system": "another program",
+    "os.posix_spawn": "another program",
+    "os.fork": "another process",
+    "socket.connect": "the network",
+    "sqlite3.connect": "sqlite3",
+    "ctypes.dlopen": "ctypes",
+}
+# Functions that open their first argument in native code, which Python does not audit.
+_NATIVE_READERS = {
+    "safetensors": ["safe_open"],
+    "safetensors.torch": ["safe_open"],
+    "safetensors.numpy": ["safe_open"],
+    "torch": ["from_file"],
+    "torch.jit": ["load"],
+    "cv2": ["imread", "imreadmulti", "VideoCapture"],
+    "h5py.h5f": ["open"],
+}
+_listeners: list[Listener] = []
+
+
+@contextmanager
+def listening(listener: Listener) -> Iterator[None]:
+    """`listener(kind, subject)` hears of: file, written, folder, path, variable, source and unwatched."""
+    _start_auditing()
+    with ExitStack() as stack:
+        for name in ("stat", "lstat", "access", "readlink"):
+            stack.enter_context(mock.patch.object(os, name, _reporting("path", getattr(os, name))))
+        environment = type(os.environ)
+        stack.enter_context(mock.patch.object(environment, "__getitem__", _reading(environment.__getitem__)))
+        stack.enter_context(mock.patch.object(SourceFileLoader, "get_code", _compiling(SourceFileLoader.get_code)))
+        stack.enter_context(
+            mock.patch.object(SourceFileLoader, "exec_module", _executing(SourceFileLoader.exec_module))
+        )
+        _wrap_native_readers()
+        _listeners.append(listener)
+        stack.callback(_listeners.pop)
+        yield
+
+
+def _report(kind: str, subject: Any) -> None:
+    if _listeners:
+        _listeners[-1](kind, subject)
+
+
+@cache
+def _start_auditing() -> None:
+    sys.addaudithook(_audit)  # it cannot be removed again
+
+
+def _audit(event: str, arguments: tuple[Any, ...]) -> None:
+    if event == "open":
+        is_replaced = arguments[2] & (os.O_WRONLY | os.O_TRUNC | os.O_EXCL)
+        _report("written" if is_replaced else "file", arguments[0])
+    elif event in ("os.listdir", "os.scandir"):
+        _report("folder", "." if arguments[0] is None else arguments[0])
+    elif event in _UNWATCHED_EVENTS:
+        _report("unwatched", _UNWATCHED_EVENTS[event])
+
+
+def _reporting(kind: str, function: Callable[..., Any]) -> Callable[..., Any]:
+    @wraps(function, updated=())
+    def reporting(*arguments: Any, **options: Any) -> Any:
+        if options.get("dir_fd") is None:
+            _report(kind, arguments[0] if arguments else options.get("filename", options.get("path")))
+        return function(*arguments, **options)
+
+    reporting.is_reporting = True  # type: ignore[attr-defined]
+    return reporting
+
+
+def _reading(get_item: Callable[[Any, Any], Any]) -> Callable[[Any, Any], Any]:
+    def reading(environment: Any, name: Any) -> Any:
+        _report("variable", os.fsdecode(name))
+        return get_item(environment, name)
+
+    return reading
+
+
+def _compiling(get_code: Callable[..., CodeType | None]) -> Callable[..., CodeType | None]:
+    def compiling(loader: SourceFileLoader, name: str) -> CodeType | None:
+        path = os.path.abspath(loader.path)  # noqa: PTH100
+        if not is_own_code(path):
+            return get_code(loader, name)
+        # Cached bytecode goes by size and second, so it can hide a quick edit.
+        _report("source", path)
+        return loader.source_to_code(loader.get_data(path), path)
+
+    return compiling
+
+
+def _executing(exec_module: Callable[..., None]) -> Callable[..., None]:
+    def executing(loader: SourceFileLoader, module: ModuleType) -> None:
+        exec_module(loader, module)
+        if module.__name__.partition(".")[0] in {name.partition(".")[0] for name in _NATIVE_READERS}:
+            _wrap_native_readers()
+
+    return executing
+
+
+def _wrap_native_readers() -> None:
+    """The wrappers stay, since a module may have taken them by name. With no listener they only pass calls on."""
+    for module_name, names in _NATIVE_READERS.items():
+        module = sys.modules.get(module_name)
+        for name in names:
+            function = vars(module).get(name) if module else None
+            if function and not hasattr(function, "is_reporting"):
+                setattr(module, name, _reporting("file", function))

@@ -1,0 +1,94 @@
+"""Every module that some source could import, also in a function that runs only on a GPU."""
+
+import ast
+import site
+import sys
+import sysconfig
+from collections.abc import Iterable, Iterator
+from dataclasses import dataclass, field
+from importlib.util import find_spec
+from pathlib import Path
+
+from stagecast.provenance import PACKAGE, is_framework_file
+
+_INSTALLED = tuple(
+    f"{folder}/"
+    for folder in (
+        *(sysconfig.get_path(name) for name in ("stdlib", "platstdlib")),
+        *site.getsitepackages(),
+        site.getusersitepackages(),
+    )
+)
+
+
+def is_installed(path: str) -> bool:
+    """An installed package goes by its version, unless it is one of stagecast's own models."""
+    in_a_library = path.startswith(_INSTALLED) or "/site-packages/" in path
+    return in_a_library and not path.startswith(f"{PACKAGE}/")
+
+
+def is_own_code(path: str) -> bool:
+    return path.startswith("/") and not is_installed(path) and not is_framework_file(Path(path))
+
+
+@dataclass
+class Imports:
+    files: set[Path] = field(default_factory=set)  # of the user's own
+    names: set[str] = field(default_factory=set)  # at the top level, found or not
+
+
+def reachable(modules: Iterable[str], files: Iterable[Path]) -> Imports:
+    found = Imports()
+    pending = [*files, *(file for name in modules for file in _files_of(name, found))]
+    while pending:
+        file = pending.pop()
+        if file not in found.files and is_own_code(str(file)) and file.is_file():
+            found.files.add(file)
+            pending += _imported_by(file, found)
+    return found
+
+
+def _imported_by(file: Path, found: Imports) -> Iterator[Path]:
+    try:
+        tree = ast.parse(file.read_bytes())
+    except (SyntaxError, ValueError):  # a compiled module, or one that nothing can import
+        return
+    for node in ast.walk(tree):
+        if isinstance(node, ast.Import):
+            for alias in node.names:
+                yield from _files_of(alias.name, found)
+        elif isinstance(node, ast.ImportFrom):
+            for alias in node.names:
+                name = ".".join(filter(None, [node.module, alias.name]))
+                if node.level:
+                    yield from _files_below([file.parents[node.level - 1]], name.split("."))
+                else:
+                    yield from _files_of(name, found)
+
+
+def _files_of(name: str, found: Imports) -> Iterator[Path]:
+    """The module's file and those of its packages. Nothing is imported."""
+    top, *rest = name.split(".")
+    if top in sys.stdlib_module_names and not _is_shadowed(top):
+        return
+    found.names.add(top)
+    try:
+        spec = find_spec(top)
+    except ValueError:  # a module that was made in memory
+        return
+    if spec and spec.origin:
+        yield Path(spec.origin).absolute()
+    if spec and spec.submodule_search_locations:
+        yield from _files_below([Path(each).absolute() for each in spec.submodule_search_locations], rest)
+
+
+def _is_shadowed(name: str) -> bool:
+    return is_own_code(getattr(sys.modules.get(name), "__file__", None) or "")
+
+
+def _files_below(folders: list[Path], parts: list[str]) -> Iterator[Path]:
+    for folder in folders:
+        for part in parts:
+            yield folder / f"{part}.py"
+            folder /= part
+            yield folder / "__init__.py"

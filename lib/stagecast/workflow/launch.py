@@ -1,0 +1,60 @@
+"""The whole of a workflow script: hand the job to the run's server, or else run it here.
+
+It imports next to nothing, since importing takes longer than most jobs do.
+"""
+
+import json
+import os
+import socket
+import sys
+from typing import Any, NamedTuple
+
+SERVER_VARIABLE = "STAGECAST_JOB_SERVER"
+SITE_KEY = "stagecast_site"  # in Snakemake's `config`: what jobs must know of the machine, and changes no result
+
+
+class Request(NamedTuple):
+    step: str
+    wildcards: dict[str, str]
+    settings: str  # as JSON
+    inputs: dict[str, list[str]]
+    outputs: dict[str, list[str]]
+    log: str
+    site: dict[str, Any]
+
+    @classmethod
+    def of(cls, snakemake: Any, step: str) -> "Request":
+        def named(files: Any) -> dict[str, list[str]]:
+            return {
+                name: [str(each)] if isinstance(each, str) else list(map(str, each)) for name, each in files.items()
+            }
+
+        wildcards, settings = dict(snakemake.wildcards.items()), snakemake.params.settings
+        inputs, outputs = named(snakemake.input), named(snakemake.output)
+        return cls(step, wildcards, settings, inputs, outputs, str(snakemake.log[0]), snakemake.config[SITE_KEY])
+
+
+def launch(snakemake: Any, step: str) -> None:
+    request = Request.of(snakemake, step)
+    succeeded = _ask_server(request)
+    if succeeded is None:
+        from stagecast.workflow.supervisor import supervise
+
+        succeeded = supervise(request)
+    if not succeeded:
+        sys.exit(1)
+
+
+def _ask_server(request: Request) -> bool | None:
+    """None if there is no server, or if it did not answer."""
+    if SERVER_VARIABLE not in os.environ:
+        return None
+    message = {"request": request, "environment": dict(os.environ), "folder": os.getcwd()}  # noqa: PTH109
+    try:
+        with socket.socket(socket.AF_UNIX) as connection:
+            connection.connect(os.environ[SERVER_VARIABLE])
+            connection.sendall(json.dumps(message).encode() + b"\n")
+            answer = connection.recv(1)
+    except OSError:
+        return None
+    return answer == b"1" if answer else None

@@ -1,0 +1,42 @@
+"""What planning hands to the steps, in small files, so that each step's key covers no more than it reads."""
+
+from pathlib import Path
+
+from stagecast.model.config import Factory, StageOptions
+from stagecast.model.dependencies import Dependencies
+from stagecast.runtime.records import Record
+
+
+class FrameList(Record):
+    """Recorded frames, which lie beside this file."""
+
+    files: dict[str, str]  # names to hashes
+    places: list[int]  # in their source
+    also_verify: bool = False  # there were too few frames to keep calibration and verification apart
+
+
+def listed_frames(frame_list: Path) -> list[Path]:
+    names = FrameList.read(frame_list).files
+    return [frame_list.parent / name for name in names if name.endswith(".safetensors")]
+
+
+class PlannedModule(Record):
+    """How to make one stage's module again, and hashes of what it is."""
+
+    factory: Factory
+    code: Dependencies
+    weights: str  # of the stage alone
+    program: str  # the operators that it ran, whatever its weights
+    computed: str  # its outputs. They show a dependency that the watcher missed
+
+
+class PlannedModel(Record):
+    """The same for the whole model."""
+
+    factory: Factory
+    stage_options: dict[str, StageOptions]
+    task: Factory
+    predictions: list[str]
+    code: Dependencies
+    weights: str
+    computed: str

@@ -1,0 +1,78 @@
+"""The model, its graphs and its pipelines, as a job after planning makes them again."""
+
+import dataclasses
+from collections.abc import Mapping
+from pathlib import Path
+
+import torch
+
+from stagecast.model.building import build_model
+from stagecast.model.declaration import rebuild_stages
+from stagecast.model.samples import load_sample
+from stagecast.model.stages import GraphStage, Stage, graph_stages
+from stagecast.runtime.loading import PipelineCache
+from stagecast.runtime.records import GraphPlan
+from stagecast.verify.comparison import Frame
+from stagecast.verify.edge_frames import recorded_frames
+from stagecast.verify.pipeline_checks import frame_of
+from stagecast.verify.task import Task, build_task
+from stagecast.workflow.job import Job
+from stagecast.workflow.manifest import Assembly, VariantInputs
+from stagecast.workflow.paths import PROJECT, Work
+from stagecast.workflow.planned import FrameList, PlannedModel, PlannedModule, listed_frames
+from stagecast.workflow.watcher import ANYWHERE
+
+
+def planned_stages(
+    name: str, planned: PlannedModel | PlannedModule, declarations: Mapping[str, GraphPlan]
+) -> tuple[torch.nn.Module, list[Stage]]:
+    """The graphs in `declarations` are as they were planned. `planned` has the hash of the weights that count."""
+    model = build_model(planned.factory, PROJECT, Work(name).weights)
+    first = next(iter(declarations.values()))
+
+    def as_planned(stage: Stage) -> Stage:
+        if not isinstance(stage, GraphStage) or stage.name not in declarations:
+            return stage
+        declared = declarations[stage.name]
+        return dataclasses.replace(
+            stage,
+            onnx_dynamic_axes=declared.dynamic_axes,
+            capacities=declared.capacities,
+            half_borders=declared.half_borders,
+        )
+
+    return model, [as_planned(stage) for stage in rebuild_stages(model, {}, (list(first.inputs), first.outputs))]
+
+
+def planned_graph(job: Job, module: Path, declaration: Path) -> GraphStage:
+    planned = PlannedModule.read(module)
+    job.expect_code(planned.code)
+    _, stages = planned_stages(job.model, planned, {job.stage: GraphPlan.read(declaration)})
+    return next(graph for graph in graph_stages(stages) if graph.name == job.stage)
+
+
+def planned_pipelines(job: Job, assembly: Assembly, inputs: VariantInputs) -> tuple[PipelineCache, Task, list[str]]:
+    """A variant that is not yet published, with its task and the names of its predictions."""
+    planned = PlannedModel.read(inputs.model)
+    job.expect_code(planned.code)
+    paths = Work(job.model).variant(job.wildcards["precision"], job.wildcards["target"])
+    pipelines = PipelineCache(paths, assembly.manifest(job, inputs, paths, Work(job.model).weights))
+    return pipelines, planned_task(job, planned, pipelines.model(torch.device("cpu"))), planned.predictions
+
+
+def planned_task(job: Job, planned: PlannedModel, model: torch.nn.Module) -> Task:
+    job.watcher.include_modules(ANYWHERE, [planned.task.module])
+    return build_task(planned.task, model, PROJECT)
+
+
+def recorded_samples(frame_list: Path) -> dict[int, Frame]:
+    """By their places in their source."""
+    listed = FrameList.read(frame_list)
+    samples = [
+        load_sample(path, path.with_suffix(".labels").name in listed.files) for path in listed_frames(frame_list)
+    ]
+    return {place: frame_of(sample, f"frame {place}") for place, sample in zip(listed.places, samples, strict=True)}
+
+
+def recorded_inputs(frame_list: Path) -> list[Frame]:
+    return recorded_frames(listed_frames(frame_list), FrameList.read(frame_list).places)

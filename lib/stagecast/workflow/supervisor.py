@@ -1,0 +1,51 @@
+"""A job in a process of its own, so that a crash in native code is a failure with a cause like any other."""
+
+import faulthandler
+import os
+import signal
+import socket
+import sys
+import tempfile
+import threading
+from contextlib import suppress
+
+from stagecast.workflow.job import Job, run_job
+from stagecast.workflow.launch import Request
+
+
+def supervise(request: Request, caller: socket.socket | None = None) -> bool:
+    """Whether the job succeeded. It is killed if `caller` hangs up."""
+    with tempfile.TemporaryFile("w+") as stack_trace:
+        if (worker := os.fork()) == 0:
+            succeeded = False
+            try:
+                faulthandler.enable(stack_trace, all_threads=False)
+                succeeded = run_job(request)
+            finally:
+                sys.stdout.flush()
+                sys.stderr.flush()
+                os._exit(0 if succeeded else 1)
+        if caller:
+            threading.Thread(target=_kill_on_hangup, args=(caller, worker), daemon=True).start()
+        status = os.waitstatus_to_exitcode(os.waitpid(worker, 0)[1])
+        if status not in (0, 1):
+            stack_trace.seek(0)
+            details = stack_trace.read()
+            Job(request).record_failure(_describe_death(status, details), details)
+    return status == 0
+
+
+def _kill_on_hangup(caller: socket.socket, worker: int) -> None:
+    with suppress(OSError):
+        caller.recv(1)
+    with suppress(ProcessLookupError):
+        os.kill(worker, signal.SIGKILL)
+
+
+def _describe_death(status: int, stack_trace: str) -> str:
+    if status > 0:
+        return f"its process exited with status {status}."
+    if -status == signal.SIGKILL:
+        return "its process was killed, as happens when memory runs out."
+    place = next((line.strip() for line in stack_trace.splitlines() if line.strip().startswith("File ")), "")
+    return f"native code crashed with {signal.Signals(-status).name}. {place}".strip()

@@ -291,3 +291,30 @@ def quadrants(count=64, labelled=True):
 
 def top_accuracy(predictions, labels):
     return (predictions["logits"].argmax(dim=1) == labels).float().mean()
+
+
+class Depth(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.body = mlp()
+
+    def forward(self, x):
+        return {"depth": self.body(x).exp()}
+
+
+class NamedRows(list):
+    """The class of a row is the largest of its first three columns."""
+
+    label_names = ("a", "b", "c")
+
+    def __init__(self):
+        super().__init__({"x": (x := torch.randn(50, 8)), "labels": x[:, :3].argmax(dim=1)} for _ in range(16))
+
+
+class Renumbered(nn.Module):
+    def __init__(self, classes):
+        super().__init__()
+        self.classes = classes
+
+    def forward(self, x):
+        return {"labels": x[:, [2, 0, 1]].argmax(dim=1)}

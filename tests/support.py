@@ -1,6 +1,7 @@
 """What the tests share: a project folder to deploy, and graphs to run."""
 
 import contextlib
+import importlib
 import os
 import re
 import shutil
@@ -54,6 +55,18 @@ GOOD_VERDICT = "passed" if HAS_GPU else "partial"
 BACKENDS = ["pytorch", "onnx", pytest.param("tensorrt", marks=pytest.mark.gpu)]
 # Runs on the CPU everywhere, and `-m gpu` picks it up for real engines.
 on_both = pytest.mark.gpu if HAS_GPU else lambda test: test
+
+
+_FOLDERS = set()
+
+
+def _forget_modules_of_projects():
+    """As in a new process."""
+    for name, module in list(sys.modules.items()):
+        file = getattr(module, "__dict__", {}).get("__file__")
+        if isinstance(file, str) and file.startswith(tuple(_FOLDERS)):
+            del sys.modules[name]
+    importlib.invalidate_caches()
 
 
 class Project:
@@ -124,9 +137,11 @@ class Project:
     def make(self, *targets, model="net", after_precision=None):
         """The real workflow with its jobs in this process, which spares a test the imports. A job's error is raised."""
         errors = []
+        _FOLDERS.add(f"{Path.cwd()}/")
 
         def run_here(script, edit=False):
             request = Request.of(script, Path(str(script.path.get_filename())).stem)
+            _forget_modules_of_projects()
             job = Job(request)
             try:
                 job.execute()
@@ -147,6 +162,7 @@ class Project:
         with contextlib.ExitStack() as stack:
             stack.enter_context(mock.patch.object(PythonScript, "evaluate", run_here))
             stack.enter_context(mock.patch("stagecast.workflow.deployment._local_cards", list))
+            stack.enter_context(mock.patch.object(sys, "path", list(sys.path)))
             if after_precision:
                 self.forget(model, "precision")
                 stack.callback(self.forget, model, "precision")

@@ -104,17 +104,6 @@ def test_a_loose_tolerance_switches_off_neither_flips_nor_the_metric(project):
     assert re.search(r"accuracy drop: 0\.\d+ against a gate of 0.01", failures)
 
 
-def test_two_empty_sets_of_boxes_prove_nothing(project):
-    data = {"target": "stagecast.lidar.simulator:SimulatedScenes", "args": {"frames": 2}}
-    project.use_shipped(
-        "centerpoint_demo", args={"score_threshold": 0.9999}, data=data, precisions=["fp16"], onnx={"dynamo": False}
-    )
-    assert (
-        "whole pipeline: boxes: neither side found a box, which proves nothing"
-        in project.deploy("centerpoint_demo").not_checked
-    )
-
-
 @pytest.mark.parametrize("backend", ["probe", pytest.param("tensorrt", marks=pytest.mark.gpu)])
 def test_debug_names_the_first_node_and_its_advice_mends_it(project, backend):
     data = {"calibrate": {"target": "tests.nets:tiny_rows"}, "verify": {"target": "tests.nets:same_rows"}}

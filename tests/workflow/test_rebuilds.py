@@ -10,98 +10,20 @@ from pathlib import Path
 
 import pytest
 import torch
-from stagecast.workflow.receipts import read_receipts
 
 from tests.support import GOOD_VERDICT, Project, assert_good
-
-NET = """
-import torch
-from layers import activation
-from stagecast import GraphStage, TorchStage
-
-class Net(torch.nn.Module):
-    def __init__(self):
-        super().__init__()
-        self.first, self.last = torch.nn.Linear(8, 8), torch.nn.Sequential(torch.nn.Linear(8, 8), activation())
-
-    def build_stages(self):
-        return [
-            GraphStage("first", self.first, ("x",), ("h",), onnx_dynamic_axes={"x": {0: "rows"}}),
-            GraphStage("last", self.last, ("h",), ("y",), onnx_dynamic_axes={"h": {0: "rows"}}),
-        ]
-
-def samples():
-    return [{"x": x} for x in torch.load("frames.pt")]
-"""
-CONFIG = {
-    "model": {"target": "net:Net"},
-    "checkpoint": "net.pt",
-    "data": {"target": "net:samples"},
-    "precisions": ["fp16"],
-    "onnx": {"dynamo": False},
-}
-WORK = ("export", "precision", "engine", "verify_stage", "verify_pipeline", "report")
-
-
-def weights(first=0, last=0):
-    def layer(prefix, seed):
-        generator = torch.Generator().manual_seed(seed)
-        return {f"{prefix}.weight": 0.3 * torch.randn(8, 8, generator=generator), f"{prefix}.bias": torch.zeros(8)}
-
-    return layer("first", first) | layer("last.0", last)
-
-
-def start(project):
-    project.write("net.py", NET)
-    project.write("layers.py", "from torch.nn import ReLU as activation\n")
-    project.configure(**CONFIG)
-    torch.save(weights(), project.folder / "net.pt")
-    torch.save(torch.linspace(-1, 1, 2 * 40).view(2, 5, 8), project.folder / "frames.pt")
-    return project
-
-
-@pytest.fixture(scope="module")
-def deployed_once(tmp_path_factory):
-    project = start(Project(tmp_path_factory.mktemp("deployed")))
-    project.run()
-    return project.folder
-
-
-@pytest.fixture
-def deployed(deployed_once, project):
-    shutil.copytree(deployed_once, project.folder, dirs_exist_ok=True)
-    return project
+from tests.workflow.small import CONFIG, WORK, move_in_older, redone_by, start, weights
 
 
 def redone_by_a_run(project, models=("net",)):
-    before = time.time()
-    project.run()
-    receipts = [
-        receipt for model in models for path, receipt in read_receipts(model).items() if path.stat().st_mtime >= before
-    ]
-    return {
-        " ".join(
-            [
-                each.step,
-                *(value for name, value in each.wildcards.items() if name != "target" and value not in ("net", "fp16")),
-            ]
-        )
-        for each in receipts
-        if each.step in WORK and not each.reused
-    }
+    return redone_by(project.run, models)
 
 
 def chain(*stages, start="export", prefix=""):
-    steps = WORK[WORK.index(start) : 4]
-    return {f"{step} {prefix * (step != 'export')}{stage}" for step in steps for stage in stages} | {
-        f"{step} {prefix}".strip() for step in WORK[4:]
+    steps = WORK[WORK.index(start) : 5]
+    return {f"{step} {prefix * ('export' not in step)}{stage}" for step in steps for stage in stages} | {
+        f"{step} {prefix}".strip() for step in WORK[5:]
     }
-
-
-def move_in_older(content, name):
-    torch.save(content, "other")
-    os.utime("other", (0, 0))
-    Path("other").replace(name)
 
 
 def touch_everything(project):
@@ -113,43 +35,42 @@ PROFILE = {"h": {"min": [1, 8], "opt": [4, 8], "max": [99, 8]}}
 BOTH = ("first", "last")
 CHANGES = {
     "touch": (touch_everything, None, set()),
-    "older weights": (lambda p: move_in_older(weights(1, 1), "net.pt"), "checkpoint's content", chain(*BOTH)),
+    "older weights": (lambda p: move_in_older(weights(1, 1), "net.pt"), "net.pt changed", chain(*BOTH)),
     "the last stage's weights": (
         lambda p: torch.save(weights(last=1), "net.pt"),
-        "checkpoint's content",
+        "net.pt changed",
         chain("last"),
     ),
     "an imported module": (
         lambda p: p.write("layers.py", "from torch.nn import Tanh as activation\n"),
         "layers.py changed",
-        chain("last") | {"export first", "verify_stage first"},
+        chain("last") | {"export first", "verify_export first", "verify_stage first"},
     ),
     "the frames": (
         lambda p: move_in_older(torch.linspace(1, -1, 80).view(2, 5, 8), "frames.pt"),
         "frames.pt changed",
-        chain(*BOTH) - {"engine first", "engine last"},  # the tracing exporter reads a frame's values
+        chain(*BOTH) - {"engine first", "engine last"},
     ),
-    "a tolerance": (lambda p: p.edit(verification={"tolerance": 0.5}), "verification.tolerance", {"report"}),
+    "a tolerance": (lambda p: p.edit(verification={"tolerance": 0.5}), "verification.tolerance", {"verdict"}),
     "a profile": (
         lambda p: p.edit(stages={"last": {"input_shapes": PROFILE}}),
         "input_shapes",
-        chain("last", start="engine"),
+        chain("last", start="engine") | {"verify_export last"},
     ),
     "the workspace": (
         lambda p: p.edit(tensorrt={"workspace_size": "1GiB"}),
         "workspace_size",
-        {"engine first", "engine last", "report"},
+        {"engine first", "engine last", "verdict"},
     ),
     "one more precision": (
         lambda p: p.edit(precisions=["fp16", "fp32"]),
-        "not verified",
+        "fp32: not verified",
         chain(*BOTH, start="precision", prefix="fp32 "),
     ),
     "an 8-bit precision, which needs more frames": (
         lambda p: p.edit(precisions=["fp16", "fp8"]),
         "quantization_frames",
-        # Its layers are too narrow to quantize, so the graphs come out the same, and so their engines are reused.
-        (chain(*BOTH, start="precision", prefix="fp8 ") | {"report"}) - {"engine fp8 first", "engine fp8 last"},
+        chain(*BOTH, start="precision", prefix="fp8 ") | {"verdict"},
     ),
 }
 
@@ -161,7 +82,7 @@ def test_a_change_redoes_exactly_what_depends_on_it(deployed, name):
     assert (reason or "up to date") in deployed.stagecast("status")
     redone = redone_by_a_run(deployed)
     if name == "the workspace":  # verification is redone only if an engine came out different
-        redone -= chain(*BOTH, start="verify_stage") - {"report"}
+        redone -= chain(*BOTH, start="verify_stage") - {"verdict"}
     assert redone == expected
     assert_good(deployed.report())
     assert "Nothing to be done" in deployed.run()
@@ -170,7 +91,7 @@ def test_a_change_redoes_exactly_what_depends_on_it(deployed, name):
 def test_one_more_model_builds_only_that_one(deployed):
     deployed.configure("other", **CONFIG | {"onnx": {"dynamo": False, "opset_version": 18}})
     redone = redone_by_a_run(deployed, ("net", "other"))
-    assert {"export other first", "report other"} <= redone
+    assert {"export other first", "verdict other"} <= redone
     assert all("other" in job for job in redone)
 
 
@@ -182,7 +103,7 @@ def test_another_tensorrt_builds_engines_beside_the_old_ones(deployed, monkeypat
         assert redone_by_a_run(deployed) == chain(*BOTH, start="engine")
     assert "9.9" in deployed.report().target
     assert Path("results/net/fp16", old, "last.engine").exists()
-    assert redone_by_a_run(deployed) == set()
+    assert redone_by_a_run(deployed) == {"verdict"}
     assert deployed.report().target == old
 
 
@@ -191,20 +112,24 @@ def test_damage_is_repaired_from_the_store_and_a_damaged_store_by_rebuilding(dep
     engine, graph = variant / deployed.report().target / "last.engine", variant / "first.onnx"
     sound = engine.read_bytes(), graph.read_bytes()
     os.truncate(engine, 100)
-    graph.unlink()
+    for path in (graph, *Path("results/net/work/fp16").rglob("last.engine"), Path("results/net/work/fp16/first.onnx")):
+        path.unlink()
     for stored in Path(".stagecast/store/precision").glob("*/first.onnx"):
         os.truncate(stored, 10)
-    assert redone_by_a_run(deployed) == {"precision first", "report"}
+    assert redone_by_a_run(deployed) == {"precision first", "verdict"}
     assert (engine.read_bytes(), graph.read_bytes()) == sound
     assert "removed 0 entries" in deployed.stagecast("prune")
-    assert "removed 9 entries" in deployed.stagecast("prune", "--days", "0")
+    assert "removed 11 entries" in deployed.stagecast("prune", "--days", "0")
     assert "Nothing to be done" in deployed.run()
 
 
-def test_a_failed_run_leaves_no_report_of_the_old_success(deployed):
+def test_after_a_failed_run_the_last_good_variant_loads_but_is_not_shown_as_current(deployed):
     Path("net.pt").write_bytes(b"not a checkpoint")
-    assert "checkpoint net.pt is damaged" in deployed.run(succeeds=False)
-    assert not [*Path("results").rglob("report.*"), *Path("results").rglob("manifest.json")]
+    output = deployed.run(succeeds=False)
+    assert "checkpoint net.pt is damaged" in output
+    assert GOOD_VERDICT not in output + Path("results/summary.csv").read_text()
+    with pytest.warns(UserWarning, match="verified before a change to net.pt"):
+        assert deployed.load("onnx")({"x": torch.ones(3, 8)})["y"].shape == (3, 8)
 
 
 @pytest.mark.parametrize("moment", ["exporting last", "building the engine", "verifying the whole"])
@@ -213,13 +138,14 @@ def test_the_run_after_a_kill_repairs_it(deployed, moment):
     command = deployed.command("run", "--cores", "2", "engines")
     with subprocess.Popen(command, stderr=subprocess.PIPE, text=True, start_new_session=True) as process:
         assert any(moment in line for line in process.stderr)
-        time.sleep(0.6)
+        time.sleep(0.2)
         os.killpg(process.pid, signal.SIGKILL)
-    assert not Path("results/net/fp16/report.json").exists()
+    assert "stale" in deployed.stagecast("status")
     assert "can be removed with the --unlock argument" in deployed.run(succeeds=False)
     deployed.run("--unlock")
     deployed.run()
     assert deployed.report().verdict == GOOD_VERDICT
+    assert torch.equal(deployed.load("pytorch").model.last[0].weight, weights(last=1)["last.0.weight"])
 
 
 def test_a_full_disk_says_what_to_do(deployed):

@@ -11,10 +11,10 @@ from pathlib import Path
 import pandas
 import pytest
 import torch
-from stagecast.workflow.receipts import read_receipts
 
 from tests.nets import OneGraph
 from tests.support import GOOD_VERDICT, ROOT, assert_good, code_blocks
+from tests.workflow.small import attempts
 
 
 def call(*command, **options):
@@ -131,10 +131,10 @@ def test_a_sweep_on_slurm_has_a_failed_row_and_grows_by_one(project):
     assert table["verdict"].to_dict() == {"net@corrupt": "failed", "net@epoch=1": "partial", "net@last_one": "partial"}
     assert "weights/corrupt.pt is damaged" in table["cause"]["net@corrupt"]
 
-    finished = {path: path.stat().st_mtime for name in table.index for path in read_receipts(name)}
+    finished = attempts(["net@epoch=1", "net@last_one"]).keys()
     save_checkpoints("fourth")
     project.stagecast(*arguments, succeeds=False)
-    assert finished == {path: path.stat().st_mtime for path in finished}
+    assert attempts(["net@epoch=1", "net@last_one"]).keys() == finished
     assert project.report("net@fourth").verdict == "partial"
 
 

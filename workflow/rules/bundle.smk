@@ -4,7 +4,7 @@ from stagecast.runtime.standing import has_failed
 def gates_before_bundling(wildcards):
     """The evaluation counts where this run makes one, and where the last one failed."""
     evaluation = VariantPaths.of(wildcards.model, wildcards.precision, wildcards.target).evaluation
-    is_asked_for = rules.evaluate.name in workflow.dag_settings.targets
+    is_asked_for = rules.evaluate.rule.name in workflow.dag_settings.targets
     gates = [DRAFT.gate, DRAFT.evaluation_gate] if is_asked_for or has_failed(evaluation) else [DRAFT.gate]
     return [result(gate)(wildcards) for gate in gates]
 

@@ -109,6 +109,13 @@ class Variation:
     def deviation(self) -> np.ndarray:
         return np.maximum(np.sqrt(self.scatter / self.count), self._borrowed_range() / RANGE_IN_DEVIATIONS)
 
+    def at_least_typical(self, moved: np.ndarray) -> np.ndarray:
+        """How far a draw of rounding moved each channel, raised where it happened to leave one nearly alone."""
+        if self.count < FEW_VALUES and len(moved) >= MANY_CHANNELS:
+            return np.maximum(moved, np.median(moved))
+        ranges = self.range
+        return np.maximum(moved, np.median(moved / ranges.clip(1e-60)) * ranges)
+
     def _borrowed_range(self) -> np.ndarray:
         """What a channel takes from its siblings where the frames show too little of it."""
         own, is_many = self.high - self.low, len(self.low) >= MANY_CHANNELS

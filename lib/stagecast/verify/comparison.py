@@ -11,7 +11,7 @@ import torch
 
 from stagecast.errors import describe
 from stagecast.verify.differences import Tally, paired_tensors
-from stagecast.verify.limits import ROUNDING_FACTORS, STRICT
+from stagecast.verify.limits import STRICT, rounding_factor
 from stagecast.verify.measurements import Check
 from stagecast.verify.metric import PairedMetric
 from stagecast.verify.rounding import Predictor, rounded_runs
@@ -114,7 +114,7 @@ class Comparison:
 
     def _summarize(self) -> None:
         strict = STRICT[self.check.precision] if self.strict is None else self.strict
-        factor = ROUNDING_FACTORS[self.check.precision]
+        factor = rounding_factor(self.check)
         self.check.outputs = {name: tally.difference(strict, factor) for name, tally in self.tallies.items()}
 
 

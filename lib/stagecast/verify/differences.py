@@ -189,7 +189,7 @@ class Tally:
 
         result.is_rounding = result.share_of_range <= strict
         if not result.is_rounding and axis in self._moved:
-            largest, mean = (_at_least_typical(moved, ranges) for moved in self._moved[axis])
+            largest, mean = (variation.at_least_typical(moved) for moved in self._moved[axis])
             times = np.maximum(_ratio(gaps.largest - floor, largest) / LARGEST_LEEWAY, _ratio(gaps.mean - floor, mean))
             times[shares <= strict] = 0
             result.times_rounding = float(times.max())
@@ -216,11 +216,6 @@ def _join(totals: dict[Axis, Any], axis: Axis, part: Any) -> None:
 def _ratio(excess: np.ndarray, unit: np.ndarray) -> np.ndarray:
     """Finite, since it is stored as JSON."""
     return (excess.clip(0) / unit.clip(1e-60)).clip(max=1e30)
-
-
-def _at_least_typical(moved: np.ndarray, ranges: np.ndarray) -> np.ndarray:
-    """By chance a draw may leave a channel nearly alone."""
-    return np.maximum(moved, np.median(_ratio(moved, ranges)) * ranges)
 
 
 def _least_share(changed: int, total: int) -> float:

@@ -25,7 +25,7 @@ from stagecast.verify.metric import MeanMetric, PairedMetric
 from stagecast.verify.probe_runner import ProbeRunner
 from stagecast.verify.reference import forward_predictor, named, naming
 from stagecast.verify.rounding import Predictor
-from stagecast.verify.scenarios import pipeline_scenarios, reference_endpoint
+from stagecast.verify.scenarios import computed_precision, pipeline_scenarios, reference_endpoint
 from stagecast.verify.task import Task
 
 # The stages run in PyTorch only to say whose fault a difference is, and a few frames show that.
@@ -119,7 +119,8 @@ class PipelineVerifier:
             Comparison(check, self._reference(self._pytorch), self._task).run(frames, again)
 
     def _check_backend(self, role: Role, ref: Endpoint, test: Endpoint, frames: list[Frame]) -> None:
-        check = self._new_check(role, ref, test, self._precision)
+        precision = computed_precision(self._precision, test.backend, self._pipelines.manifest.target)
+        check = self._new_check(role, ref, test, precision)
         open_pipeline = partial(self._pipelines.get, test.backend, test.device)
         if test.backend is not Backend.TENSORRT:
             self._compare(check, ref, open_pipeline, frames)

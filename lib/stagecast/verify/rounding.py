@@ -12,7 +12,7 @@ from torch.overrides import TorchFunctionMode
 from torch.utils._pytree import tree_leaves
 from torch.utils.weak import WeakTensorKeyDictionary
 
-MANTISSA_BITS = {"fp16": 11, "bf16": 8, "fp8": 4}
+MANTISSA_BITS = {"tf32": 11, "fp16": 11, "bf16": 8, "fp8": 4}
 INT8_LEVELS = 127
 FEWEST_QUANTIZED_INPUTS = 16
 COORDINATE_MAGNITUDE = 16
@@ -120,7 +120,7 @@ class _RoundedOperands(TorchFunctionMode):
         follows_a_layer = any(_is_float(each) and each in self._learned for each in tree_leaves(args))
         if name in _WEIGHTED and len(args) > 1 and self._is_quantized(args[1]):
             args = (self._quantized(args[0], per_row=False), self._quantized(args[1], per_row=True), *args[2:])
-        elif is_layer or (follows_a_layer and name in _ARITHMETIC):
+        elif is_layer or (follows_a_layer and name in _ARITHMETIC and self._precision != "tf32"):
             # What is written in place must stay the caller's tensor.
             kept = int(name in ("addmm_", "add_", "__iadd__"))
             args = (*args[:kept], *(self._rounded(each, is_layer) for each in args[kept:]))
@@ -159,7 +159,8 @@ class _RoundedOperands(TorchFunctionMode):
             return tensor
         dropped = 24 - bits
         pattern = (tensor * self._shift).view(torch.int32)
-        rounded = pattern.add_(1 << (dropped - 1)).bitwise_and_(-1 << dropped).view(torch.float32)
+        half_step = 0 if self._precision == "tf32" else 1 << (dropped - 1)  # tensor cores cut TF32's digits off
+        rounded = pattern.add_(half_step).bitwise_and_(-1 << dropped).view(torch.float32)
         return rounded.div_(self._shift)
 
 

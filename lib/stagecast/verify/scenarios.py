@@ -58,3 +58,7 @@ def _onnx_runtime_has_cuda() -> bool:
     from stagecast.runtime.backends.onnx_runtime import has_cuda_provider
 
     return has_cuda_provider()
+
+
+def computed_precision(precision: str, backend: Backend, target: Target) -> str:
+    return "tf32" if precision == "fp32" and backend is Backend.TENSORRT and target.uses_tf32 else precision

@@ -16,7 +16,7 @@ from stagecast.verify.edge_frames import at_other_sizes, fullest, refusal
 from stagecast.verify.graph_outputs import GraphOutputs
 from stagecast.verify.measurements import Check, Measurements, Role
 from stagecast.verify.probe_runner import ProbeRunner
-from stagecast.verify.scenarios import choose_scenarios, reference_endpoint
+from stagecast.verify.scenarios import choose_scenarios, computed_precision, reference_endpoint
 
 
 class StageVerifier:
@@ -37,12 +37,13 @@ class StageVerifier:
 
         for scenario in scenarios:
             ref, test = scenario.ref, scenario.test
+            computed = computed_precision(precision, test.backend, self._factory.target)
             if test.backend is Backend.TENSORRT and deployed.accelerated:
                 accelerated = partial(AcceleratedRunner, stage, precision, test.device)
                 label = f"accelerated/{test.device}"
-                self._check(Role.ACCELERATED, ref, label, accelerated, frames, float_precision(precision))
+                self._check(Role.ACCELERATED, ref, label, accelerated, frames, float_precision(computed))
             if not {ref.backend, test.backend} & set(stage.torch_fallback_backends):
-                self._check(Role.BACKEND, ref, str(test), partial(self._open, test), frames, precision)
+                self._check(Role.BACKEND, ref, str(test), partial(self._open, test), frames, computed)
 
         runs_engine = built and any(each.test.backend is Backend.TENSORRT for each in scenarios)
         if precision != "fp32" and not runs_engine and Backend.ONNX not in stage.torch_fallback_backends:

@@ -77,7 +77,9 @@ def _copy_variant(variant: VariantPaths, folder: Path) -> Manifest:
 
 def _write_references(stage: GraphStage, precision: str, frames: Sequence[Path], folder: Path) -> None:
     module = TorchRunner(stage, "cpu")
-    sides = dict(zip(ROUNDED_SIDES, rounded_runs(module, precision), strict=False))
+    # The vehicle's TensorRT may be one that computes fp32 in TF32.
+    rounding = "tf32" if precision == "fp32" else precision
+    sides = dict(zip(ROUNDED_SIDES, rounded_runs(module, rounding), strict=False))
     sides["outputs"] = module
     for frame in frames:
         copy_file(frame, reference_folder(folder, stage.name, "inputs") / frame.name)

@@ -98,8 +98,6 @@ def _fork_job(listener: socket.socket) -> None:
 
 
 def _run(connection: socket.socket) -> bool:
-    import torch
-
     from stagecast.workflow.supervisor import supervise
 
     message = json.loads(connection.makefile("rb").readline())
@@ -107,7 +105,6 @@ def _run(connection: socket.socket) -> bool:
     os.environ.clear()
     os.environ.update(message["environment"])
     os.dup2(os.open(os.devnull, os.O_RDONLY), sys.stdin.fileno())
-    torch.set_num_threads(int(os.environ.get("OMP_NUM_THREADS", "1")))
     return supervise(Request(*message["request"]), connection)
 
 

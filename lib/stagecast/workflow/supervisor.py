@@ -20,6 +20,7 @@ def supervise(request: Request, caller: socket.socket | None = None) -> bool:
             succeeded = False
             try:
                 faulthandler.enable(stack_trace, all_threads=False)
+                _take_share_of_cores()
                 succeeded = run_job(request)
             finally:
                 sys.stdout.flush()
@@ -33,6 +34,12 @@ def supervise(request: Request, caller: socket.socket | None = None) -> bool:
             details = stack_trace.read()
             Job(request).record_failure(_describe_death(status, details), details)
     return status == 0
+
+
+def _take_share_of_cores() -> None:
+    """torch read the variable in the server. Its threads survive no fork, so this comes after the last one."""
+    if torch := sys.modules.get("torch"):
+        torch.set_num_threads(int(os.environ.get("OMP_NUM_THREADS", "1")))
 
 
 def _kill_on_hangup(caller: socket.socket, worker: int) -> None:

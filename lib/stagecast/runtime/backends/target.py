@@ -31,6 +31,11 @@ class Target(BaseModel, frozen=True):
     def is_portable(self) -> bool:
         return self.gpu == PORTABLE
 
+    @property
+    def uses_tf32(self) -> bool:
+        """TensorRT-RTX takes the flag that forbids TF32, but release 1.5 then computes in it all the same."""
+        return self.package == RTX
+
     def check_machine(self, device_index: int = 0) -> None:
         """Refuse to build or run this target's engines with another TensorRT or on another card."""
         if (version := installed_version(self.package)) != self.version:

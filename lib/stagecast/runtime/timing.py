@@ -27,13 +27,13 @@ def elapsed_ms(work: Callable[[], Any], device: torch.device) -> float:
 
 def device_ms(work: Callable[[], Any], repeats: int = 100) -> float:
     """Median time on the device, as a CUDA graph, so that Python's share does not count."""
-    replayer = Replayer(lambda _: work(), torch.device("cuda"))
+    replay = partial(Replayer(torch.device("cuda")), lambda _: work(), {})
     for _ in range(5):
-        replayer({})
+        replay()
     events = [[torch.cuda.Event(enable_timing=True) for _ in range(2)] for _ in range(repeats)]
     for start, end in events:
         start.record()
-        replayer({})
+        replay()
         end.record()
     torch.cuda.synchronize()
     return statistics.median(start.elapsed_time(end) for start, end in events)

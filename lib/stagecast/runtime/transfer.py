@@ -1,10 +1,39 @@
-"""Bringing results to the host."""
+"""Bringing inputs to the device, and results to the host."""
 
 import copy
+import warnings
 from typing import Any
 
+import numpy as np
 import torch
 from torch.utils._pytree import tree_flatten, tree_unflatten
+
+
+def without_copy(value: Any) -> Any:
+    """An array as a tensor on the same memory, where torch can express it. The caller must not write to it."""
+    if not isinstance(value, np.ndarray):
+        return value
+    if not value.dtype.isnative or any(step < 0 or step % value.itemsize for step in value.strides):
+        value = value.astype(value.dtype.newbyteorder("="), order="C")
+    if value.flags.writeable:
+        return torch.from_numpy(value)
+    with warnings.catch_warnings(action="ignore", category=UserWarning):
+        return torch.from_numpy(value)
+
+
+def copy_in(target: torch.Tensor, source: torch.Tensor) -> None:
+    """`target.copy_(source)`. Pinned memory is read later, so it must not change until the stream is done.
+
+    Other memory is left to the driver. Staging it on torch's threads gains little on an idle host, and on a busy
+    one they wait many milliseconds for each other.
+    """
+    target.copy_(source, non_blocking=target.is_cuda)
+
+
+def copy_on(device: torch.device, tensor: torch.Tensor) -> torch.Tensor:
+    result = torch.empty_like(tensor, device=device)
+    copy_in(result, tensor)
+    return result
 
 
 def to_host(results: Any, device: torch.device) -> Any:

@@ -2,11 +2,17 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Hashable, Mapping
+import gc
+import weakref
+from collections import defaultdict
+from collections.abc import Callable, Hashable, Iterator, Mapping
+from contextlib import contextmanager
 from contextvars import ContextVar
 from typing import Any, Generic, TypeVar
 
 import torch
+
+from stagecast.runtime.transfer import copy_in
 
 T = TypeVar("T")
 Tensors = dict[str, torch.Tensor]
@@ -17,12 +23,45 @@ MOST_GRAPHS = 24
 # Set while a function is rehearsed and recorded. A runner keeps here what must belong to that one
 # graph and live as long as it does, such as a TensorRT execution context.
 recording: ContextVar[dict[object, Any] | None] = ContextVar("recording", default=None)
+# cuBLAS keeps 32 MiB for each stream that it has ever run on, so streams pass from one owner to the next.
+_idle_streams: dict[torch.device, list[torch.cuda.Stream]] = defaultdict(list)
 
 
 def bucket_size(rows: int) -> int:
     """The next of 4096, 6144, 8192, 12288, ...: at most a third of a bucket is padding."""
     power = max(1 << (rows - 1).bit_length(), SMALLEST_BUCKET)
     return power * 3 // 4 if power > SMALLEST_BUCKET and rows <= power * 3 // 4 else power
+
+
+def buckets_between(fewest: int, most: int) -> list[int]:
+    sizes = [bucket_size(fewest)]
+    while sizes[-1] < most:
+        sizes.append(bucket_size(sizes[-1] + 1))
+    return sizes
+
+
+class GraphPool:
+    """The working memory of graphs that never run at once, and the stream on which they are recorded."""
+
+    def __init__(self, device: torch.device) -> None:
+        idle = _idle_streams[device]
+        self.stream = idle.pop() if idle else torch.cuda.Stream(device)
+        weakref.finalize(self, idle.append, self.stream)
+        self._handle = torch.cuda.graph_pool_handle()
+        self._first: torch.cuda.CUDAGraph | None = None
+
+    def record(self, work: Callable[[], None]) -> torch.cuda.CUDAGraph:
+        """Unlike torch.cuda.graph, this neither waits for the device nor empties torch's cache."""
+        graph = torch.cuda.CUDAGraph()
+        with _no_collection(), torch.cuda.stream(self.stream):
+            # TensorRT-RTX compiles kernels on other threads, which a global capture would forbid.
+            graph.capture_begin(self._handle, capture_error_mode="thread_local")
+            try:
+                work()
+            finally:
+                graph.capture_end()
+        self._first = self._first or graph  # torch cannot use a pool again once its last graph is gone
+        return graph
 
 
 class Recording(Generic[T]):
@@ -40,6 +79,14 @@ class Recording(Generic[T]):
         self._rows = dict.fromkeys(padding, 0)
         self.fill(inputs)
 
+    def holds(self, inputs: Mapping[str, torch.Tensor]) -> bool:
+        """Whether these inputs, all of which are padded, fit into the graph's."""
+        return inputs.keys() == self.inputs.keys() and all(
+            (tensor.dtype, tensor.shape[1:]) == (self.inputs[name].dtype, self.inputs[name].shape[1:])
+            and len(tensor) <= len(self.inputs[name])
+            for name, tensor in inputs.items()
+        )
+
     def fill(self, inputs: Mapping[str, torch.Tensor]) -> None:
         for name, tensor in inputs.items():
             buffer = self.inputs[name]
@@ -48,7 +95,7 @@ class Recording(Generic[T]):
                 if rows < self._rows[name]:  # nothing of a longer frame may remain
                     buffer[rows : self._rows[name]].fill_(self._padding[name])
                 buffer, self._rows[name] = buffer[:rows], rows
-            buffer.copy_(tensor)
+            copy_in(buffer, tensor)
 
     def rehearse(self, function: Callable[[Tensors], Any]) -> Any:
         """Run without recording, so that whatever is compiled or allocated on first use is ready."""
@@ -58,16 +105,31 @@ class Recording(Generic[T]):
         finally:
             recording.reset(token)
 
-    def record(self, function: Callable[[Tensors], T], pool: Any, stream: torch.cuda.Stream) -> None:
-        self._graph = torch.cuda.CUDAGraph()
-        # TensorRT-RTX compiles kernels on other threads, which a global capture would forbid.
-        with torch.cuda.graph(self._graph, pool, stream, capture_error_mode="thread_local"):
+    def record(self, function: Callable[[Tensors], T], pool: GraphPool) -> None:
+        def keep_result() -> None:
             self.result: T = self.rehearse(function)
+
+        # The rehearsal's memory is of no use to the pool, so it goes back first.
+        torch.cuda.synchronize(self._device)
+        torch.cuda.empty_cache()
+        self._graph = pool.record(keep_result)
 
     def replay(self, inputs: Mapping[str, torch.Tensor]) -> T:
         self.fill(inputs)
         self._graph.replay()
         return self.result
+
+
+@contextmanager
+def _no_collection() -> Iterator[None]:
+    """The collector could free somebody's engine or graph, and freeing device memory breaks a capture."""
+    was_enabled = gc.isenabled()
+    gc.disable()
+    try:
+        yield
+    finally:
+        if was_enabled:
+            gc.enable()
 
 
 def padded_shape(tensor: torch.Tensor, is_padded: bool) -> tuple[int, ...]:
@@ -80,48 +142,61 @@ class Replayer(Generic[T]):
     Entries named in `padding` are padded along axis 0, with that value, to a bucket's size. Other
     shapes are recorded when they come twice in a row, since recording takes far longer than a call.
     `prepare` may inspect a recording after its rehearsal, and veto it.
+
+    The function comes with each call and must always be the same. Keeping it would tie the replayer and its
+    owner in a cycle, which leaves their device memory to the garbage collector.
     """
 
-    def __init__(
-        self,
-        function: Callable[[Tensors], T],
-        device: torch.device,
-        padding: Mapping[str, float] | None = None,
-        prepare: Callable[[Recording[T]], bool] | None = None,
-    ) -> None:
-        self._function, self._device, self._padding, self._prepare = function, device, padding or {}, prepare
+    def __init__(self, device: torch.device, padding: Mapping[str, float] | None = None) -> None:
+        self._device, self._padding = device, padding or {}
         self._recordings: dict[Hashable, Recording[T] | None] = {}
         self._previous: Hashable = None
-        # The graphs never run at once, so they share their working memory.
-        self._pool, self._stream = torch.cuda.graph_pool_handle(), torch.cuda.Stream(device)
+        self.pads_further = False  # whether to use a larger bucket's graph sooner than record one
+        self._pool = GraphPool(device)
 
     @property
     def graph_count(self) -> int:
         return sum(each is not None for each in self._recordings.values())
 
-    def __call__(self, inputs: Mapping[str, torch.Tensor]) -> T | None:
+    def __call__(
+        self,
+        function: Callable[[Tensors], T],
+        inputs: Mapping[str, torch.Tensor],
+        prepare: Callable[[Recording[T]], bool] | None = None,
+    ) -> T | None:
         """The function's result, or None if the caller must run it."""
         key = tuple((name, t.dtype, padded_shape(t, name in self._padding)) for name, t in inputs.items())
         previous, self._previous = self._previous, key
         if key not in self._recordings:
             is_bucket = bool(self._padding) and inputs.keys() <= self._padding.keys()
+            if is_bucket and self.pads_further and (larger := self._smallest_holding(inputs)):
+                return larger.replay(inputs)
             if len(self._recordings) >= MOST_GRAPHS or not (is_bucket or key == previous):
                 return None
             self._recordings[key] = None  # a failure is not tried again
-            self._recordings[key] = self._record(inputs)
+            self._recordings[key] = self._record(function, inputs, prepare)
         known = self._recordings[key]
         return known.replay(inputs) if known else None
 
-    def _record(self, inputs: Mapping[str, torch.Tensor]) -> Recording[T] | None:
+    def _smallest_holding(self, inputs: Mapping[str, torch.Tensor]) -> Recording[T] | None:
+        holding = [each for each in self._recordings.values() if each and each.holds(inputs)]
+        return min(holding, key=lambda each: sum(map(len, each.inputs.values())), default=None)
+
+    def _record(
+        self,
+        function: Callable[[Tensors], T],
+        inputs: Mapping[str, torch.Tensor],
+        prepare: Callable[[Recording[T]], bool] | None,
+    ) -> Recording[T] | None:
         new: Recording[T] = Recording(inputs, self._padding, self._device)
         current = torch.cuda.current_stream(self._device)
-        self._stream.wait_stream(current)
+        self._pool.stream.wait_stream(current)
         try:
-            with torch.cuda.stream(self._stream):
-                new.rehearse(self._function)
-                if self._prepare and not self._prepare(new):
+            with torch.cuda.stream(self._pool.stream):
+                new.rehearse(function)
+                if prepare and not prepare(new):
                     return None
-                new.record(self._function, self._pool, self._stream)
+                new.record(function, self._pool)
         finally:
-            current.wait_stream(self._stream)
+            current.wait_stream(self._pool.stream)
         return new

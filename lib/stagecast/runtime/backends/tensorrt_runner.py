@@ -69,12 +69,13 @@ class TensorRTRunner(GraphRunner):
         self._direct: _Bound | None = None
         self._scratch = torch.empty(0, dtype=torch.uint8, device=self.device)
         self._stream = torch.cuda.Stream(self.device)
-        self._replayer = Replayer(self._enqueue, self.device) if replay else None
+        self._replayer: Replayer[Tensors] | None = Replayer(self.device) if replay else None
+        self._key = object()  # among a recording's resources, where the runner itself would make a cycle
         self.executed_by = f"{target.package} {target.version} on {torch.cuda.get_device_name(self.device)}"
 
     def execute(self, inputs: Tensors) -> Tensors:
         with torch.cuda.device(self.device):
-            replayed = self._replayer(inputs) if self._replayer and recording.get() is None else None
+            replayed = self._replayer(self._enqueue, inputs) if self._replayer and recording.get() is None else None
             return replayed or self._enqueue(inputs)
 
     def layers(self) -> list[EngineLayer]:
@@ -108,9 +109,9 @@ class TensorRTRunner(GraphRunner):
     def _bound(self) -> _Bound:
         # A CUDA graph holds its context's state, so each graph gets a context that nothing else changes.
         if (resources := recording.get()) is not None:
-            if self not in resources:
-                resources[self] = self._new_context(specialize=True)
-            return resources[self]
+            if self._key not in resources:
+                resources[self._key] = self._new_context(specialize=True)
+            return resources[self._key]
         self._direct = self._direct or self._new_context(self._specialize)
         return self._direct
 
@@ -122,9 +123,8 @@ class TensorRTRunner(GraphRunner):
                 config: Any = check(self.engine.create_runtime_config(), "create a runtime config")
                 config.set_execution_context_allocation_strategy(options)
                 strategy = trt.DynamicShapesKernelSpecializationStrategy
-                # Compiling in the background for shapes that never return is wasted, and has crashed release 1.5.
-                otherwise = strategy.NONE if self._replayer else strategy.LAZY
-                config.dynamic_shapes_kernel_specialization_strategy = strategy.EAGER if specialize else otherwise
+                # Never LAZY: compiling in the background has crashed release 1.5.
+                config.dynamic_shapes_kernel_specialization_strategy = strategy.EAGER if specialize else strategy.NONE
                 self._kernel_cache = self._kernel_cache or check(config.create_runtime_cache(), "create a kernel cache")
                 check(config.set_runtime_cache(self._kernel_cache), "share its kernel cache")
                 self._runtime_configs[specialize] = config

@@ -18,13 +18,17 @@ from stagecast.graph.export.exporter import export_stage
 from stagecast.graph.precision.convert import convert_precision
 from stagecast.lidar.grid import VoxelGrid
 from stagecast.lidar.sparse import SparseConv3d, SparseSequential, SparseTensor, SubMConv3d, sparse_stages, tables
+from stagecast.lidar.sparse.gemm_kernel import implicit_gemm
 from stagecast.lidar.sparse.table_kernels import build_tables
+from stagecast.lidar.sparse.tile_kernels import group_into_tiles
 from stagecast.lidar.voxel_kernels import average_points
 from stagecast.lidar.voxels import voxelize
 from stagecast.model.config import Onnx
 from stagecast.models.bevfusion.encoder import ResidualBlock
+from stagecast.runtime.backends.pytorch import AcceleratedRunner, TorchRunner
+from stagecast.runtime.pipeline import StagedPipeline
 from tests.lidar.test_pillars import crowded_cloud
-from tests.support import DEVICE, Function, assert_good, on_both, operators, with_statistics
+from tests.support import DEVICE, HAS_GPU, Function, assert_good, on_both, operators, with_statistics
 
 SHAPE = (9, 12, 7)
 
@@ -113,6 +117,24 @@ def test_device_tables_and_the_triton_gemm_give_the_eager_result_whatever_the_pa
 
 
 @on_both
+@pytest.mark.parametrize("count", [300, 131, 0])
+@torch.no_grad()
+def test_tiles_skip_absent_neighbours_and_change_no_row(count):
+    conv, (features, indices) = SubMConv3d(16, 20, 3).to(DEVICE), voxels(300, channels=16)
+    indices[:, 3] = indices[:, 3] // 2 * 2  # no voxel has a neighbour above or below
+    table = tables.neighbour_table(indices, SHAPE, indices, conv.geometry)
+    table[7] = -1
+    features, table, residual = features.to(DEVICE), table.to(DEVICE), torch.randn(300, 20, device=DEVICE)
+    rows = torch.tensor([count], dtype=torch.int32, device=DEVICE)
+    tiles = group_into_tiles(table, rows)
+    assert sorted(tiles.order[:count].tolist()) == list(range(count))
+    assert not count or tiles.lengths[0] == 9
+    expected = functional.linear(tables.look_up(features, table).flatten(1), conv.weight.flatten(1), conv.bias)
+    actual = implicit_gemm(conv, features, tiles, rows, residual)
+    torch.testing.assert_close(actual[:count], (expected + residual)[:count], atol=1e-4, rtol=1e-4)
+
+
+@on_both
 @pytest.mark.parametrize("capacity", [900, 50])
 def test_the_voxel_kernels_give_the_eager_means(capacity):
     grid, points = VoxelGrid((-4.8, -3.2, -1, 4.8, 3.2, 1), (0.2, 0.2, 0.25)), crowded_cloud(1)
@@ -134,6 +156,30 @@ def test_indices_outside_the_grid_are_an_error():
     features, indices = voxels(4)
     with pytest.raises(InputError, match=r"the grid is \[9, 12, 7\]"):
         network_of(SubMConv3d(5, 5, 3))(features, indices.flip(1))
+
+
+@on_both
+@pytest.mark.parametrize("stray", [[0, 9, 0, 0], [0, 0, -1, 0], [1, 0, 0, 0], [0, 0, 0, 2**32]])
+def test_the_kernels_report_indices_outside_the_grid_through_the_count(stray):
+    layout = staged(residual_network())[1].module.layout
+    indices = torch.cat([voxels(5)[1].long(), torch.tensor([stray, stray])]).to(DEVICE)
+    for count, expected in ((7, -2), (5, 5)):
+        given = build_tables(layout, indices, torch.tensor(count, device=DEVICE))
+        assert given[layout.count(())].item() == expected
+
+
+@on_both
+def test_a_pipeline_refuses_indices_outside_the_grid_and_goes_on():
+    network = residual_network().to(DEVICE)
+    stages = _, graph = staged(network)
+    runner = AcceleratedRunner(graph, "fp32", DEVICE) if HAS_GPU else TorchRunner(graph, DEVICE)
+    pipeline = StagedPipeline(network, stages, {graph.name: runner}, runner.device, cuda_graphs=True)
+    features, indices = voxels(30)
+    expected = pipeline({"features": features, "indices": indices})
+    for _ in range(2):  # recorded, then replayed
+        with pytest.raises(InputError, match="grid"):
+            pipeline({"features": features, "indices": indices + 1})
+    torch.testing.assert_close(pipeline({"features": features, "indices": indices}), expected)
 
 
 def test_batchnorm_is_folded_on_the_copy_unless_the_convolution_has_another_reader():

@@ -11,35 +11,51 @@ import triton.language as tl
 from torch.nn import functional
 
 from stagecast.lidar.sparse.modules import SparseConv3d
+from stagecast.lidar.sparse.tile_kernels import TILE_ROWS, Tiles
 from stagecast.runtime.backends.pytorch import autocast_dtype
 
-# By output channels: rows and depth of a tile, warps, pipeline stages, unrolling. Tuned on an H100 in fp16.
-TILES = {16: (128, 64, 4, 3, 1), 32: (128, 64, 4, 1, 3), 64: (128, 64, 4, 3, 1), 128: (64, 64, 4, 5, 1)}
-DEEP_PIPELINE_BYTES = 160 << 10  # of shared memory; with less, three stages are what fits
+DEPTH_BYTES = 128  # of each row, in one step
+# By a tile's output channels: warps, pipeline stages, unrolling. Tuned on an H100 in fp16.
+FOR_TABLES = {16: (4, 3, 1), 32: (4, 1, 3), 64: (4, 5, 1), 128: (4, 5, 1), 256: (8, 5, 1)}
+FOR_TILES = {16: (4, 5, 1), 32: (4, 5, 1), 64: (4, 5, 1), 128: (4, 7, 1)}
+FEW_ROWS = 100_000  # with fewer, large tiles leave much of the GPU idle at the end
+DEEP_PIPELINE_BYTES = 200 << 10  # of shared memory; with less, three stages of 128 channels are what fits
 
 
 @triton.jit(do_not_specialize=["input_rows", "output_rows"], do_not_specialize_on_alignment=["table"])
 def _implicit_gemm(
-    features: tl.tensor, weight: tl.tensor, bias: tl.tensor, residual: tl.tensor, table: tl.tensor, count: tl.tensor,
-    result: tl.tensor, input_rows: tl.tensor, output_rows: tl.tensor, VOLUME: tl.constexpr, INPUTS: tl.constexpr,
-    OUTPUTS: tl.constexpr, RELU: tl.constexpr, ROWS: tl.constexpr, COLUMNS: tl.constexpr, DEPTH: tl.constexpr,
-    UNROLL: tl.constexpr,
+    features: tl.tensor, weight: tl.tensor, bias: tl.tensor, residual: tl.tensor, table: tl.tensor, tiles: tl.tuple,
+    count: tl.tensor, result: tl.tensor, input_rows: tl.tensor, output_rows: tl.tensor, VOLUME: tl.constexpr,
+    INPUTS: tl.constexpr, OUTPUTS: tl.constexpr, RELU: tl.constexpr, ROWS: tl.constexpr, COLUMNS: tl.constexpr,
+    DEPTH: tl.constexpr, UNROLL: tl.constexpr,
 ) -> None:  # fmt: skip
+    STEPS: tl.constexpr = INPUTS // DEPTH
+    PARTS: tl.constexpr = (OUTPUTS + COLUMNS - 1) // COLUMNS
     rows = output_rows if count is None else tl.minimum(tl.load(count), output_rows)
-    if tl.program_id(0) * ROWS < rows:
-        own = tl.program_id(0) * ROWS + tl.arange(0, ROWS)
-        row, column = own[:, None], (tl.program_id(1) * COLUMNS + tl.arange(0, COLUMNS))[None, :]
+    # The programs of one tile run together, so that its gathers hit the cache.
+    tile, part = tl.program_id(0) // PARTS, tl.program_id(0) % PARTS
+    if tile * ROWS < rows:
+        own, column = tile * ROWS + tl.arange(0, ROWS), (part * COLUMNS + tl.arange(0, COLUMNS))[None, :]
+        length = VOLUME if tiles is None else tl.load(tiles[3] + tile)
         total = tl.zeros((ROWS, COLUMNS), tl.float32)
         # One flat loop with one index a row is the form whose gathers Triton can pipeline.
-        for step in tl.range(VOLUME * INPUTS // DEPTH, loop_unroll_factor=UNROLL):
-            source = tl.load(table + own * VOLUME + step // (INPUTS // DEPTH), own < rows, other=-1)
+        for step in tl.range(length * STEPS, loop_unroll_factor=UNROLL):
+            offset = step // STEPS
+            if tiles is not None:
+                source = tl.load(tiles[1] + (tile * VOLUME + offset) * ROWS + tl.arange(0, ROWS))
+                offset = tl.load(tiles[2] + tile * VOLUME + offset)
+            elif table is not None:
+                source = tl.load(table + own * VOLUME + offset, own < rows, other=-1)
+            else:
+                source = own
             present = (source >= 0) & (source < input_rows)
-            channel = step % (INPUTS // DEPTH) * DEPTH + tl.arange(0, DEPTH)
+            channel = step % STEPS * DEPTH + tl.arange(0, DEPTH)
             gathered = tl.load(features + source[:, None] * INPUTS + channel[None, :], present[:, None], other=0.0)
-            depth = step * DEPTH + tl.arange(0, DEPTH)[:, None]
+            depth = offset * INPUTS + channel[:, None]
             filters = tl.load(weight + column * (VOLUME * INPUTS) + depth, column < OUTPUTS, other=0.0)
             total = tl.dot(gathered, filters, total, input_precision="tf32x3")
-        inside = (row < rows) & (column < OUTPUTS)
+        inside = (own < rows)[:, None] & (column < OUTPUTS)
+        row = (own if tiles is None else tl.load(tiles[0] + own, own < rows, other=0))[:, None]
         if bias is not None:
             total += tl.load(bias + column, column < OUTPUTS)
         if residual is not None:
@@ -52,11 +68,13 @@ def _implicit_gemm(
 def implicit_gemm(
     conv: SparseConv3d,
     features: torch.Tensor,
-    table: torch.Tensor,
+    table: torch.Tensor | Tiles | None,
     count: torch.Tensor | None,
-    residual: torch.Tensor | None,
-    relu: bool,
+    residual: torch.Tensor | None = None,
+    relu: bool = False,
+    out: torch.Tensor | None = None,
 ) -> torch.Tensor:
+    """Without a table, each row is its own only neighbour. Rows past `count` are left unwritten."""
     dtype, outputs = autocast_dtype(features.device), conv.weight.shape[0]
     weight = _aligned_weight(conv, dtype)
     inputs = weight.shape[-1]
@@ -65,27 +83,39 @@ def implicit_gemm(
         aligned[:, : features.shape[1]] = features
         features = aligned
     features = features.to(dtype)
-    result = features.new_empty(table.shape[0], outputs)
-    rows, columns, depth, warps, stages, unroll = _tiling(inputs, outputs, dtype, features.device)
-    _implicit_gemm[(-(-table.shape[0] // rows), -(-outputs // columns))](
-        features.contiguous(), weight, conv.bias, None if residual is None else residual.contiguous(),
-        table.contiguous(), count, result, features.shape[0], table.shape[0],
-        table.shape[1], inputs, outputs, relu, rows, columns, depth, unroll,
-        num_warps=warps, num_stages=stages,
+    columns, depth, warps, stages, unroll = _tiling(inputs, outputs, isinstance(table, Tiles), dtype, features.device)
+    rows = TILE_ROWS
+    neighbours: tuple[torch.Tensor | None, tuple[torch.Tensor, ...] | None]
+    if isinstance(table, Tiles):
+        total, neighbours = len(table.order), (None, tuple(table))
+    elif table is not None:
+        total, neighbours = len(table), (table.contiguous(), None)
+        if columns == 128 and total < FEW_ROWS:
+            rows //= 2
+    else:
+        total, neighbours = len(features), (None, None)
+        stages = min(stages, 2)  # with no indices to wait for, every stage would hold a tile
+    result = features.new_empty(total, outputs) if out is None else out
+    _implicit_gemm[(-(-total // rows) * -(-outputs // columns),)](
+        features.contiguous(), weight, conv.bias, None if residual is None else residual.contiguous(), *neighbours,
+        count, result, features.shape[0], total, conv.geometry.volume, inputs, outputs, relu, rows, columns,
+        depth, unroll, num_warps=warps, num_stages=stages,
     )  # fmt: skip
     return result
 
 
+def shared_memory(device: torch.device) -> int:
+    return torch.cuda.get_device_properties(device).shared_memory_per_multiprocessor if device.type == "cuda" else 0
+
+
 @cache
-def _tiling(inputs: int, outputs: int, dtype: torch.dtype, device: torch.device) -> tuple[int, ...]:
-    columns = min(max(triton.next_power_of_2(outputs), 16), max(TILES))
-    rows, deepest, warps, stages, unroll = TILES[columns]
-    if (
-        device.type == "cuda"
-        and torch.cuda.get_device_properties(device).shared_memory_per_multiprocessor < DEEP_PIPELINE_BYTES
-    ):
-        stages = min(stages, 3)
-    return rows, columns, math.gcd(inputs, max(deepest * 2 // dtype.itemsize, 16)), warps, stages, unroll
+def _tiling(inputs: int, outputs: int, has_tiles: bool, dtype: torch.dtype, device: torch.device) -> tuple[int, ...]:
+    is_roomy = dtype.itemsize == 2 and shared_memory(device) >= DEEP_PIPELINE_BYTES
+    widest = 256 if is_roomy and not has_tiles and outputs % 256 == 0 else 128
+    columns = min(max(triton.next_power_of_2(outputs), 16), widest)
+    warps, stages, unroll = (FOR_TILES if has_tiles else FOR_TABLES)[columns]
+    depth = math.gcd(inputs, DEPTH_BYTES // dtype.itemsize)
+    return columns, depth, warps, stages if is_roomy else min(stages, 3), unroll
 
 
 def _aligned_weight(conv: SparseConv3d, dtype: torch.dtype) -> torch.Tensor:

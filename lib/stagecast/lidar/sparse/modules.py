@@ -106,6 +106,10 @@ def finish(features: torch.Tensor, residual: torch.Tensor | None, relu: bool) ->
 _chosen_form: ContextVar[Form | None] = ContextVar("sparse form", default=None)
 
 
+def chosen_form() -> Form | None:
+    return _chosen_form.get()
+
+
 @contextmanager
 def using(form: Form) -> Iterator[None]:
     token = _chosen_form.set(form)
@@ -119,7 +123,7 @@ def with_form(x: Any) -> SparseTensor:
     """A network's input, ours or spconv's, joined to the form that will run it."""
     if getattr(x, "form", None):
         return x
-    form = _chosen_form.get() or Form()
+    form = chosen_form() or Form()
     joined = SparseTensor(x.features, x.indices, tuple(x.spatial_shape), x.batch_size, form=form)
     form.begin(joined)
     return joined

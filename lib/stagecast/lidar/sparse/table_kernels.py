@@ -1,6 +1,8 @@
 """Layout.build on the GPU: fixed shapes, no wait for the host, and the same tables as the eager form.
 
 A voxel is its key, the index of its cell. Table rows past a level's count are left unwritten.
+If any indices lie outside the grid, the input's count is minus their number: the kernels then have no rows to work
+on, and the pipeline refuses the frame when the counts reach the host.
 """
 
 from __future__ import annotations
@@ -33,22 +35,26 @@ class _Voxels(NamedTuple):
 @triton.jit
 def _place_inputs(
     indices: tl.tensor, count: tl.tensor, keys: tl.tensor, bits: tl.tensor, before: tl.tensor, rows: tl.tensor,
-    total: tl.tensor, SHAPE: tl.constexpr, BLOCK: tl.constexpr,
+    strays: tl.tensor, checked_count: tl.tensor, total: tl.tensor, SHAPE: tl.constexpr, BLOCK: tl.constexpr,
 ) -> None:  # fmt: skip
     """Run twice: to set the bits and then, given `rows`, to note which row each rank is."""
     row = tl.program_id(0) * BLOCK + tl.arange(0, BLOCK)
     present = row < tl.minimum(tl.load(count), total)
-    inside = present
+    inside = present & (tl.load(indices + row * 4, present, other=0) == 0)
     key = tl.zeros((BLOCK,), tl.int32)
     for axis in tl.static_range(3):
-        place = tl.load(indices + row * 4 + 1 + axis, present, other=0).to(tl.int32)
+        place = tl.load(indices + row * 4 + 1 + axis, present, other=0)
         inside &= (place >= 0) & (place < SHAPE[axis])
-        key = key * SHAPE[axis] + place
+        key = key * SHAPE[axis] + place.to(tl.int32)
     if rows is None:
         occupy(bits, key, inside)
         tl.store(keys + row, tl.where(inside, key, 0), present)
+        outside = tl.sum((present & ~inside).to(tl.int32))
+        tl.atomic_add(strays, outside, outside > 0, sem="relaxed")
     else:
         tl.store(rows + rank_of(bits, before, key, inside), row, inside)
+        outside = tl.load(strays)
+        tl.store(checked_count, tl.where(outside > 0, -outside, tl.load(count)), tl.program_id(0) == 0)
 
 
 @triton.jit
@@ -141,11 +147,12 @@ def _input_voxels(indices: torch.Tensor, count: torch.Tensor | None, shape: Shap
         count.new_empty(total),
         count.new_empty(total),
     )
+    strays, checked_count = count.new_zeros(1), count.new_empty(1)
     place = _place_inputs[(triton.cdiv(total, VOXEL_BLOCK),)]
-    place(indices, count, keys, *occupancy[:2], None, total, shape, VOXEL_BLOCK)
+    place(indices, count, keys, *occupancy[:2], None, strays, checked_count, total, shape, VOXEL_BLOCK)
     occupancy.rank()
-    place(indices, count, keys, *occupancy[:2], rows, total, shape, VOXEL_BLOCK)
-    return _Voxels(keys, count, occupancy, rows)
+    place(indices, count, keys, *occupancy[:2], rows, strays, checked_count, total, shape, VOXEL_BLOCK)
+    return _Voxels(keys, checked_count, occupancy, rows)
 
 
 def _geometry_arguments(shape: Shape, geometry: Geometry) -> tuple[Shape, ...]:

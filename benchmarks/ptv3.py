@@ -1,6 +1,7 @@
 """PTv3's baselines. Both use the model's own vectorized serialization, in its eager form."""
 
 import copy
+from functools import partial
 from pathlib import Path
 from types import SimpleNamespace
 
@@ -13,7 +14,7 @@ from stagecast.model.stages import graph_stages
 from stagecast.models.ptv3 import PTv3
 from stagecast.models.ptv3.graphs import OUTPUTS, classify
 from stagecast.models.ptv3.model import named_tables, per_point
-from stagecast.models.ptv3.network import PLAIN, Block
+from stagecast.models.ptv3.network import PLAIN, Block, Layers
 from stagecast.runtime.pipeline import StagedPipeline
 
 # Every frame has its own sizes, so the modes that record CUDA graphs would record one for each frame.
@@ -43,6 +44,7 @@ def torch_compile(model: PTv3, mode: str) -> list[Step]:
         return layers["block"](block, x, tables, 0)
 
     run = SimpleNamespace(**layers | {"block": on_one_curve})
+    run.blocks = partial(Layers.blocks, run)
 
     def network(given: tuple[torch.Tensor, Serialized]) -> tuple[torch.Tensor, ...]:
         features, (levels, _, point_voxels) = given

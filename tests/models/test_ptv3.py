@@ -58,11 +58,15 @@ def test_the_fused_blocks_compute_the_blocks(count, window, head_size):
     for norm in (module for module in model.modules() if isinstance(module, torch.nn.LayerNorm)):
         norm.weight.data.normal_(1, 0.3), norm.bias.data.normal_(0, 0.3)
     serializing, *graphs, _ = model.build_stages()
-    context = serializing.fn({"points": in_a_row(count).to(DEVICE)})
-    for graph in graphs:
-        expected, actual = TorchRunner(graph, DEVICE)(context), AcceleratedRunner(graph, "fp32", DEVICE)(context)
-        torch.testing.assert_close(actual, expected, atol=1e-3, rtol=1e-3)
-        context |= expected
+    # A GPU replays graphs: a size again, less in the same graph, another graph, larger buffers, and back.
+    later = [count, count * 19 // 20 + 1, count // 2 + 1, count * 9, count] if HAS_GPU else []
+    runners = [(TorchRunner(graph, DEVICE), AcceleratedRunner(graph, "fp32", DEVICE)) for graph in graphs]
+    for rows in [count, *later]:
+        context = serializing.fn({"points": in_a_row(rows).to(DEVICE)})
+        for reference, fused in runners:
+            expected, actual = reference(context), fused(context)
+            torch.testing.assert_close(actual, expected, atol=1e-3, rtol=1e-3)
+            context |= expected
 
 
 @pytest.mark.gpu

@@ -7,7 +7,7 @@ import triton
 import triton.language as tl
 
 
-@triton.jit
+@triton.jit(do_not_specialize=["total", "present"])
 def _gather_rows(
     rows: tl.tensor, choices: tl.tensor, result: tl.tensor, total: tl.tensor, present: tl.tensor, WIDTH: tl.constexpr,
     COLUMNS: tl.constexpr, BLOCK: tl.constexpr,

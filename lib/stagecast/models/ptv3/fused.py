@@ -2,6 +2,7 @@
 
 import copy
 from collections.abc import Callable
+from functools import partial
 from typing import Any, NamedTuple
 
 import torch
@@ -10,7 +11,9 @@ from torch.nn import functional
 
 from stagecast.lidar.levels import Level
 from stagecast.lidar.sparse import SparseConv3d
-from stagecast.models.ptv3.network import Block, Layers, Pooling
+from stagecast.models.ptv3.network import Block, Blocks, Layers, Pooling
+from stagecast.models.ptv3.replayed import ReplayedLevel, rows_in_use
+from stagecast.runtime.backends.cuda_graphs import GraphPool
 from stagecast.runtime.backends.pytorch import autocast_dtype
 
 Affine = tuple[torch.Tensor, torch.Tensor]
@@ -18,7 +21,7 @@ Affine = tuple[torch.Tensor, torch.Tensor]
 
 class _BlockWeights(NamedTuple):
     conv: SparseConv3d  # with the projection that follows it
-    qkv: Affine  # from here on [in, out], which spares each call a transpose
+    qkv: Affine
     projection: Affine
     fc1: Affine
     fc2: Affine
@@ -29,25 +32,37 @@ class FusedLayers(Layers):
 
     def __init__(self) -> None:
         self._converted: dict[tuple[nn.Module, torch.dtype], Any] = {}
+        self._replayed: dict[Blocks, ReplayedLevel] = {}
+        self._pool: GraphPool | None = None
 
-    def block(self, block: Block, x: torch.Tensor, level: Level, curve: int) -> torch.Tensor:
-        from stagecast.lidar.sparse.gemm_kernel import implicit_gemm
-        from stagecast.models.ptv3.kernels import add_and_normalize, window_attention
-
+    def blocks(self, blocks: Blocks, x: torch.Tensor, level: Level) -> torch.Tensor:
+        """It may overwrite `x`, and its result is valid until these blocks run again."""
         x = x.to(autocast_dtype(x.device)).contiguous()
-        weights: _BlockWeights = self._weights(block, x, _block_weights)
-        encoding = implicit_gemm(weights.conv, x, level.neighbours, None, None, relu=False)
-        x, normal = add_and_normalize(x, encoding, block.norm1, branch_norm=block.conv_norm)
-        attended = window_attention(
-            torch.addmm(weights.qkv[1], normal, weights.qkv[0]), level.windows[curve], block.head_size
-        )
-        projected, places = (
-            torch.addmm(weights.projection[1], attended, weights.projection[0]),
-            level.places[curve].contiguous(),
-        )
-        # The last bias is added early, so that the last product can accumulate into the stream.
-        x, normal = add_and_normalize(x, projected, block.norm2, table=places, later_bias=weights.fc2[1])
-        return x.addmm_(_linear_gelu(normal, *weights.fc1), weights.fc2[0])
+        work = partial(self._in_place, blocks)
+        # A single window is as long as its level, so no size would come twice.
+        if not x.is_cuda or level.windows.shape[1] == 1 or torch.cuda.is_current_stream_capturing():
+            work(x, level, level.places.new_full((1,), rows_in_use(x, level)))
+            return x
+        if blocks not in self._replayed or not self._replayed[blocks].fits(x, level):
+            self._pool = self._pool or GraphPool(x.device)
+            self._replayed[blocks] = ReplayedLevel(x, level, self._pool)
+        return self._replayed[blocks](work, x, level)
+
+    def _in_place(self, blocks: Blocks, x: torch.Tensor, level: Level, count: torch.Tensor) -> None:
+        from stagecast.lidar.sparse.gemm_kernel import implicit_gemm
+        from stagecast.lidar.sparse.tile_kernels import group_into_tiles
+        from stagecast.models.ptv3.kernels import window_attention
+        from stagecast.models.ptv3.narrow_kernels import after_attention, before_attention, is_narrow
+
+        before, after = (before_attention, after_attention) if is_narrow(x) else (_before_attention, _after_attention)
+        tiles = group_into_tiles(level.neighbours, count)
+        for block, curve in blocks.with_curves():
+            weights: _BlockWeights = self._weights(block, x, _block_weights)
+            encoding = implicit_gemm(weights.conv, x, tiles, count)
+            qkv = before(x, encoding, block.conv_norm, block.norm1, weights.qkv)
+            attended = window_attention(qkv, level.windows[curve], block.head_size, count)
+            places = level.places[curve].contiguous()
+            after(x, attended, places, weights.projection, block.norm2, weights.fc1, weights.fc2)
 
     def pool(self, pooling: Pooling, x: torch.Tensor, children: torch.Tensor) -> torch.Tensor:
         from stagecast.models.ptv3.kernels import pool
@@ -73,15 +88,40 @@ class FusedLayers(Layers):
         return self._converted[key]
 
 
+def _before_attention(
+    stream: torch.Tensor, encoding: torch.Tensor, encoding_norm: nn.LayerNorm, norm: nn.LayerNorm, qkv: Affine
+) -> torch.Tensor:
+    """narrow_kernels.before_attention for wide rows, where cuBLAS is faster."""
+    from stagecast.models.ptv3.kernels import add_and_normalize
+
+    return functional.linear(add_and_normalize(stream, encoding, norm, branch_norm=encoding_norm), *qkv)
+
+
+def _after_attention(
+    stream: torch.Tensor,
+    attended: torch.Tensor,
+    places: torch.Tensor,
+    projection: Affine,
+    norm: nn.LayerNorm,
+    fc1: Affine,
+    fc2: Affine,
+) -> None:
+    from stagecast.models.ptv3.kernels import add_and_normalize
+
+    # The last bias is added early, so that the last product can accumulate into the stream.
+    normal = add_and_normalize(stream, functional.linear(attended, *projection), norm, table=places, later_bias=fc2[1])
+    stream.addmm_(_linear_gelu(normal, *fc1), fc2[0].t())
+
+
 def _linear_gelu(x: torch.Tensor, weight: torch.Tensor, bias: torch.Tensor) -> torch.Tensor:
     if x.dtype == torch.float32:
-        return functional.gelu(torch.addmm(bias, x, weight))
+        return functional.gelu(functional.linear(x, weight, bias))
     # cuBLAS applies the tanh form as it writes. That is within 0.0005 of GELU, less than half precision rounds.
-    return torch._addmm_activation(bias, x, weight, use_gelu=True)
+    return torch._addmm_activation(bias, x, weight.t(), use_gelu=True)
 
 
 def _cast(layer: nn.Linear, dtype: torch.dtype) -> Affine:
-    return layer.weight.to(dtype), layer.bias.to(dtype)
+    return layer.weight.to(dtype).contiguous(), layer.bias.to(dtype)
 
 
 def _scale_and_shift(norm: Any) -> Affine:
@@ -94,7 +134,7 @@ def _block_weights(block: Block, dtype: torch.dtype) -> _BlockWeights:
     conv.weight = nn.Parameter(torch.tensordot(projection.weight, conv.weight, dims=1).to(dtype))
     conv.bias = nn.Parameter(projection(conv.bias))
     layers = (_cast(layer, dtype) for layer in (block.qkv, block.projection, block.fc1, block.fc2))
-    return _BlockWeights(conv, *((weight.t(), bias) for weight, bias in layers))
+    return _BlockWeights(conv, *layers)
 
 
 def _pooling_weights(pooling: Pooling, dtype: torch.dtype) -> tuple[Affine, Affine]:

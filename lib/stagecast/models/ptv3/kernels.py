@@ -17,7 +17,7 @@ ATTENTION_TILE = (64, 64, 4, 5)
 
 
 @triton.jit
-def _normalized(
+def normalized(
     x: tl.tensor, norm: tl.tuple, column: tl.tensor, CHANNELS: tl.constexpr, EPSILON: tl.constexpr
 ) -> tl.tensor:
     centered = tl.where(column < CHANNELS, x - tl.sum(x, 1)[:, None] / CHANNELS, 0.0)
@@ -37,7 +37,7 @@ def _load(values: tl.tensor, row: tl.tensor, column: tl.tensor, inside: tl.tenso
 
 
 @triton.jit
-def _gelu(x: tl.tensor) -> tl.tensor:
+def gelu(x: tl.tensor) -> tl.tensor:
     return 0.5 * x * (1 + tl.erf(x * 0.7071067811865476))
 
 
@@ -53,7 +53,7 @@ _row_kernel = triton.jit(do_not_specialize=["rows", "last"], do_not_specialize_o
 
 @_row_kernel
 def _add_and_normalize(
-    stream: tl.tensor, branch: tl.tensor, table: tl.tensor, summed: tl.tensor, normal: tl.tensor, norm: tl.tuple,
+    stream: tl.tensor, branch: tl.tensor, table: tl.tensor, normal: tl.tensor, norm: tl.tuple,
     branch_norm: tl.tuple, later_bias: tl.tensor, last: tl.tensor, EPSILON: tl.constexpr, rows: tl.tensor,
     CHANNELS: tl.constexpr, ROWS: tl.constexpr, COLUMNS: tl.constexpr,
 ) -> None:  # fmt: skip
@@ -61,12 +61,12 @@ def _add_and_normalize(
     source = row if table is None else tl.minimum(tl.load(table + row, row < rows, other=0), last)
     total = _load(branch, source, column, inside, CHANNELS)
     if branch_norm is not None:
-        total = _normalized(total, branch_norm, column, CHANNELS, EPSILON)
+        total = normalized(total, branch_norm, column, CHANNELS, EPSILON)
     total += _load(stream, row, column, inside, CHANNELS)
-    tl.store(normal + row * CHANNELS + column, _normalized(total, norm, column, CHANNELS, EPSILON), inside)
+    tl.store(normal + row * CHANNELS + column, normalized(total, norm, column, CHANNELS, EPSILON), inside)
     if later_bias is not None:
         total += _load(later_bias, 0, column, column < CHANNELS, CHANNELS)
-    tl.store(summed + row * CHANNELS + column, total, inside)
+    tl.store(stream + row * CHANNELS + column, total, inside)
 
 
 def add_and_normalize(
@@ -76,13 +76,13 @@ def add_and_normalize(
     branch_norm: nn.LayerNorm | None = None,
     table: torch.Tensor | None = None,
     later_bias: torch.Tensor | None = None,
-) -> tuple[torch.Tensor, torch.Tensor]:
-    """With `total = stream + branch_norm(branch[table])`: `total + later_bias`, and `norm(total)`."""
-    results = torch.empty_like(stream), torch.empty_like(stream)
+) -> torch.Tensor:
+    """`norm(total)`, with `total = stream + branch_norm(branch[table])`. `stream` becomes `total + later_bias`."""
+    normal = torch.empty_like(stream)
     norms = (norm.weight, norm.bias), branch_norm and (branch_norm.weight, branch_norm.bias)
     last = branch.shape[0] - 1
-    _by_rows(_add_and_normalize, stream.shape, stream, branch, table, *results, *norms, later_bias, last, norm.eps)
-    return results
+    _by_rows(_add_and_normalize, stream.shape, stream, branch, table, normal, *norms, later_bias, last, norm.eps)
+    return normal
 
 
 @_row_kernel
@@ -97,7 +97,7 @@ def _pool(
         largest = tl.maximum(largest, _load(values, source, column, inside, CHANNELS))
     largest *= _load(scale, 0, column, column < CHANNELS, CHANNELS)
     largest += _load(shift, 0, column, column < CHANNELS, CHANNELS)
-    tl.store(result + row * CHANNELS + column, _gelu(largest), inside)
+    tl.store(result + row * CHANNELS + column, gelu(largest), inside)
 
 
 def pool(values: torch.Tensor, children: torch.Tensor, scale: torch.Tensor, shift: torch.Tensor) -> torch.Tensor:
@@ -114,7 +114,7 @@ def _unpool(
 ) -> None:  # fmt: skip
     row, column, inside = _tile(rows, CHANNELS, ROWS, COLUMNS)
     source = tl.minimum(tl.load(table + row, row < rows, other=0), last)
-    total = _gelu(_load(coarse, source, column, inside, CHANNELS)) + _gelu(_load(fine, row, column, inside, CHANNELS))
+    total = gelu(_load(coarse, source, column, inside, CHANNELS)) + gelu(_load(fine, row, column, inside, CHANNELS))
     tl.store(fine + row * CHANNELS + column, total, inside)
 
 
@@ -126,12 +126,14 @@ def unpool(coarse: torch.Tensor, parents: torch.Tensor, fine: torch.Tensor) -> t
 
 @triton.jit(do_not_specialize=["size", "last"], do_not_specialize_on_alignment=["windows"])
 def _window_attention(
-    qkv: tl.tensor, windows: tl.tensor, result: tl.tensor, size: tl.tensor, last: tl.tensor, SCALE: tl.constexpr,
-    CHANNELS: tl.constexpr, HEAD: tl.constexpr, WIDTH: tl.constexpr, QUERIES: tl.constexpr, KEYS: tl.constexpr,
-    SPAN: tl.constexpr, RAGGED: tl.constexpr,
+    qkv: tl.tensor, windows: tl.tensor, voxels: tl.tensor, result: tl.tensor, size: tl.tensor, last: tl.tensor,
+    SCALE: tl.constexpr, CHANNELS: tl.constexpr, HEAD: tl.constexpr, WIDTH: tl.constexpr, QUERIES: tl.constexpr,
+    KEYS: tl.constexpr, SPAN: tl.constexpr, RAGGED: tl.constexpr,
 ) -> None:  # fmt: skip
     """Softmax by a running maximum, in base 2."""
     first = tl.program_id(2) * size
+    if first >= tl.load(voxels):
+        return
     column, is_column = (tl.program_id(1) * HEAD + tl.arange(0, WIDTH))[None, :], (tl.arange(0, WIDTH) < HEAD)[None, :]
     slot = (tl.program_id(0) * QUERIES + tl.arange(0, QUERIES))[:, None]
     own = tl.minimum(tl.load(windows + first + slot, slot < size, other=0), last)
@@ -153,15 +155,15 @@ def _window_attention(
     tl.store(result + (first + slot) * CHANNELS + column, total / mass[:, None], (slot < size) & is_column)
 
 
-def window_attention(qkv: torch.Tensor, windows: torch.Tensor, head_size: int) -> torch.Tensor:
-    """The result for each slot of one curve's `windows`."""
+def window_attention(qkv: torch.Tensor, windows: torch.Tensor, head_size: int, voxels: torch.Tensor) -> torch.Tensor:
+    """The result for each slot of one curve's `windows`. Those that start past `voxels` are left unwritten."""
     (count, size), channels = windows.shape, qkv.shape[1] // 3
     queries, keys, warps, stages = ATTENTION_TILE
     # Short windows round up, so that their many sizes need few kernels.
     result, span = qkv.new_empty(count * size, channels), max(1 << (size - 1).bit_length(), keys)
     _window_attention[(-(-size // queries), channels // head_size, count)](
-        qkv, windows.contiguous(), result, size, qkv.shape[0] - 1, math.log2(math.e) / head_size**0.5, channels,
-        head_size, max(1 << (head_size - 1).bit_length(), 16), queries, keys, span, size != span,
+        qkv, windows.contiguous(), voxels, result, size, qkv.shape[0] - 1, math.log2(math.e) / head_size**0.5,
+        channels, head_size, max(1 << (head_size - 1).bit_length(), 16), queries, keys, span, size != span,
         num_warps=warps, num_stages=stages,
     )  # fmt: skip
     return result

@@ -95,7 +95,13 @@ class PTv3(nn.Module):
         return named_tables(*self.serialize(context["points"], eager=False))
 
     def _label(self, context: StageContext) -> dict[str, torch.Tensor]:
-        return per_point(*(context[name] for name in (*OUTPUTS, "point_voxels")))
+        labels, shares, point_voxels = (context[name] for name in (*OUTPUTS, "point_voxels"))
+        if not shares.is_cuda or not len(point_voxels):
+            return per_point(labels, shares, point_voxels)
+
+        from stagecast.lidar.gather_kernel import gather_rows
+
+        return {"labels": _point_labels(labels, point_voxels), "probabilities": gather_rows(shares, point_voxels)}
 
 
 def named_tables(features: torch.Tensor, cloud: Serialized) -> dict[str, torch.Tensor]:
@@ -107,9 +113,13 @@ def named_tables(features: torch.Tensor, cloud: Serialized) -> dict[str, torch.T
     return {FEATURES: features, "point_voxels": cloud.point_voxels, **tables}
 
 
+def _point_labels(labels: torch.Tensor, point_voxels: torch.Tensor) -> torch.Tensor:
+    return functional.pad(labels, (0, 1), value=UNLABELLED)[point_voxels]
+
+
 def per_point(labels: torch.Tensor, shares: torch.Tensor, point_voxels: torch.Tensor) -> dict[str, torch.Tensor]:
     """A point outside the grid reads the last row, which holds no label and no probability."""
     return {
-        "labels": functional.pad(labels, (0, 1), value=UNLABELLED)[point_voxels],
+        "labels": _point_labels(labels, point_voxels),
         "probabilities": functional.pad(shares, (0, 0, 0, 1))[point_voxels],
     }

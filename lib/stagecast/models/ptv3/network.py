@@ -70,6 +70,11 @@ class Pooling(nn.Module):
 class Layers:
     """How the layers run. This one calls them; a subclass may compute the same in fewer launches."""
 
+    def blocks(self, blocks: "Blocks", x: torch.Tensor, level: Level) -> torch.Tensor:
+        for block, curve in blocks.with_curves():
+            x = self.block(block, x, level, curve)
+        return x
+
     def block(self, block: Block, x: torch.Tensor, level: Level, curve: int) -> torch.Tensor:
         return block(x, level, curve)
 
@@ -91,12 +96,12 @@ class Blocks(nn.ModuleList):
     def __init__(self, channels: int, depth: int, head_size: int) -> None:
         super().__init__(Block(channels, head_size) for _ in range(depth))
 
-    def forward(self, x: torch.Tensor, level: Level, run: Layers) -> torch.Tensor:
+    def with_curves(self) -> list[tuple[Any, int]]:
         first = int(torch.randint(CURVES, ())) if self.training else 0
-        for number, block in enumerate(self, start=first):
-            assert isinstance(block, Block)
-            x = run.block(block, x, level, number % CURVES)
-        return x
+        return [(block, number % CURVES) for number, block in enumerate(self, start=first)]
+
+    def forward(self, x: torch.Tensor, level: Level, run: Layers) -> torch.Tensor:
+        return run.blocks(self, x, level) if len(self) else x
 
 
 class Encoder(nn.Module):

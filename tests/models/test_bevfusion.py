@@ -5,8 +5,10 @@ from stagecast.errors import InputError
 from stagecast.lidar.simulator import SimulatedScenes
 from stagecast.lidar.sparse import SparseConv3d
 from stagecast.models.bevfusion import BEVFusion
+from stagecast.models.bevfusion.coder import Proposals, QueryCoder
+from stagecast.models.bevfusion.kernels import decode_boxes, encode_means
 from tests.models.detection import assert_same_boxes, shipped_model, vehicle_recall_and_precision
-from tests.support import BACKENDS, DEVICE, assert_good
+from tests.support import BACKENDS, DEVICE, assert_good, on_both
 
 DEMO = "bevfusion_demo"
 
@@ -31,6 +33,25 @@ def test_gradients_stay_finite_with_untracked_objects_and_with_none():
     scenes[1]["labels"] = {name: values[:0] for name, values in scenes[1]["labels"].items()}
     model.loss(scenes).backward()
     assert all(parameter.grad.isfinite().all() for parameter in model.parameters())
+
+
+@on_both
+@pytest.mark.parametrize("radius", [0.0, 3.0])
+def test_the_kernels_decode_as_the_coder_does(radius):
+    coder, scores = QueryCoder((-5, -7), (0.6, 0.5), 0.2, radius, 2), torch.rand(50).round(decimals=1)  # with ties
+    values = torch.randn(10, 50) * torch.tensor([5, 5, *[1] * 8])[:, None]
+    proposals = Proposals(values, scores, torch.randint(4, (50,)), torch.rand(50), torch.randperm(50))
+    given = Proposals(*(each.to(DEVICE) for each in proposals))
+    boxes, count = decode_boxes(coder, given, torch.tensor(9, device=DEVICE))
+    torch.testing.assert_close({name: each[:count].cpu() for name, each in boxes.items()}, coder.decode(proposals))
+    assert decode_boxes(coder, given, torch.tensor(0, device=DEVICE))[1] == 0
+
+
+@on_both
+def test_the_kernel_encodes_means_as_the_encoder_does():
+    encoder, means = shipped_model(DEMO).pts_middle_encoder.to(DEVICE), 10 * torch.rand(70, 5, device=DEVICE)
+    actual = encode_means(means, encoder.lowest, encoder.frequencies, encoder.phases, torch.float32)
+    torch.testing.assert_close(actual, torch.nn.functional.pad(encoder.encoded(means), (0, 14)), atol=2e-4, rtol=0)
 
 
 @pytest.mark.parametrize("backend", BACKENDS[1:])

@@ -9,7 +9,10 @@ import torch
 from torch import nn
 
 from stagecast.lidar.sparse import SparseConv3d, SparseModule, SparseSequential, SparseTensor, SubMConv3d
+from stagecast.lidar.sparse.forms import TritonTables
+from stagecast.lidar.sparse.modules import chosen_form
 from stagecast.models.layers import NORM_EPSILON
+from stagecast.runtime.backends.pytorch import autocast_dtype
 
 OCTAVES = 5
 
@@ -75,6 +78,10 @@ class SparseEncoder(nn.Module):
     def encoded(self, means: torch.Tensor) -> torch.Tensor:
         if not self.encodes:
             return means
+        if isinstance(chosen_form(), TritonTables):
+            from stagecast.models.bevfusion.kernels import encode_means
+
+            return encode_means(means, self.lowest, self.frequencies, self.phases, autocast_dtype(means.device))
         # All cosines, then all sines: a quarter turn makes them one operation, with nothing to concatenate.
         return torch.addcmul(self.phases, means[:, None, :, None] - self.lowest, self.frequencies).sin().flatten(1)
 

@@ -160,14 +160,11 @@ class BEVFusion(nn.Module):
 
     def _decode(self, context: StageContext) -> dict[str, torch.Tensor]:
         proposals = Proposals(*(context[name] for name in Proposals._fields))
-        has_points = context["voxel_count"] > 0
-        if not proposals.score.is_cuda:
+        if proposals.score.is_cuda:
+            from stagecast.models.bevfusion.kernels import decode_boxes
+
+            boxes, count = decode_boxes(self.coder, proposals, context["voxel_count"])
+        else:
             boxes = self.coder.decode(proposals)
-            return {**boxes, "box_count": len(boxes["scores"]) * has_points}
-
-        from stagecast.lidar.nms_kernel import suppress
-
-        candidates = self.coder.candidates(proposals)
-        passing = (candidates["scores"] > self.coder.score_threshold).sum() * has_points
-        kept, count = suppress(self.coder.nms_centers(candidates), passing, self.coder.nms_radius, len(proposals.score))
-        return {**{name: values.index_select(0, kept) for name, values in candidates.items()}, "box_count": count}
+            count = len(boxes["scores"]) * (context["voxel_count"] > 0)
+        return {**boxes, "box_count": count}

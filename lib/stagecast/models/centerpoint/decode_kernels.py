@@ -12,13 +12,13 @@ import torch
 import triton
 import triton.language as tl
 
+from stagecast.lidar.angle_kernel import atan2
 from stagecast.lidar.nms_kernel import suppress
 from stagecast.models.centerpoint.coder import BoxCoder, Boxes
 from stagecast.models.centerpoint.head import HeadMaps
 
 CELL_BLOCK, SORT_BLOCK = 512, 8
 INDEX_MASK = tl.constexpr(2**31 - 1)
-PI = tl.constexpr(math.pi)
 
 
 @triton.jit
@@ -115,18 +115,6 @@ def _sort_candidates(
 
 
 @triton.jit
-def _atan2(y: tl.tensor, x: tl.tensor) -> tl.tensor:
-    """From the nearest axis, steps of sin(error), each of which cubes it. libdevice's has no CPU interpreter."""
-    angle = tl.where(
-        tl.abs(x) >= tl.abs(y), tl.where(x < 0, tl.where(y < 0, -PI, PI), 0.0), tl.where(y < 0, -PI, PI) / 2
-    )
-    length = tl.maximum(tl.sqrt(x * x + y * y), 1e-30)
-    for _ in tl.static_range(3):
-        angle += (y * tl.cos(angle) - x * tl.sin(angle)) / length
-    return angle
-
-
-@triton.jit
 def _decode_kept(
     ranked: tl.tensor, centers: tl.tensor, kept_ranks: tl.tensor, count: tl.tensor, heatmap: tl.tuple, height: tl.tuple,
     dim: tl.tuple, rot: tl.tuple, vel: tl.tuple, boxes: tl.tensor, scores: tl.tensor, labels: tl.tensor,
@@ -144,7 +132,7 @@ def _decode_kept(
     tl.store(box + 2, _at(height, 0, y, x, real, 0.0), real)
     for axis in tl.static_range(3):
         tl.store(box + 3 + axis, tl.exp(_at(dim, axis, y, x, real, 0.0)), real)
-    tl.store(box + 6, _atan2(_at(rot, 0, y, x, real, 0.0), _at(rot, 1, y, x, real, 1.0)), real)
+    tl.store(box + 6, atan2(_at(rot, 0, y, x, real, 0.0), _at(rot, 1, y, x, real, 1.0)), real)
     for axis in tl.static_range(2):
         tl.store(box + 7 + axis, _at(vel, axis, y, x, real, 0.0), real)
     tl.store(scores + slot, tl.sigmoid(_at(heatmap, label, y, x, real, 0.0)), real)

@@ -18,7 +18,7 @@ from stagecast.models.centerpoint.head import HeadMaps
 from stagecast.models.centerpoint.layouts import autoware_layout, dense_network
 from stagecast.runtime.backends.tensorrt_runner import TensorRTRunner
 from stagecast.runtime.pipeline import StagedPipeline
-from stagecast.runtime.timing import engine_ms
+from stagecast.runtime.timing import device_ms, engine_ms
 
 
 def without_nms(model: CenterPoint) -> None:
@@ -70,9 +70,12 @@ def engine_times(pipeline: StagedPipeline, points: torch.Tensor, folder: Path) -
     baselines = _plain_engines(model, points, folder, (NODE_PILLARS,) * 3 if is_node else (1, usual, model.max_pillars))
 
     def compare(stage: GraphStage, baseline: TensorRTRunner) -> dict[str, float]:
-        ours = pipeline.runners[stage.name]
-        assert isinstance(ours, TensorRTRunner)
-        return {"plain": engine_ms(baseline, context), "stagecast": engine_ms(ours, context)}
+        ours, times = pipeline.runners[stage.name], {"plain": engine_ms(baseline, context)}
+        if isinstance(ours, TensorRTRunner):
+            return times | {"stagecast": engine_ms(ours, context)}
+        # The accelerated network skips what no point reaches, so a canvas with no empty cell is its worst case.
+        full = {"spatial_features": torch.rand_like(context["spatial_features"])}
+        return times | {"stagecast": device_ms(lambda: ours(context)), "full canvas": device_ms(lambda: ours(full))}
 
     floor = arithmetic_floor_ms(dense.module, context["spatial_features"].float())
     times = {dense.name: {**compare(dense, baselines[1]), "arithmetic floor": floor}}

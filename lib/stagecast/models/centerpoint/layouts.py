@@ -20,6 +20,7 @@ from stagecast.models.centerpoint.autoware import head_for_node, maps_from_node
 from stagecast.models.centerpoint.coder import BoxCoder
 from stagecast.models.centerpoint.encoder import PillarEncoder
 from stagecast.models.centerpoint.head import HeadMaps
+from stagecast.models.centerpoint.reached_network import ReachedNetwork
 from stagecast.runtime.backends.pytorch import autocast_dtype
 
 if TYPE_CHECKING:
@@ -49,6 +50,8 @@ class TritonRowEncoder(RowEncoder):
 
 def points_layout(model: CenterPoint) -> list[Stage]:
     encoder, slots = model.pts_voxel_encoder, model.points_per_pillar
+    parts: Any = model.pts_backbone, model.pts_neck, model.bbox_head
+    reached = ReachedNetwork(*parts) if ReachedNetwork.suits(model.pts_neck, model.bbox_head) else None
     return [
         TorchStage("voxelize", partial(_voxelize, model)),
         GraphStage(
@@ -67,7 +70,7 @@ def points_layout(model: CenterPoint) -> list[Stage]:
             half_borders=("pillar_features",),
             accelerated=TritonRowEncoder(encoder, slots) if len(encoder.pfn_layers) <= 2 else None,
         ),
-        *_from_pillar_features(model, "backbone_neck_head", fast_borders=("spatial_features",)),
+        *_from_pillar_features(model, "backbone_neck_head", fast_borders=("spatial_features",), accelerated=reached),
     ]
 
 
@@ -99,7 +102,9 @@ def dense_network(model: CenterPoint) -> nn.Module:
     return nn.Sequential(OrderedDict(pts_backbone=model.pts_backbone, pts_neck=model.pts_neck, bbox_head=head))
 
 
-def _from_pillar_features(model: CenterPoint, graph_name: str, fast_borders: tuple[str, ...] = ()) -> list[Stage]:
+def _from_pillar_features(
+    model: CenterPoint, graph_name: str, fast_borders: tuple[str, ...] = (), accelerated: nn.Module | None = None
+) -> list[Stage]:
     def scatter(context: StageContext) -> dict[str, torch.Tensor]:
         features = context["pillar_features"].flatten(1)
         return {"spatial_features": paint_canvas(features, context["cell_pillars"], model.grid)}
@@ -113,6 +118,7 @@ def _from_pillar_features(model: CenterPoint, graph_name: str, fast_borders: tup
             outputs=HeadMaps._fields,
             half_borders=fast_borders,
             channels_last=fast_borders,
+            accelerated=accelerated,
         ),
         TorchStage("decode", partial(_decode, model)),
     ]

@@ -1,0 +1,153 @@
+"""Backbone, neck and head on only the cells that points can reach, which at long range are less than half.
+
+It is exact, and keeps nothing between frames: the other cells take their values from a small empty map that goes
+through the same layers.
+"""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Sequence
+from functools import cached_property
+from typing import TYPE_CHECKING, Any, NamedTuple
+
+import torch
+from torch import nn
+
+from stagecast.lidar.sparse import SparseConv3d
+from stagecast.models.centerpoint.head import CenterHead, HeadMaps
+from stagecast.models.layers import SecondBackbone, SecondNeck
+from stagecast.runtime.backends.pytorch import autocast_dtype
+
+if TYPE_CHECKING:
+    from stagecast.lidar.reach_kernels import Reach
+
+HEAD_RADIUS = 2  # the shared convolution and a branch's
+
+
+class _Path(NamedTuple):
+    """One level's way through the neck."""
+
+    conv: SparseConv3d
+    up: int
+    down: int
+
+
+class _Layers(NamedTuple):
+    levels: list[list[SparseConv3d]]
+    paths: list[_Path]
+    shared: SparseConv3d
+    hidden: SparseConv3d  # of all branches
+    output: SparseConv3d
+    widths: list[int]  # of the head's maps
+
+
+class ReachedNetwork(nn.Module):
+    """It converts the weights on first use, so they must not change afterwards."""
+
+    def __init__(self, backbone: SecondBackbone, neck: SecondNeck, head: CenterHead) -> None:
+        super().__init__()
+        self.backbone, self.neck, self.head = backbone, neck, head
+        levels: list[Any] = list(backbone.blocks)
+        self.strides: list[int] = [level[0].conv.stride[0] for level in levels]
+        # How far each level looks, in its input's cells.
+        self.radii = [1 + (len(level) - 1) * stride for level, stride in zip(levels, self.strides, strict=True)]
+        self.period = math.prod(self.strides)
+        # A whole number of periods that the zero padding at the border cannot reach past.
+        sight = sum(radius * math.prod(self.strides[:number]) for number, radius in enumerate(self.radii))
+        self.margin = (math.ceil(sight / self.period) + HEAD_RADIUS) * self.period
+
+    @staticmethod
+    def suits(neck: SecondNeck, head: nn.Module) -> bool:
+        """A head with tasks has other layers, and a neck that shrinks every level has a longer period."""
+        last: Any = neck.blocks[-1]
+        return isinstance(head, CenterHead) and isinstance(last.conv, nn.ConvTranspose2d)
+
+    def forward(self, canvas: torch.Tensor) -> HeadMaps:
+        from stagecast.lidar.gather_kernel import gather_rows
+        from stagecast.lidar.reach_kernels import spread, window_table
+        from stagecast.lidar.sparse.gemm_kernel import implicit_gemm
+
+        layers, levels = self._layers, self._backbone(canvas)
+        coarsest, up = levels[-1][0], layers.paths[-1].up
+        reach = spread(coarsest, coarsest.plane.scaled(up=up), math.ceil(HEAD_RADIUS / up))
+        x = implicit_gemm(layers.shared, *self._neck(levels, reach), reach.total, relu=True)
+        del levels
+        x = implicit_gemm(layers.hidden, x, window_table(reach, reach, 3, padding=1), reach.total, relu=True)
+        x = implicit_gemm(layers.output, x, None, reach.total)
+        assert reach.cell_rows is not None
+        maps = gather_rows(x, reach.cell_rows).float().view(1, reach.plane.height, reach.plane.width, -1)
+        return HeadMaps(*maps.permute(0, 3, 1, 2).split(layers.widths, dim=1))
+
+    def _backbone(self, canvas: torch.Tensor) -> list[tuple[Reach, torch.Tensor]]:
+        from stagecast.lidar.reach_kernels import Plane, occupied_cells, spread, window_table
+        from stagecast.lidar.sparse.gemm_kernel import implicit_gemm
+
+        _, channels, height, width = canvas.shape
+        x = canvas.permute(0, 2, 3, 1).reshape(height * width, channels).to(autocast_dtype(canvas.device)).contiguous()
+        reach = occupied_cells(x, Plane(height, width, self.margin, self.period))
+        levels = []
+        for (first, *others), stride, radius in zip(self._layers.levels, self.strides, self.radii, strict=True):
+            source, reach = reach, spread(reach, reach.plane.scaled(down=stride), radius)
+            x = implicit_gemm(first, x, window_table(source, reach, 3, stride, padding=1), reach.total, relu=True)
+            table = window_table(reach, reach, 3, padding=1)
+            for conv in others:
+                x = implicit_gemm(conv, x, table, reach.total, relu=True)
+            levels.append((reach, x))
+        return levels
+
+    def _neck(self, levels: Sequence[tuple[Reach, torch.Tensor]], target: Reach) -> tuple[torch.Tensor, torch.Tensor]:
+        """The paths' rows one after another, and the shared convolution's table, which reads them in place."""
+        from stagecast.lidar.reach_kernels import window_table
+        from stagecast.lidar.sparse.gemm_kernel import implicit_gemm
+
+        paths = self._layers.paths
+        reaches = [target if path.down > 1 else reach for path, (reach, _) in zip(paths, levels, strict=True)]
+        sizes = [len(reach.row_cells) * path.up**2 for path, reach in zip(paths, reaches, strict=True)]
+        stacked = levels[0][1].new_empty(sum(sizes), self.neck.out_channels // len(paths))
+        table = target.row_cells.new_empty(len(target.row_cells), len(paths), 9)
+        for number, (path, (source, x), reach) in enumerate(zip(paths, levels, reaches, strict=True)):
+            first_row = sum(sizes[:number])
+            windows = window_table(source, target, path.down, path.down) if path.down > 1 else None
+            implicit_gemm(path.conv, x, windows, reach.total, relu=True, out=stacked[first_row:])
+            window_table(reach, target, 3, padding=1, up=path.up, first_row=first_row, out=table[:, number])
+        return stacked, table.flatten(1)
+
+    @cached_property
+    def _layers(self) -> _Layers:
+        levels: list[Any] = list(self.backbone.blocks)
+        branches = [getattr(self.head, name) for name in HeadMaps._fields]
+        shared_weight, shared_bias = _folded(self.head.shared_conv)
+        hidden_weights, hidden_biases = zip(*(_folded(hidden) for hidden, _ in branches), strict=True)
+        output_weight = torch.block_diag(*(output.weight.flatten(1) for _, output in branches))
+        return _Layers(
+            [[_on_rows(*_folded(block)) for block in level] for level in levels],
+            [_path(block) for block in self.neck.blocks],
+            _on_rows(shared_weight, shared_bias, groups=len(levels)),
+            _on_rows(torch.cat(hidden_weights), torch.cat(hidden_biases)),
+            _on_rows(output_weight[:, :, None, None], torch.cat([output.bias for _, output in branches])),
+            [output.out_channels for _, output in branches],
+        )
+
+
+def _folded(block: Any) -> tuple[torch.Tensor, torch.Tensor]:
+    fused = nn.utils.fuse_conv_bn_eval(block.conv, block.norm, transpose=block.conv.transposed)
+    return fused.weight, fused.bias
+
+
+def _path(block: Any) -> _Path:
+    (weight, bias), scale = _folded(block), block.conv.stride[0]
+    if not block.conv.transposed:
+        return _Path(_on_rows(weight, bias), up=1, down=scale)
+    # One product gives a cell's finer cells side by side, which read as consecutive rows.
+    side_by_side = weight.permute(2, 3, 1, 0).flatten(0, 2)
+    return _Path(_on_rows(side_by_side[:, :, None, None], bias.repeat(scale**2)), up=scale, down=1)
+
+
+def _on_rows(weight: torch.Tensor, bias: torch.Tensor, groups: int = 1) -> SparseConv3d:
+    """A Conv2d's weight as a sparse layer's. Its first axis runs over `groups` parts of the input channels."""
+    weight = weight.unflatten(1, (groups, -1)).permute(0, 1, 3, 4, 2)
+    with torch.device("meta"):
+        conv = SparseConv3d(weight.shape[-1], len(weight), weight.shape[1:4])
+    conv.weight, conv.bias = nn.Parameter(weight, requires_grad=False), nn.Parameter(bias, requires_grad=False)
+    return conv

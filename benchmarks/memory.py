@@ -30,7 +30,7 @@ def result_of(process: subprocess.Popen[str]) -> dict[str, float]:
     return dict(json.loads(output.splitlines()[-1]))
 
 
-def _used_mib() -> float:
+def used_mib() -> float:
     handles = map(pynvml.nvmlDeviceGetHandleByIndex, range(pynvml.nvmlDeviceGetCount()))
     processes = [each for handle in handles for each in pynvml.nvmlDeviceGetComputeRunningProcesses(handle)]
     (own,) = (each.usedGpuMemory for each in processes if each.pid == os.getpid())
@@ -44,13 +44,13 @@ def _measure(
     pynvml.nvmlInit()
     frames = Frames(Path(data))
     clouds = [cloud.cuda() for cloud in (frames.main() if frame_set == MAIN else frames.others()[frame_set])]
-    before = _used_mib()
+    before = used_mib()
     predict = open_contender(contender, case, Path(work), clouds[0], mode).predict
     readings = []
     for number, cloud in enumerate(itertools.islice(itertools.cycle(clouds), int(calls)), start=1):
         predict(cloud)
         if number <= 20 or number % 100 == 0:
-            readings.append(_used_mib())
+            readings.append(used_mib())
     return {
         "peak_mib": max(readings),
         "context_mib": before,

@@ -1,0 +1,93 @@
+"""A deployed model as a program meets it: frames in host memory, sizes that it has not seen, and a long life."""
+
+import argparse
+import json
+import time
+from functools import partial
+from pathlib import Path
+
+import pynvml
+import torch
+
+import stagecast
+from benchmarks.cases import CASES, Frames, deploy, variant_of
+from benchmarks.engines import CUDA
+from benchmarks.memory import used_mib
+from stagecast.runtime.pipeline import StagedPipeline
+from stagecast.runtime.timing import elapsed_ms, summarize, time_frames
+
+SHARES = (1.0, 0.7, 0.5, 0.35, 0.2, 0.1, 0.05)
+
+
+def of_many_sizes(cloud: torch.Tensor) -> list[torch.Tensor]:
+    return [cloud[: int(len(cloud) * share)] for share in SHARES]
+
+
+def first_frames(pipeline: StagedPipeline, cloud: torch.Tensor) -> dict[str, float]:
+    """After `warm_up` on the whole cloud: its next call, and the slowest first call of a smaller one."""
+    start = time.perf_counter()
+    pipeline.warm_up({"points": cloud.numpy()})
+    seconds = time.perf_counter() - start
+    times = [elapsed_ms(partial(pipeline, {"points": each.numpy()}), CUDA) for each in of_many_sizes(cloud)]
+    return {"warm_up_s": seconds, "first_frame_ms": times[0], "first_of_another_size_ms": max(times[1:])}
+
+
+def by_source(pipeline: StagedPipeline, clouds: list[torch.Tensor]) -> dict[str, float]:
+    """Median milliseconds, by where the points are."""
+    buffers = [pipeline.host_buffer(cloud.shape) for cloud in clouds]
+    for buffer, cloud in zip(buffers, clouds, strict=True):
+        buffer[:] = cloud.numpy()
+    sources = {
+        "device_ms": [cloud.cuda() for cloud in clouds],
+        "array_ms": [cloud.numpy() for cloud in clouds],
+        "host_buffer_ms": buffers,
+    }
+    timed = partial(time_frames, lambda points: pipeline({"points": points}), device=CUDA, calls=500, seconds=1)
+    return {name: summarize(timed(frames))["median_ms"] for name, frames in sources.items()}
+
+
+def growth(variant: Path, cloud: torch.Tensor, loads: int, frames: int) -> dict[str, float]:
+    """MiB of GPU memory, from the second and the middle load to the last, and from the hundredth frame to the last."""
+    pynvml.nvmlInit()
+    samples = [{"points": each.numpy()} for each in of_many_sizes(cloud)]
+    closed = []
+    for _ in range(loads):
+        with stagecast.load(variant) as pipeline:
+            pipeline(samples[0])
+        closed.append(used_mib())
+    with stagecast.load(variant) as pipeline:
+        running = []
+        for number in range(frames):
+            pipeline(samples[number % len(samples)])
+            if number in (99, frames - 1):
+                running.append(used_mib())
+    return {
+        "closed_mib": closed[-1],
+        "growth_over_loads_mib": closed[-1] - closed[1],
+        "growth_over_later_loads_mib": closed[-1] - closed[loads // 2],
+        "running_mib": running[-1],
+        "growth_over_frames_mib": running[-1] - running[0],
+    }
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("model", choices=[name for name, case in CASES.items() if not case.engines_only])
+    parser.add_argument("--loads", type=int, default=50)
+    parser.add_argument("--frames", type=int, default=10_000)
+    parser.add_argument("--data", type=Path, default=Path("../shared/data"), help="real frames; else simulated")
+    parser.add_argument("--work", type=Path, default=Path(".stagecast/benchmark"))
+    options = parser.parse_args()
+    if not torch.cuda.is_available():
+        parser.exit(1, "This benchmark needs a GPU.\n")
+    frames, variant = Frames(options.data), variant_of(options.model, options.work)
+    deploy([options.model], frames, options.work)
+    clouds = frames.main()
+    with stagecast.load(variant) as pipeline:
+        results = first_frames(pipeline, clouds[0]) | by_source(pipeline, clouds)
+    results |= growth(variant, clouds[0], options.loads, options.frames)
+    print(json.dumps(results, indent=1))
+
+
+if __name__ == "__main__":
+    main()

@@ -7,7 +7,7 @@ import torch
 
 from stagecast.errors import ExportError
 from stagecast.graph.files import check_graph, save_model
-from tests.support import Function, exported, run_onnx
+from tests.support import Function, assert_computes, exported, run_onnx
 
 NEARLY_REDUNDANT = {
     "epsilon": lambda x: x / (x.abs() + 1e-8),
@@ -40,3 +40,20 @@ def test_an_invalid_graph_is_refused(tmp_path, node, complaint):
     save_model(onnx.parser.parse_model(text), tmp_path / "graph.onnx")
     with pytest.raises(ExportError, match=complaint):
         check_graph(tmp_path / "graph.onnx")
+
+
+def test_a_saved_graph_reads_back_the_same(tmp_path):
+    model = exported(torch.nn.Sequential(torch.nn.Linear(90, 70), torch.nn.Linear(70, 2)), torch.randn(3, 90))
+    onnx.helper.set_model_props(model, {"key": "value"})
+    save_model(model, tmp_path / "graph.onnx")
+    assert onnx.load(tmp_path / "graph.onnx") == model
+
+
+def test_the_branches_of_a_condition_keep_their_weights():
+    def forward(self, x):
+        return self.both(torch.cond(x.sum() > 0, lambda x: self.both(x), lambda x: self.one(x), (x,)))
+
+    module, x = Function(forward, both=torch.nn.Linear(40, 40), one=torch.nn.Linear(40, 40)), torch.rand(2, 40)
+    model = exported(module, x, dynamo=True)
+    assert_computes(model, module, x)
+    assert_computes(model, module, -x)

@@ -2,6 +2,7 @@
 
 import math
 from pathlib import Path
+from typing import Any
 
 import onnx
 
@@ -16,7 +17,38 @@ def save_model(model: onnx.ModelProto, path: Path) -> None:
         math.prod(tensor.dims) * onnx.helper.tensor_dtype_to_np_dtype(tensor.data_type).itemsize
         for tensor in model.graph.initializer
     )
-    onnx.save(model, path, save_as_external_data=weight_bytes > EMBEDDED_BYTES, location=f"{path.name}.data")
+    if weight_bytes > EMBEDDED_BYTES:
+        onnx.save(model, path, save_as_external_data=True, location=f"{path.name}.data")
+    else:
+        _write_piecewise(model, path)
+
+
+def _write_piecewise(model: onnx.ModelProto, path: Path) -> None:
+    """The same message as `onnx.save` writes, which takes up to three times its size in memory to do so."""
+    graph = _without(model.graph, "initializer")
+    sizes = [tensor.ByteSize() for tensor in model.graph.initializer]
+    headers = [_header(onnx.GraphProto.INITIALIZER_FIELD_NUMBER, size) for size in sizes]
+    with path.open("wb") as stream:
+        stream.write(_without(model, "graph"))
+        stream.write(_header(onnx.ModelProto.GRAPH_FIELD_NUMBER, len(graph) + sum(sizes) + sum(map(len, headers))))
+        stream.write(graph)
+        for header, tensor in zip(headers, model.graph.initializer, strict=True):
+            stream.write(header)
+            stream.write(tensor.SerializeToString())
+
+
+def _without(message: Any, name: str) -> bytes:
+    fields = {field.name: value for field, value in message.ListFields() if field.name != name}
+    return type(message)(**fields).SerializeToString()
+
+
+def _header(field: int, length: int) -> bytes:
+    """What protobuf puts before a nested message: the field's tag, then the length, seven bits to a byte."""
+    encoded = [field << 3 | 2]
+    while length > 0x7F:
+        encoded.append(length & 0x7F | 0x80)
+        length >>= 7
+    return bytes([*encoded, length])
 
 
 def check_graph(path: Path) -> None:

@@ -6,21 +6,25 @@ from pathlib import Path
 
 import numpy as np
 import onnx
+import onnx_graphsurgeon as gs
 import onnxruntime
 
 from stagecast.graph.files import save_model
+from stagecast.graph.passes.graph import export_graph
 from stagecast.runtime.backends.onnx_options import session_options
 
 
 class ExactSession:
     """Runs every node as written, on the CPU. The optimizer would remove casts and move Q/DQ pairs."""
 
-    def __init__(self, model: onnx.ModelProto) -> None:
+    def __init__(self, model: onnx.ModelProto | gs.Graph) -> None:
+        """A graph is the cheaper of the two: its copy as a model is gone before the session makes its own."""
         options = session_options(optimize=False)
         options.enable_cpu_mem_arena = False
+        options.add_session_config_entry("session.disable_prepacking", "1")  # which copies every weight
         self._folder = tempfile.TemporaryDirectory()
-        self._input_types = {value.name: _numpy_type(value) for value in model.graph.input}
-        save_model(model, path := Path(self._folder.name) / "graph.onnx")
+        path = Path(self._folder.name) / "graph.onnx"
+        self._input_types = _save(export_graph(model) if isinstance(model, gs.Graph) else model, path)
         self._session = onnxruntime.InferenceSession(path, options, providers=["CPUExecutionProvider"])
 
     def run(self, feeds: Mapping[str, np.ndarray]) -> list[np.ndarray]:
@@ -28,5 +32,8 @@ class ExactSession:
         return list(self._session.run(None, typed))
 
 
-def _numpy_type(value: onnx.ValueInfoProto) -> np.dtype:
-    return onnx.helper.tensor_dtype_to_np_dtype(value.type.tensor_type.elem_type)
+def _save(model: onnx.ModelProto, path: Path) -> dict[str, np.dtype]:
+    """Returns the inputs' types."""
+    save_model(model, path)
+    types = {value.name: value.type.tensor_type.elem_type for value in model.graph.input}
+    return {name: onnx.helper.tensor_dtype_to_np_dtype(number) for name, number in types.items()}

@@ -10,6 +10,7 @@ from contextlib import nullcontext
 from pathlib import Path
 from typing import Any
 
+import numpy as np
 import onnx
 import onnx_ir as ir
 import torch
@@ -34,7 +35,10 @@ class _Positional(torch.nn.Module):
 
     def __init__(self, stage: GraphStage, options: Onnx) -> None:
         super().__init__()
-        self.stage_module = copy.deepcopy(stage.module).cpu()
+        # torch.export reads no parameter's values and writes none, so those need no copy.
+        shared = stage.module.parameters() if options.dynamo else ()
+        aliases = {id(each): copy.copy(each) for each in shared if type(each) is torch.nn.Parameter}
+        self.stage_module = copy.deepcopy(stage.module, aliases).cpu()
         self.name_outputs, self.opset = stage.name_outputs, options.opset_version
         self.attention = FusableProducts if options.fuse_export_attention else nullcontext
 
@@ -50,11 +54,11 @@ def export_stage(
     module = _Positional(stage, options).eval()
     if options.fuse_export_attention:
         fuse_export_attention(module)
-    model = _trace(stage, module, example, options, store, key)
+    model, weights = _trace(stage, module, example, options, store, key)
     _check_axes_stayed_dynamic(stage, model)
     name_output_axes(stage, model)
     name_nodes_after_modules(model)
-    graph = import_graph(model)
+    graph = import_graph(model, weights)
     refuse_random(stage.name, graph)
     fired = apply_rewrites(graph, FOLDING)
     if options.fuse_export_attention:
@@ -79,7 +83,7 @@ def export_stage(
 
 def _trace(
     stage: GraphStage, module: _Positional, example: Tensors, options: Onnx, store: Cache | None, key: Any
-) -> onnx.ModelProto:
+) -> tuple[onnx.ModelProto, dict[str, np.ndarray]]:
     axes = {name: dict(named) for name, named in stage.onnx_dynamic_axes.items()}
     inputs = tuple(_away_from_one(example[name], axes.get(name, {})) for name in stage.inputs)
     names: dict[str, Any] = {"input_names": list(stage.inputs), "output_names": list(stage.outputs)}
@@ -114,14 +118,29 @@ def _trace(
                 # An input that is returned as it is has taken its output's name.
                 for value, name in zip(model.graph.inputs, stage.inputs, strict=True):
                     value.name = name
-                ir.save(model, path, external_data=f"{path.name}.data")
-            else:
-                export(str(path), dynamic_axes=axes)  # it writes large weights only beside a path given as text
+                weights = _take_weights(model)
+                return ir.to_proto(model), weights
+            export(str(path), dynamic_axes=axes)  # it writes large weights only beside a path given as text
         except OSError:
             raise
         except (Exception, Refused) as error:
             raise _explained(stage, error) from error
-        return onnx.load(path)
+        return onnx.load(path), {}
+
+
+def _take_weights(model: ir.Model) -> dict[str, np.ndarray]:
+    """Views of the module's own weights, in whose place the model is left with empty tensors."""
+    weights = {}
+    for name, value in model.graph.initializers.items():
+        assert value.const_value is not None
+        values = value.const_value.numpy()
+        if isinstance(value.const_value, ir.ExternalTensor):
+            values = values.copy()  # its file is about to go
+        # Graphsurgeon lists only the tensors that the outermost graph reads.
+        if any(node.graph is model.graph for node in value.consumers()):
+            weights[name], values = values, np.zeros(0, values.dtype)
+        value.const_value = ir.tensor(values)
+    return weights
 
 
 def _away_from_one(tensor: torch.Tensor, axes: Mapping[int, str]) -> torch.Tensor:

@@ -8,6 +8,7 @@ from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
+from torch.nn import functional
 
 Size = Any  # an int, or what an exporter puts in its place
 
@@ -16,11 +17,12 @@ def adaptive_average(axes: int, input: torch.Tensor, output_size: Size | Sequenc
     counts = for_each_axis(axes, output_size)
     sizes = input.shape[-axes:]
     if all(isinstance(count, int) and count == 1 for count in counts):
-        is_batched = input.ndim == axes + 2
-        return NotImplemented if is_batched else input.mean(tuple(range(-axes, 0)), keepdim=True)
+        is_image = axes == 2 and input.ndim == 4  # for which each exporter has one node
+        return NotImplemented if is_image else input.mean(tuple(range(-axes, 0)), keepdim=True)
     is_static = all(isinstance(each, int) for each in (*sizes, *counts))
     if is_static and all(size % count == 0 for size, count in zip(sizes, counts, strict=True)):
-        return NotImplemented  # equal windows, which is one AveragePool
+        window = [size // count for size, count in zip(sizes, counts, strict=True)]
+        return getattr(functional, f"avg_pool{axes}d")(input, window)
     return _along_each(_average, input, counts)
 
 

@@ -49,10 +49,6 @@ def _crops_and_copies(call: Call) -> bool:
     return crops and call.get(2, "mode", "constant") != "constant"
 
 
-def _names_no_axis(call: Call) -> bool:
-    return all(each is None for each in call.args[1:])
-
-
 def _puts_rows_by_mask(call: Call) -> bool:
     masks = [index for index in call.get(1, "indices") if index.dtype == torch.bool]
     return any(mask.ndim < call.input.ndim for mask in masks) and call.get(2, "values").ndim > 0
@@ -67,6 +63,7 @@ REFUSALS = (
         RANDOM,
         lambda call: call.get(1, "p") and call.get(2, "training", call.kwargs.get("train")),
     ),
+    Refusal(("randint",), RANDOM),
     Refusal(("rrelu",), RANDOM, lambda call: call.get(3, "training")),
     Refusal(("scaled_dot_product_attention",), RANDOM, lambda call: call.get(4, "dropout_p")),
     Refusal(
@@ -92,6 +89,16 @@ REFUSALS = (
         _pads_past_its_stride,
     ),
     Refusal(("pad",), "is given a negative size, which only mode='constant' exports. Slice first", _crops_and_copies),
+    Refusal(
+        ("matrix_power", "linalg.matrix_power"),
+        "to the power 0 loses its batch axes in the export. Expand torch.eye",
+        lambda call: call.get(1, "n") == 0,
+    ),
+    Refusal(
+        ("linear_cross_entropy",),
+        "with no batch axis exports to a graph that ONNX Runtime rejects. Add one",
+        lambda call: call.input.ndim == 1,
+    ),
     Refusal(("logcumsumexp", "special.log_ndtr"), "underflows to -inf as exported. Write it in a stable form"),
     Refusal(
         ("binary_cross_entropy", "multilabel_soft_margin_loss"),
@@ -126,11 +133,16 @@ REFUSALS = (
         lambda call: call.input.ndim == 0,
         only_tracing=True,
     ),
-    Refusal(("pairwise_distance",), f"of vectors {TRACING}", lambda call: call.input.ndim == 1, only_tracing=True),
     Refusal(
-        ("linalg.norm", "std", "var", "std_mean", "var_mean"),
+        ("linalg.norm",),
         f"with keepdim and no dim {TRACING}",
-        lambda call: call.kwargs.get("keepdim") and call.kwargs.get("dim") is None and _names_no_axis(call),
+        lambda call: call.get(3, "keepdim") and call.get(2, "dim") is None,
+        only_tracing=True,
+    ),
+    Refusal(
+        ("std", "var", "std_mean", "var_mean"),
+        f"with keepdim and no dim {TRACING}",
+        lambda call: call.get(3, "keepdim") and call.get(1, "dim") is None,
         only_tracing=True,
     ),
     Refusal(
@@ -147,9 +159,12 @@ REFUSALS = (
         lambda call: call.kwargs.get("return_inverse") and call.kwargs.get("dim") is None and call.input.ndim != 1,
         only_tracing=True,
     ),
+    Refusal(
+        ("unique",), f"with sorted=False {TRACING}", lambda call: not call.get(1, "sorted", True), only_tracing=True
+    ),
     Refusal(("linspace",), f"of one step {TRACING}", lambda call: call.get(2, "steps") == 1, only_tracing=True),
     Refusal(
-        ("embedding_bag", "kl_div", "triplet_margin_with_distance_loss", "linear_cross_entropy"),
+        ("embedding_bag", "pairwise_distance", "kl_div", "triplet_margin_with_distance_loss", "linear_cross_entropy"),
         TRACING,
         only_tracing=True,
     ),

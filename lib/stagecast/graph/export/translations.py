@@ -5,7 +5,7 @@ right. All use only operators that TensorRT has.
 """
 
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from functools import partial
 from typing import Any
 
@@ -109,6 +109,16 @@ def squeeze(input: Tensor, *dims: Any, **options: Any) -> Any:
     return input if isinstance(size, int) and size != 1 else NotImplemented
 
 
+def _stacked(rank: int, axis: int, tensors: Sequence[Tensor]) -> Tensor:
+    """The exporters pass the tensors as an ONNX sequence, which TensorRT lacks."""
+    widened = []
+    for tensor in tensors:
+        while tensor.ndim < rank:
+            tensor = tensor.unsqueeze(0 if tensor.ndim < 2 else 2)
+        widened.append(tensor)
+    return torch.cat(widened, min(axis, widened[0].ndim - 1))
+
+
 def _on_truth(function: Callable[..., Tensor], input: Tensor, *args: Any, **kwargs: Any) -> Any:
     """The tracer adds the values up, so that 1 and -1 cancel."""
     return function(input != 0, *args, **kwargs) if input.is_floating_point() else NotImplemented
@@ -159,6 +169,10 @@ TRANSLATIONS: dict[str, Callable[..., Any]] = {
     "arange": arange,
     "scatter_reduce": scatter_reduce,
     "squeeze": squeeze,
+    "vstack": partial(_stacked, 2, 0),
+    "hstack": partial(_stacked, 1, 1),
+    "dstack": partial(_stacked, 3, 2),
+    "column_stack": lambda tensors: torch.cat([each if each.ndim > 1 else each.reshape(-1, 1) for each in tensors], 1),
     "data": Tensor.detach,  # both exporters take `.data` for a constant
     "interpolate": resizing.interpolate,
     **{f"adaptive_avg_pool{axes}d": partial(pooling.adaptive_average, axes) for axes in (1, 2, 3)},

@@ -1,11 +1,14 @@
 """What every pass needs of onnx-graphsurgeon."""
 
-from collections.abc import Sequence
+import math
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 import numpy as np
 import onnx
 import onnx_graphsurgeon as gs
+from onnx_graphsurgeon.exporters.onnx_exporter import OnnxExporter
+from onnx_graphsurgeon.ir.tensor import LazyValues
 from onnx_graphsurgeon.logger import G_LOGGER
 
 # Larger constants are weights, whose values say nothing about shapes.
@@ -16,9 +19,15 @@ IR_VERSION = 10
 G_LOGGER.severity = G_LOGGER.ERROR
 
 
-def import_graph(model: onnx.ModelProto) -> gs.Graph:
-    """The model as a graph whose constants are all initializers and whose tensors have types."""
+def import_graph(model: onnx.ModelProto, weights: Mapping[str, np.ndarray] | None = None) -> gs.Graph:
+    """The model as a graph whose constants are all initializers and whose tensors have types.
+
+    `weights` are the values of initializers that the model holds only in name.
+    """
     graph = gs.import_onnx(model)
+    for name, tensor in graph.tensors().items():
+        if weights and name in weights:
+            tensor.values = weights[name]
     for node in graph.nodes:
         if node.op == "Constant" and node.outputs[0] not in graph.outputs:
             ((kind, value),) = node.attrs.items()
@@ -29,7 +38,18 @@ def import_graph(model: onnx.ModelProto) -> gs.Graph:
 
 
 def export_graph(graph: gs.Graph) -> onnx.ModelProto:
-    model: onnx.ModelProto = gs.export_onnx(graph.cleanup().toposort())
+    """Graphsurgeon's own export holds three copies of the weights at once, so they are added here, one by one."""
+    weights = {name: each for name, each in graph.cleanup().toposort().tensors().items() if _is_weight(each)}
+    if any(map(has_subgraph, graph.nodes)):
+        weights = {}  # a subgraph is given its own copy of each constant that it reads
+    hollow = _copy_of(graph) if weights else graph
+    for name, tensor in hollow.tensors().items():
+        if name in weights:
+            tensor.values = np.zeros(0, onnx.helper.tensor_dtype_to_np_dtype(element_type(tensor)))
+    model: onnx.ModelProto = gs.export_onnx(hollow)
+    for initializer in model.graph.initializer:
+        if initializer.name in weights:
+            initializer.CopyFrom(OnnxExporter.export_tensor_proto(weights[initializer.name]))
     model.ir_version = IR_VERSION
     model.producer_name, model.producer_version = "stagecast", ""
     return model
@@ -41,19 +61,33 @@ def refresh(graph: gs.Graph) -> gs.Graph:
     inferred = gs.import_onnx(onnx.shape_inference.infer_shapes(skeleton_of(graph), data_prop=True)).tensors()
     for name, tensor in graph.tensors().items():
         if isinstance(tensor, gs.Variable) and name in inferred:
-            tensor.dtype = inferred[name].dtype if tensor.dtype is None else tensor.dtype
+            if tensor.dtype is None:
+                tensor.dtype, tensor.type = inferred[name].dtype, inferred[name].type
             tensor.shape = inferred[name].shape if tensor.shape is None else tensor.shape
     return graph
 
 
 def skeleton_of(graph: gs.Graph) -> onnx.ModelProto:
     """The model with its weights as inputs, which is small whatever their size."""
-    skeleton = graph.copy()
+    skeleton = _copy_of(graph)
     for tensor in skeleton.tensors().values():
-        if isinstance(tensor, gs.Constant) and np.prod(tensor.shape) > SHAPE_CONSTANT_SIZE:
+        if _is_weight(tensor):
             skeleton.inputs.append(gs.Variable(tensor.name, tensor.dtype, tensor.shape))
             replace_reads(tensor, skeleton.inputs[-1])
     return export_graph(skeleton)
+
+
+def _copy_of(graph: gs.Graph) -> gs.Graph:
+    """It shares the constants' values."""
+    copy, originals = graph.copy(), graph.tensors()
+    for name, tensor in copy.tensors().items():
+        if isinstance(tensor, gs.Variable):
+            tensor.type = originals[name].type  # graphsurgeon forgets that it is a sequence
+    return copy
+
+
+def _is_weight(tensor: gs.Tensor) -> bool:
+    return isinstance(tensor, gs.Constant) and math.prod(tensor.shape) > SHAPE_CONSTANT_SIZE
 
 
 def element_type(tensor: gs.Tensor) -> int:
@@ -64,7 +98,10 @@ def element_type(tensor: gs.Tensor) -> int:
 
 
 def values_of(tensor: gs.Tensor) -> np.ndarray | None:
-    return tensor.values if isinstance(tensor, gs.Constant) else None
+    """Unlike `tensor.values`, it does not keep a second copy of a weight that is still in its model."""
+    if not isinstance(tensor, gs.Constant):
+        return None
+    return tensor._values.load() if isinstance(tensor._values, LazyValues) else tensor.values
 
 
 def producer(tensor: gs.Tensor, *ops: str) -> gs.Node | None:

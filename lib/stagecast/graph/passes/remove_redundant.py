@@ -80,8 +80,8 @@ def _share_constants(graph: gs.Graph) -> int:
     first: dict[tuple[object, ...], gs.Constant] = {}
     shared = 0
     for tensor in graph.cleanup().tensors().values():
-        if isinstance(tensor, gs.Constant) and not is_output(graph, tensor):
-            content = np.ascontiguousarray(tensor.values).reshape(-1).view(np.uint8)
+        if (values := values_of(tensor)) is not None and not is_output(graph, tensor):
+            content = np.ascontiguousarray(values).reshape(-1).view(np.uint8)
             kept = first.setdefault(
                 (element_type(tensor), *tensor.shape, hashlib.sha256(content.data).digest()), tensor
             )

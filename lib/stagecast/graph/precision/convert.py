@@ -56,9 +56,7 @@ def convert_precision(
     if custom := sorted({node.op for node in graph.nodes if node.domain}):
         notes.append(f"ranges were not measured, since the probe cannot run {', '.join(custom)}")
     else:
-        probe = RangeProbe(model, also=channels.tensors)
-        for frame in frames:
-            reading = probe.run(frame)
+        for reading in map(RangeProbe(model, also=channels.tensors).run, frames):
             channels.observe(reading.outputs)
             for name, peak in reading.peaks.items():
                 peaks[name] = max(peaks[name], peak if np.isfinite(peak) else 0)

@@ -14,7 +14,6 @@ import onnx_graphsurgeon as gs
 from stagecast.graph.passes.graph import (
     add_node,
     element_type,
-    export_graph,
     import_graph,
     is_output,
     replace_reads,
@@ -51,7 +50,7 @@ class RangeProbe:
             rounded = _round_to_own_type(graph, tensor)
             if peaks:
                 graph.outputs += [_reduce(graph, op, rounded) for op in ("ReduceMin", "ReduceMax")]
-        self._session = ExactSession(export_graph(graph))
+        self._session = ExactSession(graph)
 
     def run(self, feeds: Mapping[str, np.ndarray]) -> Reading:
         results = self._session.run(feeds)
@@ -66,12 +65,14 @@ def _widen_constants(graph: gs.Graph) -> None:
         for key in ("to", "dtype"):
             if node.attrs.get(key) in HALF_TYPES.values():
                 node.attrs[key] = FLOAT
-        for slot, tensor in enumerate(node.inputs):
-            if _is_half_constant(tensor):
-                replace_reads(tensor, gs.Constant(tensor.name, node.inputs[slot].values.astype(np.float32)))
         for key, value in node.attrs.items():
             if _is_half_constant(value):
                 node.attrs[key] = gs.Constant(value.name, value.values.astype(np.float32))
+    # A Cast makes the wide copy of a weight only while its layer runs.
+    for tensor in filter(_is_half_constant, graph.tensors().values()):
+        wide = gs.Variable(f"{tensor.name}/wide", np.float32, tensor.shape)
+        replace_reads(tensor, wide)
+        add_node(graph, "Cast", f"{tensor.name}/widen", [tensor], [wide], to=FLOAT)
 
 
 def _is_half_constant(value: object) -> bool:

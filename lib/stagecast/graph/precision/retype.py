@@ -7,7 +7,7 @@ import numpy as np
 import onnx
 import onnx_graphsurgeon as gs
 
-from stagecast.graph.passes.graph import add_node, element_type
+from stagecast.graph.passes.graph import add_node, element_type, values_of
 
 FLOAT = onnx.TensorProto.FLOAT
 # These read any float type, so a Cast in front of them would be wasted.
@@ -56,8 +56,8 @@ def retype(graph: gs.Graph, half: int, islands: Collection[str], half_borders: C
             return tensor
         if (key := (tensor.name, wanted)) not in twins:
             name = f"{tensor.name}/{onnx.TensorProto.DataType.Name(wanted).lower()}"
-            if isinstance(tensor, gs.Constant):
-                twins[key] = gs.Constant(name, tensor.values.astype(dtype))
+            if (values := values_of(tensor)) is not None:
+                twins[key] = gs.Constant(name, values.astype(dtype))
             else:
                 result = gs.Variable(f"{name}:0", onnx.helper.tensor_dtype_to_np_dtype(wanted), tensor.shape)
                 twins[key] = add_node(graph, "Cast", name, [tensor], [result], to=wanted)

@@ -57,3 +57,9 @@ def test_the_branches_of_a_condition_keep_their_weights():
     model = exported(module, x, dynamo=True)
     assert_computes(model, module, x)
     assert_computes(model, module, -x)
+
+
+@pytest.mark.parametrize("dynamo", [True, False])
+def test_a_large_constant_can_be_an_output(dynamo):
+    module, x = Function(lambda self, x: (x + 1, torch.arange(1000.0))), torch.rand(2)
+    assert_computes(exported(module, x, dynamo=dynamo), module, x)

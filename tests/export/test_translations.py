@@ -105,3 +105,13 @@ def test_sampling_a_volume_raises_the_opset(dynamo):
     model = exported(module, *inputs, dynamo=dynamo)
     assert model.opset_import[0].version == 20
     assert_computes(model, module, *inputs)
+
+
+@pytest.mark.parametrize("kind", [nn.GRU, nn.LSTM])
+def test_a_recurrent_layer_takes_sequences_of_any_length(dynamo, kind, tmp_path):
+    module = Function(lambda self, x: self.layer(x)[0].flatten(1), layer=kind(4, 6, batch_first=True))
+    x = torch.randn(3, 5, 4)
+    model = exported(module, x, dynamo=dynamo, onnx_dynamic_axes={"x0": {0: "tracks", 1: "steps"}})
+    assert not any(dim.HasField("dim_value") for dim in model.graph.output[0].type.tensor_type.shape.dim)
+    assert_computes(model, module, torch.randn(2, 9, 4))
+    assert built(model, tmp_path, x)

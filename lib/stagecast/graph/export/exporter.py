@@ -97,11 +97,12 @@ def _trace(
         return export(file, **arguments)
 
     def trace() -> Any:
-        from stagecast.graph.export.size_arithmetic import SIZE_TRANSLATIONS  # onnxscript is slow to import
+        from stagecast.graph.export.dynamic_sizes import SIZE_TRANSLATIONS, sequences_of_any_length  # slow to import
 
         shapes = tuple(axes.get(name) or None for name in stage.inputs)
         dynamic = (shapes,) if any(shapes) else None
-        program = export(dynamic_shapes=dynamic, custom_translation_table=SIZE_TRANSLATIONS, optimize=False)
+        with sequences_of_any_length(module) if dynamic else nullcontext():
+            program = export(dynamic_shapes=dynamic, custom_translation_table=SIZE_TRANSLATIONS, optimize=False)
         assert program
         return program.model
 

@@ -45,7 +45,7 @@ class Interception(TorchFunctionMode):
         if self._traced and self._traced.would_bake_in(func, args, kwargs):
             raise Refused(
                 "it takes a tensor's values into Python, so the graph would hold this example's branch or number "
-                "for every input. Use torch.where, or keep the value a tensor"
+                "for every input. Keep the value a tensor and branch with torch.where"
             )
         name, in_place = _names().get(func, ("", False))
         if name == "grid_sample" and args[0].ndim == 5 and self._opset < VOLUME_SAMPLING_OPSET:

@@ -114,7 +114,12 @@ REFUSALS = (
         "is given an axis of a tensor that has none, which ONNX lacks. Reshape it to one element first",
         lambda call: call.input.ndim == 0 and len(call.args) + len(call.kwargs) > 1,
     ),
-    Refusal(("cdist",), f"with p other than 2 {TRACING}", lambda call: call.get(2, "p", 2) != 2, only_tracing=True),
+    Refusal(
+        ("cdist",),
+        f"with p other than 2, or with inputs of different ranks, {TRACING}",
+        lambda call: call.get(2, "p", 2) != 2 or call.input.ndim != call.get(1, "x2").ndim,
+        only_tracing=True,
+    ),
     Refusal(
         ("std", "var", "std_mean", "var_mean"),
         f"with a fractional correction {TRACING}",

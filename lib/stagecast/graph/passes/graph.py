@@ -39,7 +39,7 @@ def import_graph(model: onnx.ModelProto, weights: Mapping[str, np.ndarray] | Non
 
 def export_graph(graph: gs.Graph) -> onnx.ModelProto:
     """Graphsurgeon's own export holds three copies of the weights at once, so they are added here, one by one."""
-    weights = {name: each for name, each in graph.cleanup().toposort().tensors().items() if _is_weight(each)}
+    weights = _weights_of(graph.cleanup().toposort())
     if any(map(has_subgraph, graph.nodes)):
         weights = {}  # a subgraph is given its own copy of each constant that it reads
     hollow = _copy_of(graph) if weights else graph
@@ -70,10 +70,9 @@ def refresh(graph: gs.Graph) -> gs.Graph:
 def skeleton_of(graph: gs.Graph) -> onnx.ModelProto:
     """The model with its weights as inputs, which is small whatever their size."""
     skeleton = _copy_of(graph)
-    for tensor in skeleton.tensors().values():
-        if _is_weight(tensor):
-            skeleton.inputs.append(gs.Variable(tensor.name, tensor.dtype, tensor.shape))
-            replace_reads(tensor, skeleton.inputs[-1])
+    for name, tensor in _weights_of(skeleton).items():
+        skeleton.inputs.append(gs.Variable(name, tensor.dtype, tensor.shape))
+        replace_reads(tensor, skeleton.inputs[-1])
     return export_graph(skeleton)
 
 
@@ -86,8 +85,10 @@ def _copy_of(graph: gs.Graph) -> gs.Graph:
     return copy
 
 
-def _is_weight(tensor: gs.Tensor) -> bool:
-    return isinstance(tensor, gs.Constant) and math.prod(tensor.shape) > SHAPE_CONSTANT_SIZE
+def _weights_of(graph: gs.Graph) -> dict[str, gs.Constant]:
+    inner = (tensor for tensor in graph.tensors().values() if not is_output(graph, tensor))
+    constants = (tensor for tensor in inner if isinstance(tensor, gs.Constant))
+    return {tensor.name: tensor for tensor in constants if math.prod(tensor.shape) > SHAPE_CONSTANT_SIZE}
 
 
 def element_type(tensor: gs.Tensor) -> int:

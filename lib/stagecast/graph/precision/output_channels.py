@@ -36,12 +36,12 @@ class OutputChannels:
         tail = self._layers.upstream(self._outputs, lambda tensor: not producer(tensor, *RESETTING_OPS))
         candidates = [*self._outputs, *(tensor for node in tail for tensor in node.inputs)]
         self.tensors = {each.name: each for each in candidates if each.inputs and element_type(each) == FLOAT}
-        self._moments: dict[str, dict[int | None, _Moments]] = defaultdict(lambda: defaultdict(_Moments))
+        self._moments: dict[str, dict[object, _Moments]] = defaultdict(lambda: defaultdict(_Moments))
 
     def observe(self, values: Mapping[str, np.ndarray]) -> None:
         for name, tensor in self.tensors.items():
             for axis, columns in _by_channel(tensor, values[name]):
-                self._moments[name][axis].add(columns)
+                self._moments[name][axis, columns.shape[1]].add(columns)
 
     def protect(self, peaks: dict[str, float]) -> dict[str, str]:
         """The nodes to keep in fp32, with reasons. A bias that is to blame becomes a node of its own."""

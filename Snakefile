@@ -14,3 +14,12 @@ include: "workflow/rules/evaluate.smk"
 include: "workflow/rules/benchmark.smk"
 include: "workflow/rules/bundle.smk"
 include: "workflow/rules/handlers.smk"
+
+
+# It stands here, since Snakemake takes no default target from an included file.
+rule engines:
+    default_target: True
+    input:
+        gates=[draft.gate for draft in DRAFTS],
+        pages=PAGES,
+        overview=missing_overview,

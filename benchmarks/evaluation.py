@@ -37,10 +37,12 @@ def time_evaluation(project: Project, count: int) -> None:
         "evaluate": {"target": scenes, "args": {"frames": count, "seed": 5}},
     }
     project.use_shipped(DEMO, data=data, precisions=["fp16"]).deploy(DEMO)
-    step = f"Project(None).make('evaluate', model='{DEMO}')"
+    step = f"Project(Path.cwd()).make('evaluate', model='{DEMO}')"
     start = time.perf_counter()
     # The child's own high-water mark: the one that wait4 reports starts at this process's.
-    code = f"from tests.support import Project; {step}; print(open('/proc/self/status').read())"
+    code = (
+        f"from pathlib import Path; from tests.support import Project; {step}; print(open('/proc/self/status').read())"
+    )
     status = subprocess.check_output(
         [sys.executable, "-c", code], env=os.environ | {"PYTHONPATH": str(ROOT)}, text=True
     )

@@ -72,6 +72,8 @@ def _forget_modules_of_projects():
 class Project:
     def __init__(self, folder):
         self.folder = folder
+        _forget_modules_of_projects()
+        _FOLDERS.add(f"{folder}/")
 
     def write(self, name, text):
         path = self.folder / name
@@ -137,7 +139,6 @@ class Project:
     def make(self, *targets, model="net", after_precision=None):
         """The real workflow with its jobs in this process, which spares a test the imports. A job's error is raised."""
         errors = []
-        _FOLDERS.add(f"{Path.cwd()}/")
 
         def run_here(script, edit=False):
             request = Request.of(script, Path(str(script.path.get_filename())).stem)
@@ -201,6 +202,7 @@ class Project:
         return Report.read(self.folder / "results" / model / precision / "report.json")
 
     def load(self, backend, model="net", precision="fp16", **options):
+        _forget_modules_of_projects()
         return stagecast.load(self.folder / "results" / model / precision, backend=backend, **options)
 
 

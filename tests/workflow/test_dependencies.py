@@ -10,6 +10,7 @@ import pytest
 import safetensors.numpy
 import torch
 
+import stagecast
 from stagecast.cli.predict import predict
 from stagecast.cli.status import status
 from stagecast.errors import StagecastError
@@ -160,11 +161,11 @@ def test_a_dependency_that_was_missed_outlives_neither_the_results_nor_the_proje
 
 
 def test_code_that_only_a_gpu_would_import_counts(project):
-    start(project, "if torch.cuda.device_count() > 99:\n        import kernels.fast\n    return 2")
-    project.write("kernels/fast.py", "from .tiles import SIZE")
-    project.write("kernels/tiles.py", "SIZE = 8")
+    start(project, "if torch.cuda.device_count() > 99:\n        import on_gpu.fast\n    return 2")
+    project.write("on_gpu/fast.py", "from .tiles import SIZE")
+    project.write("on_gpu/tiles.py", "SIZE = 8")
     project.deploy()
-    project.write("kernels/tiles.py", "SIZE = 16")
+    project.write("on_gpu/tiles.py", "SIZE = 16")
     assert {"verify_stage fp32 model", "verify_pipeline fp32"} <= redone_by(project.deploy)
 
 
@@ -248,3 +249,18 @@ def test_auto_searches_again_on_other_evaluation_frames(project):
         return Search.read(Work("net").search).stages["model"].layers
 
     assert len(search_on(0.8)) > len(search_on(20))
+
+
+def test_one_process_does_not_run_one_projects_code_for_another(project, tmp_path, monkeypatch):
+    start(project, "return 2").deploy()
+    (tmp_path / "other").mkdir()
+    monkeypatch.chdir(tmp_path / "other")
+    start(other := Project(Path.cwd()), "return 3").deploy()
+    assert other.load("onnx", precision="fp32").model.factor == 3
+    with pytest.raises(StagecastError, match="under the same name"):
+        stagecast.load(project.folder / "results/net/fp32", "onnx")
+
+
+def test_a_run_that_names_no_target_deploys(deployed):
+    torch.save(weights(last=1), "net.pt")
+    assert "engine last" in redone_by(lambda: deployed.stagecast("run", "--cores", "2"))

@@ -70,7 +70,7 @@ CHANGES = {
     "an 8-bit precision, which needs more frames": (
         lambda p: p.edit(precisions=["fp16", "fp8"]),
         "quantization_frames",
-        chain(*BOTH, start="precision", prefix="fp8 ") | {"verdict"},
+        chain(*BOTH, start="precision", prefix="fp8 "),
     ),
 }
 

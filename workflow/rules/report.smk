@@ -80,7 +80,7 @@ rule page:
 # The handlers write the overview, whatever has failed. But Snakemake calls none when it has nothing to do.
 rule overview:
     output:
-        temp(touch(".stagecast/overview")),
+        touch(".stagecast/overview"),
     localrule: True
     message:
         "writing the overview"

@@ -5,19 +5,14 @@ PAGES = [ModelPaths(model).page for model in deployment.models]
 
 
 def missing_overview(wildcards):
-    return [] if is_overview_whole() else rules.overview.output
+    if is_overview_whole() or not workflow.is_main_process:
+        return []
+    workflow.dag.forcefiles.update(rules.overview.output)
+    return rules.overview.output
 
 
 def shipped_graphs(wildcards):
     return [variant.onnx(stage) for model, variant in deployment.variants() for stage in graphs_of(model)]
-
-
-rule engines:
-    default_target: True
-    input:
-        gates=[draft.gate for draft in DRAFTS],
-        pages=PAGES,
-        overview=missing_overview,
 
 
 rule evaluate:

@@ -5,17 +5,20 @@ import inspect
 import sys
 from collections.abc import Mapping
 from functools import reduce
+from importlib.machinery import PathFinder
 from pathlib import Path
 from typing import Any
 
 from stagecast.errors import ConfigError, choices
+from stagecast.hashing import file_hash
 
 
 def resolve(target: str, project: Path) -> Any:
     folder = str(project.resolve())
-    if folder not in sys.path:
+    if sys.path[:1] != [folder]:
         sys.path.insert(0, folder)
     module_name, attribute = target.split(":")
+    _refuse_namesake(module_name.partition(".")[0], folder)
     try:
         module = importlib.import_module(module_name)
     except ModuleNotFoundError as error:
@@ -27,6 +30,17 @@ def resolve(target: str, project: Path) -> Any:
         raise ConfigError(
             f"target '{target}': {module.__file__} has no '{attribute}'. {choices(attribute, public)}"
         ) from None
+
+
+def _refuse_namesake(name: str, folder: str) -> None:
+    """Python keeps one module of a name, so another project's code would run with this one's weights."""
+    loaded = getattr(sys.modules.get(name), "__file__", None)
+    own = PathFinder.find_spec(name, [folder]) if loaded else None
+    if loaded and own and own.origin and file_hash(Path(own.origin)) != file_hash(Path(loaded)):
+        raise ConfigError(
+            f"{own.origin} cannot be imported, since this process has imported {loaded} under the same name. "
+            "Rename one, or use a process for each."
+        )
 
 
 def call(target: str, args: Mapping[str, Any], project: Path) -> Any:

@@ -49,7 +49,8 @@ def listening(listener: Listener) -> Iterator[None]:
         stack.enter_context(
             mock.patch.object(SourceFileLoader, "exec_module", _executing(SourceFileLoader.exec_module))
         )
-        _wrap_native_readers()
+        for package in _NATIVE_READERS:
+            _wrap_native_readers(package)
         _listeners.append(listener)
         stack.callback(_listeners.pop)
         yield
@@ -109,15 +110,16 @@ def _compiling(get_code: Callable[..., CodeType | None]) -> Callable[..., CodeTy
 def _executing(exec_module: Callable[..., None]) -> Callable[..., None]:
     def executing(loader: SourceFileLoader, module: ModuleType) -> None:
         exec_module(loader, module)
-        if module.__name__.partition(".")[0] in {name.partition(".")[0] for name in _NATIVE_READERS}:
-            _wrap_native_readers()
+        _wrap_native_readers(module.__name__)
 
     return executing
 
 
-def _wrap_native_readers() -> None:
-    """The wrappers stay, since a module may have taken them by name. With no listener they only pass calls on."""
+def _wrap_native_readers(package: str) -> None:
+    """Those in a package that has finished loading. The wrappers stay, since a module may have taken them by name."""
     for module_name, names in _NATIVE_READERS.items():
+        if not f"{module_name}.".startswith(f"{package}."):
+            continue
         module = sys.modules.get(module_name)
         for name in names:
             function = vars(module).get(name) if module else None

@@ -27,7 +27,16 @@ _SYSTEM = ("/proc/", "/sys/", "/dev/", "/etc/", "/run/", "/usr/share/zoneinfo/")
 # Snakemake, Slurm and the shell set these for each job.
 _JOB_VARIABLES = ("SLURM_", "SNAKEMAKE_", "STAGECAST_", "TMP", "TEMP", "CUDA_VISIBLE_DEVICES", "SHLVL", "OLDPWD")
 # What these read while they compile or trace the user's code is their own business.
-_TOOLS = ("<frozen importlib", "/triton/", "/torch/_dynamo/", "/torch/_inductor/", "/torch/_subclasses/", "/torch/fx/")
+_TOOLS = (
+    "<frozen importlib",
+    "/inspect.py",
+    "/linecache.py",
+    "/triton/",
+    "/torch/_dynamo/",
+    "/torch/_inductor/",
+    "/torch/_subclasses/",
+    "/torch/fx/",
+)
 # Packages whose native code opens files only through Python, or through the readers that the hooks wrap.
 _WATCHABLE = {"torch", "functorch", "numpy", "scipy", "sklearn", "PIL", "safetensors", "yaml", "_yaml", "lzf", "triton"}
 _WATCHABLE |= {"ml_dtypes", "onnx", "google", "pydantic_core", "markupsafe", "regex", "psutil", "spconv", "cumm"}
@@ -162,7 +171,7 @@ class Watcher:
 
 @cache
 def _owner(file: str) -> str | None:
-    if any(tool in file for tool in _TOOLS):
+    if not is_own_code(file) and any(tool in file for tool in _TOOLS):
         return "tool"
     if file == str(PACKAGE / "workflow" / "job.py"):
         return "job"

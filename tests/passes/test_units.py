@@ -56,6 +56,18 @@ def test_a_large_bias_leaves_its_layer_in_half_precision(tmp_path):
     assert built(model, tmp_path)
 
 
+def test_a_token_that_is_picked_out_keeps_its_own_precision():
+    def forward(self, x, places):
+        return (self.layer(x) + places)[:, 0]
+
+    module = Function(forward, layer=nn.Linear(8, 6))
+    inputs = torch.randn(50, 9, 8) / 10, torch.zeros(9, 6)
+    inputs[1][0, 0] = 15
+    dynamic = {"x0": {0: "batch", 1: "tokens"}, "x1": {0: "tokens"}}
+    _, _, result = in_half(module, *inputs, onnx_dynamic_axes=dynamic)
+    np.testing.assert_allclose(result, module(*inputs).detach(), atol=0.001)
+
+
 def test_an_ordinary_output_needs_no_island():
     assert not in_half(NETWORKS["rows"][0](), torch.randn(200, 8))[1]
 

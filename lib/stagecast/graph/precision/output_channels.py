@@ -21,6 +21,8 @@ TINY_FACTOR = 4
 SAMPLED_VALUES = 1 << 18
 # What comes before these has no say in the unit or the offset of what they give.
 RESETTING_OPS = {"LayerNormalization", "InstanceNormalization", "GroupNormalization", "Softmax", "Sigmoid", "Tanh"}
+# These pass values on as they are, such as one token whose offset is lost among the others.
+SELECTING_OPS = {"Gather", "Slice", "Split", "Squeeze", "Unsqueeze", "Reshape", "Transpose"}
 
 OFFSET = "output: a channel varies little around its mean, so rounding would be coarse"
 TINY = "output: a channel is so small that the type has few digits for it"
@@ -46,15 +48,15 @@ class OutputChannels:
     def protect(self, peaks: dict[str, float]) -> dict[str, str]:
         """The nodes to keep in fp32, with reasons. A bias that is to blame becomes a node of its own."""
         reasons: dict[str, str] = {}
-        frontier = list(self._outputs)
+        frontier: list[tuple[gs.Tensor, str | None]] = [(tensor, None) for tensor in self._outputs]
         while frontier:
-            tensor = frontier.pop()
-            reason = self._reason(tensor.name)
-            if reason is None or (node := tensor.inputs[0]).name in reasons:
+            tensor, inherited = frontier.pop()
+            reason = self._reason(tensor.name) or inherited
+            if reason is None or tensor.name not in self.tensors or (node := tensor.inputs[0]).name in reasons:
                 continue
             if node not in self._layers:
                 reasons[node.name] = reason
-                frontier += node.inputs
+                frontier += [(each, reason if node.op in SELECTING_OPS else None) for each in node.inputs]
             elif reason == TINY:
                 reasons[node.name] = reason
             elif addition := self._split_bias(node):

@@ -14,7 +14,6 @@ from stagecast.hashing import file_hash
 from stagecast.model.config import TensorRT
 from stagecast.runtime.backends.signature import Signature
 from stagecast.runtime.backends.target import RTX, resolve_target
-from stagecast.runtime.backends.tensorrt_builder import may_use_tf32
 from stagecast.runtime.backends.tensorrt_library import library_for
 from stagecast.runtime.records import GraphRecord
 from tests.export.engines import built
@@ -25,7 +24,6 @@ from tests.support import HAS_GPU, Function, assert_good, exported, on_both, run
 def test_an_engine_may_not_use_tf32(tmp_path):
     target = resolve_target(TensorRT())
     engine = built(exported(nn.Linear(64, 64), torch.randn(64, 64)), tmp_path)
-    assert not may_use_tf32(target)
     if target.package == RTX:  # it compiles kernels when it loads an engine, and so stores the option
         assert set(re.findall(rb"tf32=\d", bytes(engine))) == {b"tf32=0"}
 

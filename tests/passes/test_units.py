@@ -9,7 +9,7 @@ from torch.nn import functional
 from stagecast.graph.precision.convert import convert_precision
 from stagecast.graph.precision.probe import RangeProbe
 from tests.export.engines import built
-from tests.support import Function, assert_computes, exported, feeds_of
+from tests.support import Function, assert_computes, exported, feeds_of, operators
 
 # A network, its input's shape, and the axis of its channels.
 NETWORKS = {
@@ -105,3 +105,31 @@ def test_distances_by_products_and_normalized_exponentials_survive(tmp_path):
     np.testing.assert_allclose(result, module(first, second).detach(), atol=0.05)
     assert not any(name.startswith("encode") for name in kept)
     assert built(model, tmp_path)
+
+
+PRODUCTS = {
+    "a rotation": (lambda x, y: x @ y, (50, 3), (3, 3)),
+    "distances": (torch.bmm, (2, 50, 3), (2, 3, 40)),
+    "a broadcast projection": (lambda x, y: x @ y, (6, 1, 4, 4), (5, 4, 30)),
+    "a vector": (lambda x, y: x @ y, (2, 50, 3), (3,)),
+    "a weighted mean of points": (lambda x, y: x @ y, (1, 50, 40), (1, 40, 3)),
+    "a rigid motion": (lambda x, y: functional.linear(x, y[:3], y[3]), (50, 3), (4, 3)),
+    "an einsum": (lambda x, y: torch.einsum("bij,bhwj->bihw", x, y), (2, 3, 4), (2, 7, 9, 4)),
+    "an einsum with an ellipsis": (lambda x, y: torch.einsum("...ij,...j->...i", x, y), (5, 1, 3, 3), (5, 50, 3)),
+}
+
+
+@pytest.mark.parametrize("name", PRODUCTS)
+def test_a_product_on_coordinates_cannot_reach_the_tensor_cores(name, tmp_path):
+    function, *shapes = PRODUCTS[name]
+    module, inputs = Function(lambda self, x, y: function(x, y)), [torch.randn(shape) for shape in shapes]
+    model = exported(module, *inputs)
+    assert not {"MatMul", "Gemm", "Einsum"} & set(operators(model))
+    assert_computes(model, module, *inputs, tolerance=1e-5)
+    assert built(model, tmp_path)
+
+
+def test_learned_layers_and_long_products_stay_products():
+    module = Function(lambda self, x, y: self.last(self.first(x) @ y), first=nn.Linear(3, 16), last=nn.Linear(8, 3))
+    model = exported(module, torch.randn(50, 3), torch.randn(16, 8))
+    assert "ReduceSum" not in operators(model)

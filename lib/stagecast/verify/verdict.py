@@ -159,9 +159,7 @@ def _notes(plan: Plan, manifest: Manifest, measured: Mapping[str, Measurements])
         notes += filter(None, [graph.build.support_warning])
         has_fp32 = graph.graph.precision == "fp32" or graph.graph.islands
         if has_fp32 and graph.build.status == "built" and manifest.target.uses_tf32:
-            notes.append(
-                "TensorRT-RTX may compute fp32 layers in TF32. Products over up to four terms are kept out of it"
-            )
+            notes.append("TensorRT-RTX may compute fp32 layers in TF32. Products on coordinates are kept out of it")
     return list(dict.fromkeys(notes))
 
 

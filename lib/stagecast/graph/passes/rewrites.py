@@ -5,6 +5,7 @@ from collections.abc import Callable, Sequence
 
 import onnx_graphsurgeon as gs
 
+from stagecast.graph.passes.expand_short_products import expand_short_products
 from stagecast.graph.passes.fold_batchnorm import fold_batchnorm
 from stagecast.graph.passes.fold_weights import fold_weights
 from stagecast.graph.passes.graph import has_subgraph, refresh
@@ -25,6 +26,7 @@ FOLDING: tuple[Rewrite, ...] = (
     fold_weights,
     fold_batchnorm,
     narrow_inputs,
+    expand_short_products,
     remove_redundant,
 )
 SPEED: tuple[Rewrite, ...] = (

@@ -21,11 +21,6 @@ if TYPE_CHECKING:
 NUMPY_NAMES = {"FLOAT": "float32", "HALF": "float16", "BF16": "bfloat16", "FP8": "float8_e4m3fn"}
 
 
-def may_use_tf32(target: Target) -> bool:
-    """Both packages let a builder forbid TF32, and `build_engine` fails with one that does not."""
-    return False
-
-
 def build_engine(
     onnx_file: Path,
     signature: Signature,

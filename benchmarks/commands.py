@@ -2,24 +2,23 @@
 
 import argparse
 import shutil
-import sys
 import tempfile
 from pathlib import Path
 
 import yaml
 from tabulate import tabulate
 
-from benchmarks.workflow import RUN, seconds
+from benchmarks.workflow import RUN, STAGECAST, Project
 from stagecast.model.project import config_file, read_yaml
 from stagecast.provenance import packaged_project
 
-STAGECAST = [sys.executable, "-m", "stagecast"]
 AZIMUTH_STEPS = {"small": 500, "ten times": 5000}
 
 
 def time_commands(name: str, folder: Path, azimuth_steps: int) -> dict[str, float]:
-    times = {each: seconds([*STAGECAST, *each.split()], folder) for each in ("--help", "init", "schema", "doctor")}
-    times["doctor --selftest"] = seconds([*STAGECAST, "doctor", "--selftest"], folder)
+    seconds = Project(folder).seconds
+    times = {each: seconds([*STAGECAST, *each.split()]) for each in ("--help", "init", "schema", "doctor")}
+    times["doctor --selftest"] = seconds([*STAGECAST, "doctor", "--selftest"])
     shutil.rmtree(folder / "config/models")
     config = read_yaml(packaged_project() / config_file(name))
     config["data"]["args"] |= {"frames": 32, "seed": 77, "azimuth_steps": azimuth_steps}
@@ -35,13 +34,13 @@ def time_commands(name: str, folder: Path, azimuth_steps: int) -> dict[str, floa
     (folder / config_file(name)).write_text(yaml.safe_dump(config))
 
     def command(label: str, *arguments: str | Path) -> None:
-        times[label] = seconds([*STAGECAST, label.split(",")[0], *arguments], folder)
+        times[label] = seconds([*STAGECAST, label.split(",")[0], *arguments])
 
     command("inspect", name)
     command("inspect, again", name)
     command("placement", name)
     for target in ("onnx", "engines", "evaluate", "benchmark", "report", "bundle"):
-        times[f"run {target}"] = seconds([*RUN, "--config", "bundle_partial=true", "--", target], folder)
+        times[f"run {target}"] = seconds([*RUN, "--config", "bundle_partial=true", "--", target])
     command("status")
     command("predict", name)
     command("debug", name, "fp16")

@@ -1,7 +1,9 @@
-"""How long the workflow itself takes on two cores: cold, with nothing to do, and after a change."""
+"""What the workflow itself costs on two cores: cold, with nothing to do, after a change, and in memory and disk."""
 
 import argparse
+import contextlib
 import json
+import os
 import shutil
 import statistics
 import subprocess
@@ -9,72 +11,115 @@ import sys
 import tempfile
 import time
 from collections.abc import Sequence
+from dataclasses import dataclass
 from pathlib import Path
+from typing import Any
 
+import psutil
 import safetensors.torch
 from tabulate import tabulate
 
-from stagecast.cli.init import FILES, init
-from stagecast.model.project import read_yaml
-from stagecast.provenance import packaged_project
+from benchmarks import chain
+from stagecast.cli.init import FILES
 
-RUN = [sys.executable, "-m", "stagecast", "run", "--cores", "2"]
-VARIANTS = 100
-
-
-def seconds(command: Sequence[str | Path], folder: Path, repeats: int = 1) -> float:
-    times = []
-    for _ in range(repeats):
-        start = time.perf_counter()
-        result = subprocess.run(command, cwd=folder, capture_output=True, text=True)
-        times.append(time.perf_counter() - start)
-        if result.returncode:
-            sys.exit(result.stdout + result.stderr)
-    return statistics.median(times)
+STAGECAST = [sys.executable, "-m", "stagecast"]
+RUN = [*STAGECAST, "run", "--cores", "2"]
+VARIANTS, GRAPHS = 100, 30
+Command = Sequence[str | Path]
+Figures = dict[str, float]
 
 
-def time_demo(folder: Path) -> dict[str, float]:
-    init(folder)
+@dataclass(frozen=True)
+class Project:
+    """An empty folder, and the checkout of stagecast that runs in it."""
+
+    folder: Path
+    checkout: Path = Path(__file__).resolve().parents[1]
+
+    def start(self, command: Command) -> subprocess.Popen[bytes]:
+        environment = os.environ | {"PYTHONPATH": str(self.checkout / "lib")}
+        with (self.folder / "output.txt").open("w") as output:
+            return subprocess.Popen(command, cwd=self.folder, env=environment, stdout=output, stderr=output)
+
+    def finish(self, process: subprocess.Popen[bytes]) -> None:
+        if process.wait():
+            sys.exit((self.folder / "output.txt").read_text())
+
+    def seconds(self, command: Command, repeats: int = 1) -> float:
+        times = []
+        for _ in range(repeats):
+            start = time.perf_counter()
+            self.finish(self.start(command))
+            times.append(time.perf_counter() - start)
+        return statistics.median(times)
+
+    def use_chain(self, graphs: int, layers: int, width: int, **config: Any) -> Path:
+        """Returns its checkpoint."""
+        shutil.copy(chain.__file__, self.folder)
+        weights = self.folder / "chain.safetensors"
+        safetensors.torch.save_file(chain.Chain(graphs, layers, width).state_dict(), weights)
+        settings = {
+            "model": {"target": "chain:Chain", "args": {"graphs": graphs, "layers": layers, "width": width}},
+            "data": {"target": "chain:samples", "args": {"width": width}},
+        }
+        if "checkpoints" not in config:
+            settings["checkpoint"] = weights.name
+        (self.folder / "config/models").mkdir(parents=True)
+        (self.folder / "config/models/chain.yaml").write_text(json.dumps(settings | config))
+        return weights
+
+
+def time_demo(project: Project) -> Figures:
+    folder, deploy = project.folder, [*RUN, "engines"]
+    project.seconds([*STAGECAST, "init"])
     (folder / "trivial.smk").write_text('rule all:\n    output: touch("done")\n')
-    times = {"centerpoint_demo, cold": seconds([*RUN, "engines"], folder)}
-    times["nothing to do"] = seconds([*RUN, "engines"], folder, 5)
-    times["a trivial Snakefile"] = seconds([sys.executable, "-m", "snakemake", "-c2", "-s", "trivial.smk"], folder, 5)
+    times = {"centerpoint_demo, cold": project.seconds(deploy), "nothing to do": project.seconds(deploy, 5)}
+    times["a trivial Snakefile"] = project.seconds([sys.executable, "-m", "snakemake", "-c2", "-s", "trivial.smk"], 5)
     weights = safetensors.torch.load_file(folder / FILES[1])
     weights["bbox_head.vel.1.bias"] += 0.01
     safetensors.torch.save_file(weights, folder / FILES[1])
-    return times | {"one stage's weights changed": seconds([*RUN, "engines"], folder)}
+    return times | {"one stage's weights changed": project.seconds(deploy)}
 
 
-def time_planning(folder: Path) -> dict[str, float]:
-    """A dry run over a sweep in two precisions, before anything is built and with every plan known."""
-    config = read_yaml(folder / FILES[0])
-    checkpoint, (deployed,) = config.pop("checkpoint"), (folder / "results").glob("*/work")
-    (folder / "config/models/sweep.yaml").write_text(json.dumps(config | {"checkpoints": "sweep/*.safetensors"}))
-    (folder / "sweep").mkdir()
-    names = [f"epoch{number}" for number in range(VARIANTS // len(config["precisions"]))]
-    for name in names:
-        shutil.copy(folder / checkpoint, folder / "sweep" / f"{name}.safetensors")
-    command = [*RUN, "--dry-run", "--config", "select=sweep", "--", "engines"]
-    times = {f"planning {VARIANTS} variants, stages unknown": seconds(command, folder)}
-    for name in names:
-        work = folder / "results" / f"sweep@{name}" / "work"
-        (work / "frames").mkdir(parents=True)
-        for file in ("weights.safetensors", "stages.json"):
-            shutil.copy(deployed / file, work)
-    return times | {f"planning {VARIANTS} variants, stages known": seconds(command, folder)}
+def time_graphs(project: Project) -> Figures:
+    project.use_chain(GRAPHS, layers=1, width=32, precisions=["fp16"])
+    return {f"{GRAPHS} small graphs in fp16, cold": project.seconds([*RUN, "engines"])}
 
 
-def time_resnet(folder: Path, olive: Path | None) -> dict[str, float]:
-    """Export and fp16, which is what both tools do."""
-    from huggingface_hub import hf_hub_download
+def time_planning(project: Project) -> Figures:
+    """A dry run over a sweep in two precisions, before anything is built."""
+    weights = project.use_chain(2, layers=1, width=32, checkpoints="epoch*.safetensors")
+    for number in range(VARIANTS // 2):
+        shutil.copy(weights, project.folder / f"epoch{number}.safetensors")
+    return {f"a dry run of {VARIANTS} variants": project.seconds([*RUN, "--dry-run", "engines"])}
 
-    shutil.copytree(packaged_project() / "examples/resnet18", folder, dirs_exist_ok=True)
-    hf_hub_download("timm/resnet18.a1_in1k", "model.safetensors", local_dir=folder / "weights")
-    ours = [*RUN, "--config", "override={precisions: [fp16]}", "--", "onnx"]
-    times = {"ResNet-18 to fp16 ONNX, cold": seconds(ours, folder), "ResNet-18, cached": seconds(ours, folder, 3)}
-    if olive is None:
-        return times
-    (folder / "loader.py").write_text(
+
+def measure_footprint(project: Project) -> Figures:
+    """As multiples of the checkpoint's size."""
+    size = project.use_chain(1, layers=12, width=2048).stat().st_size
+    process, largest = project.start([*RUN, "engines"]), 0
+    while process.poll() is None:
+        with contextlib.suppress(psutil.Error):
+            jobs = psutil.Process(process.pid).children(recursive=True)
+            largest = max(largest, 0, *(job.memory_info().rss for job in jobs))
+        time.sleep(0.02)
+    project.finish(process)
+    files = [path.stat() for name in ("results", ".stagecast") for path in (project.folder / name).rglob("*")]
+    on_disk = sum({file.st_ino: file.st_size for file in files}.values())
+    name = f"a checkpoint of {size >> 20} MiB in fp32 and fp16"
+    return {f"{name}: the largest process, in checkpoints": largest / size, f"{name}: disk": on_disk / size}
+
+
+def time_resnet(project: Project) -> Figures:
+    """Export and fp16, which is what Olive does too."""
+    _use_resnet(project)
+    command = [*RUN, "--config", "override={precisions: [fp16]}", "--", "onnx"]
+    return {"ResNet-18 to fp16 ONNX, cold": project.seconds(command), "ResNet-18, cached": project.seconds(command, 3)}
+
+
+def time_olive(project: Project, olive: Path) -> Figures:
+    _use_resnet(project)
+    (project.folder / "loader.py").write_text(
         "import resnet, safetensors.torch\n"
         "def load(path):\n"
         "    model = resnet.ResNet18()\n"
@@ -88,25 +133,48 @@ def time_resnet(folder: Path, olive: Path | None) -> dict[str, float]:
         "export": {"type": "OnnxConversion", "target_opset": 19},
         "fp16": {"type": "OnnxFloatToFloat16", "keep_io_types": True},
     }
-    (folder / "olive.json").write_text(json.dumps({"input_model": model, "passes": passes, "output_dir": "olive"}))
-    theirs = [olive, "run", "--config", "olive.json", "--disable_telemetry"]
-    times |= {"Olive, cold": seconds(theirs, folder), "Olive, cached": seconds(theirs, folder, 3)}
-    if not list((folder / "olive").rglob("*.onnx")):
+    workflow = {"input_model": model, "passes": passes, "output_dir": "olive"}
+    (project.folder / "olive.json").write_text(json.dumps(workflow))
+    command = [olive, "run", "--config", "olive.json", "--disable_telemetry"]
+    times = {"Olive, cold": project.seconds(command), "Olive, cached": project.seconds(command, 3)}
+    if not list((project.folder / "olive").rglob("*.onnx")):
         sys.exit("Olive wrote no model.")
     return times
 
 
+def _use_resnet(project: Project) -> None:
+    from huggingface_hub import hf_hub_download
+
+    shutil.copytree(project.checkout / "examples/resnet18", project.folder, dirs_exist_ok=True)
+    hf_hub_download("timm/resnet18.a1_in1k", "model.safetensors", local_dir=project.folder / "weights")
+
+
+CASES = {
+    "demo": time_demo,
+    "graphs": time_graphs,
+    "planning": time_planning,
+    "footprint": measure_footprint,
+    "resnet": time_resnet,
+}
+
+
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--cases", nargs="*", choices=CASES, default=list(CASES))
+    parser.add_argument("--beside", type=Path, nargs="*", default=[], help="other checkouts of stagecast, to compare")
     parser.add_argument("--olive", type=Path, help="the `olive` command of Microsoft Olive, to time it as well")
     options = parser.parse_args()
-    with tempfile.TemporaryDirectory() as demo, tempfile.TemporaryDirectory() as resnet:
-        for measure, *arguments in (
-            (time_demo, Path(demo)),
-            (time_planning, Path(demo)),
-            (time_resnet, Path(resnet), options.olive),
-        ):
-            print(tabulate(measure(*arguments).items(), tablefmt="plain", floatfmt=".2f"), flush=True)
+    for case in options.cases:
+        columns = []
+        for checkout in (Project.checkout, *options.beside):
+            with tempfile.TemporaryDirectory() as folder:
+                columns.append(CASES[case](Project(Path(folder), checkout.resolve())))
+        rows = [[name, *(column[name] for column in columns)] for name in columns[0]]
+        print(tabulate(rows, tablefmt="plain", floatfmt=".2f"), flush=True)
+    if options.olive:
+        with tempfile.TemporaryDirectory() as folder:
+            times = time_olive(Project(Path(folder)), options.olive)
+        print(tabulate(times.items(), tablefmt="plain", floatfmt=".2f"))
 
 
 if __name__ == "__main__":

@@ -88,12 +88,25 @@ DATA = {
 }
 
 
-def use_pretrained(project, name, **config):
+def use_pretrained(project, name, unit=None, **config):
+    """`unit` is a scale and an offset for every output."""
     try:
         model = globals()[name]()
     except OSError as error:
         pytest.skip(f"the weights cannot be downloaded: {error}")
     torch.save(model.state_dict(), project.folder / f"{name}.pt")
     settings = {"model": {"target": f"tests.pretrained:{name}"}, "checkpoint": f"{name}.pt", "data": DATA[name]}
+    if unit:
+        arguments = {"name": name, "scale": unit[0], "offset": unit[1]}
+        settings |= {"model": {"target": "tests.pretrained:in_other_units", "args": arguments}, "task": "tensors"}
     project.configure(name, **settings | {"precisions": ["fp16"]} | config)
     return project
+
+
+def in_other_units(name, scale, offset):
+    def rescale(module, inputs, outputs):
+        return {key: value * scale + offset for key, value in outputs.items()}
+
+    model = globals()[name]()
+    model.register_forward_hook(rescale)
+    return model

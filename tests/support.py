@@ -164,6 +164,7 @@ class Project:
             stack.enter_context(mock.patch.object(PythonScript, "evaluate", run_here))
             stack.enter_context(mock.patch("stagecast.workflow.deployment._local_cards", list))
             stack.enter_context(mock.patch.object(sys, "path", list(sys.path)))
+            stack.enter_context(mock.patch.dict(os.environ, self.environment()))
             if after_precision:
                 self.forget(model, "precision")
                 stack.callback(self.forget, model, "precision")

@@ -8,6 +8,7 @@ import torch
 from stagecast import Backend, Capacity, GraphStage, StageContext, TorchStage, artifact_path, validate_stages
 from stagecast.errors import DeclarationError
 from stagecast.runtime.recorder import Recorder
+from tests.support import ROOT
 
 IDENTITY = torch.nn.Identity()
 
@@ -102,8 +103,8 @@ def test_artifact_path():
 
 
 def test_planning_and_the_light_steps_import_neither_torch_nor_onnx():
-    steps = ["export", "precision", "engine", "verify", "manifest", "report"]
-    modules = ["cli", "planning.closing", "steps.page", *(f"steps.{name}" for name in steps)]
+    steps = [path.stem for path in (ROOT / "workflow/scripts").glob("*.py")]
+    modules = ["cli", "workflow.closing", "workflow.deployment", *(f"workflow.steps.{name}" for name in steps)]
     imports = ", ".join(f"stagecast.{name}" for name in modules)
     code = f"import sys, {imports}; print({{'torch', 'onnx'}} & set(sys.modules))"
     assert subprocess.check_output([sys.executable, "-c", code], text=True).strip() == "set()"

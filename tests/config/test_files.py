@@ -75,11 +75,9 @@ def test_a_file_saved_on_windows_reads_like_a_clean_one(project):
 @pytest.mark.parametrize(
     ("tolerance", "absolute", "relative"),
     [
-        ({}, 0.01, 0),
         (0.5, 0.5, 0),
         ({"relative": 0.1}, 0, 0.1),
         ({"fp16": 0.2, "fp32": 0.1}, 0.2, 0),
-        ({"fp32": 0.1}, 0.01, 0),
         ({"y": 0.3, "z": 1}, 0.3, 0),
         ({"fp16": 0.2, "y": 0.3}, 0.3, 0),
         ({"fp16": {"y": {"relative": 0.4}}, "y": 0.3}, 0, 0.4),
@@ -91,6 +89,11 @@ def test_the_most_specific_tolerance_wins_and_survives_a_round_trip(tolerance, a
     for each in (settings, Verification(**settings.model_dump())):
         found = each.tolerance_for("fp16", "y")
         assert (found.absolute, found.relative) == (absolute, relative)
+
+
+def test_there_is_no_tolerance_unless_config_gives_one_for_the_precision():
+    assert Verification().tolerance_for("fp16", "y") is None
+    assert Verification(tolerance={"fp32": 0.1}).tolerance_for("fp16", "y") is None
 
 
 def test_every_shipped_config_is_valid():

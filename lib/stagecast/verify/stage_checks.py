@@ -30,6 +30,7 @@ class StageVerifier:
 
     def measure(self, configured: Sequence[Scenario] | None) -> Measurements:
         stage, deployed, pytorch = self._stage, self._deployed, self._pytorch
+        self._result = Measurements()
         precision, built = deployed.graph.precision, deployed.build.status == "built"
         scenarios, self._result.not_run = choose_scenarios(configured, self._factory.target, [precision], built)
         frames = [*self._frames, *self._ends_of_profile()]

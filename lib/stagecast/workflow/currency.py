@@ -48,10 +48,11 @@ class Currency:
         if record.error:
             return "it failed"
         settings = self._model.settings(record.step, record.wildcards)
-        changed = list(dict.fromkeys(_differences(record.settings, settings)))
+        changed = list(_differences(record.settings, settings))
         changed = changed or [name for each in record.dependencies for name in each.changes(PROJECT)]
         if changed:
-            return f"{', '.join(changed[:3])} changed"
+            distinct = list(dict.fromkeys(changed))
+            return f"{', '.join(distinct[:3])} changed"
         for file, known in record.files.items():
             if (found := file_hash(Path(file))) != known:
                 return f"{file} {'is missing' if found == ABSENT else 'was altered'}"

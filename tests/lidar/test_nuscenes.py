@@ -2,6 +2,7 @@ import json
 
 import numpy as np
 import pytest
+from PIL import Image
 from scipy.spatial.transform import Rotation
 
 from stagecast.errors import DataError
@@ -9,7 +10,10 @@ from stagecast.lidar.nuscenes import NuScenesFrames
 
 
 def generate(root, version):
-    """Seven sweeps from a turning vehicle, every third a key frame, with a moving car and two others."""
+    """Seven sweeps from a turning vehicle, every third a key frame, with a moving car and two others.
+
+    Two cameras take each key frame's images 10 and 20 ms after it.
+    """
     rng = np.random.default_rng(0)
 
     def pose(token, place, turn):
@@ -38,7 +42,7 @@ def generate(root, version):
         "sensor": [{"token": "top", "channel": "LIDAR_TOP", "modality": "lidar"}],
         "calibrated_sensor": [{**pose("mount", [1, 0, 1.8], -1.57), "sensor_token": "top", "camera_intrinsic": []}],
         "ego_pose": [pose(f"p{i}", [400 + i, 1100 + 0.3 * i, 0], 0.1 * i) for i in range(7)],
-        "sample": [{**chain("s", i, 3), "timestamp": 150_000 * i} for i in range(3)],
+        "sample": [{**chain("s", i, 3), "timestamp": 150_000 * i, "scene_token": "only"} for i in range(3)],
         "sample_data": [
             {
                 **chain("d", i, 7),
@@ -56,6 +60,18 @@ def generate(root, version):
         "map": [{"token": "m", "filename": "0+08.pcd.bin", "log_tokens": []}],
         **{name: [] for name in ("attribute", "visibility", "log", "scene")},
     }
+    for delay, name in enumerate(("front", "back"), start=1):
+        intrinsics = [[40 * delay, 0, 16], [0, 41, 12], [0, 0, 1]]
+        tables["sensor"].append({"token": name, "channel": f"CAM_{name.upper()}", "modality": "camera"})
+        mount = pose(name, [delay, 0.2, 1.5], 3 * delay)
+        tables["calibrated_sensor"].append(mount | {"sensor_token": name, "camera_intrinsic": intrinsics})
+        for i in range(3):
+            links, moment = chain(name, i, 3), 3 * i + delay / 5
+            tables["ego_pose"].append(pose(links["token"], [400 + moment, 1100 + 0.3 * moment, 0], 0.1 * moment))
+            tokens = {"sample_token": f"s{i}", "ego_pose_token": links["token"], "calibrated_sensor_token": name}
+            file = {"filename": f"{name}{i}.png", "width": 32, "height": 24, "is_key_frame": True}
+            tables["sample_data"].append(links | tokens | file | {"timestamp": round(50_000 * moment)})
+            Image.fromarray(rng.integers(0, 256, (24, 32, 3), np.uint8)).save(root / file["filename"])
     (root / version).mkdir()
     for name, rows in tables.items():
         (root / version / f"{name}.json").write_text(json.dumps(rows))
@@ -82,6 +98,34 @@ def test_sweeps_and_boxes_are_the_devkits(tmp_path, version):
             np.testing.assert_allclose(
                 ours, [*box.center, 4.5, 2, 1.5, np.arctan2(heading[1], heading[0]), *velocity[:2]], atol=1e-4
             )
+
+
+def test_a_camera_sees_a_box_where_the_devkit_does(tmp_path):
+    devkit = pytest.importorskip("nuscenes")
+    generate(tmp_path, "annotation")
+    theirs = devkit.NuScenes("annotation", str(tmp_path), verbose=False)
+    for sample, frame in zip(theirs.sample, NuScenesFrames(tmp_path, cameras=["CAM_BACK", "CAM_FRONT"]), strict=True):
+        for place, name in enumerate(["CAM_BACK", "CAM_FRONT"]):
+            file, boxes, intrinsics = theirs.get_sample_data(sample["data"][name], box_vis_level=2)  # seen or not
+            np.testing.assert_array_equal(frame["images"][place], Image.open(file))
+            np.testing.assert_array_equal(frame["intrinsics"][place], intrinsics)
+            centre = frame["camera_poses"][place].numpy() @ [*boxes[0].center, 1]
+            np.testing.assert_allclose(centre[:3], frame["labels"]["boxes"][0, :3], atol=1e-4)
+
+
+def test_scenes_are_named_and_a_frame_without_its_image_is_left_out_with_a_note(tmp_path):
+    def change(table, token, **values):
+        rows = json.loads((path := tmp_path / f"annotation/{table}.json").read_text())
+        path.write_text(json.dumps([row | values if row["token"] == token else row for row in rows]))
+
+    generate(tmp_path, "annotation")
+    change("sample", "s2", scene_token="next")
+    change("sample_data", "back1", is_valid=False)
+    assert NuScenesFrames(tmp_path, cameras=["CAM_FRONT"]).scenes == ["only", "only", "next"]
+    frames = NuScenesFrames(tmp_path, cameras=["CAM_BACK"])
+    assert (frames.scenes, frames.notes[0][:17]) == (["only", "next"], "1 key frames lack")
+    with pytest.raises(DataError, match=r"no camera 'CAM_BAK'\. Did you mean 'CAM_BACK'"):
+        NuScenesFrames(tmp_path, cameras=["CAM_BAK"])
 
 
 def test_several_versions_or_a_missing_sweep_are_named(tmp_path):

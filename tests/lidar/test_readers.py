@@ -3,11 +3,12 @@ import json
 import numpy as np
 import pytest
 import torch
+import trimesh
 from pypcd4 import Encoding, PointCloud
 
 from stagecast.errors import DataError
 from stagecast.lidar.kitti import KittiFrames
-from stagecast.lidar.readers import BinFrames, NpyFrames, NpzFrames, PcdFrames
+from stagecast.lidar.readers import BinFrames, NpyFrames, NpzFrames, PcdFrames, PlyFrames
 from stagecast.lidar.simulator import SimulatedScenes
 from tests.lidar.boxes import points_in_boxes
 
@@ -101,9 +102,19 @@ def save_pcd(encoding):
     return lambda path, rows: PointCloud.from_points(rows, names, [np.float32] * 5).save(path, encoding)
 
 
+def save_ply(encoding):
+    def save(path, rows):
+        properties = {"scalar_Intensity": rows[:, 3], "time": rows[:, 4]}
+        mesh = trimesh.Trimesh(rows[:, :3], [[0, 1, 2]], vertex_attributes=properties, process=False)
+        mesh.export(path, encoding=encoding)
+
+    return save
+
+
 @pytest.mark.parametrize(
     ("reader", "save"),
     [
+        *((PlyFrames, save_ply(encoding)) for encoding in ("ascii", "binary")),
         (NpyFrames, lambda path, rows: np.save(path, rows.astype(">f8"))),
         (NpzFrames, lambda path, rows: np.savez_compressed(path, pose=np.eye(4), points=rows)),
         *(
@@ -130,3 +141,54 @@ def test_real_pcd_files_have_the_points_that_their_headers_say(real_data):
                 frames[0]
         else:
             assert frames[0]["points"].shape == (int(path.read_bytes().partition(b"POINTS")[2].split()[0]), 3)
+
+
+def test_real_points_read_back_equal_from_pcd_and_ply(tmp_path, real_data):
+    rows = BinFrames(real_data / "nuscenes/ten_sweeps")[0]["points"].numpy()
+    for reader, save in ((PcdFrames, save_pcd(Encoding.BINARY_COMPRESSED)), (PlyFrames, save_ply("binary"))):
+        save(tmp_path / f"frame{reader.suffix}", rows)
+        np.testing.assert_array_equal(reader(tmp_path)[0]["points"], rows)
+
+
+def test_a_pcd_file_with_padding_of_any_length_reads_as_a_clean_one(tmp_path):
+    """PCL writes the gaps of a ROS message as fields named `_`, also where a gap is 0 bytes long."""
+    rng, rows = np.random.default_rng(0), cloud()[:20]
+    fields = "x y z _ intensity _ timestamp _ ring _"
+    kinds = ["f4", "f4", "f4", "u1", "f4", "u1", "f8", "u1", "u2", "u1"]
+    for gaps in ([4, 0, 6, 12], *rng.integers(0, 3, (10, 4))):
+        counts = [1, 1, 1, gaps[0], 1, gaps[1], 1, gaps[2], 1, gaps[3]]
+        data = np.ones(20, [(f"f{i}", *each) for i, each in enumerate(zip(kinds, zip(counts), strict=True))])
+        for field, column in zip(("f0", "f1", "f2", "f4"), rows.T, strict=False):
+            data[field][:, 0] = column
+        header = (
+            f"# .PCD v0.7\nVERSION 0.7\nFIELDS {fields}\nSIZE 4 4 4 1 4 1 8 1 2 1\nTYPE F F F U F U F U U U\n"
+            f"COUNT {' '.join(map(str, counts))}\nWIDTH 20\nHEIGHT 1\nPOINTS 20\nDATA binary\n"
+        )
+        (tmp_path / "a.pcd").write_bytes(header.encode() + data.tobytes())
+        np.testing.assert_array_equal(PcdFrames(tmp_path)[0]["points"][:, :4], rows[:, :4])
+    renamed = PcdFrames(tmp_path, ["y", "x", "z", "intensity", "stamp", "ring"])
+    np.testing.assert_array_equal(renamed[0]["points"][:, 0], rows[:, 1])
+
+
+def test_an_old_or_edited_pcd_header_is_read_and_a_wrong_one_is_explained(tmp_path):
+    text = "\ufeffVERSION .5\r\nFIELDS x y z\r\nSIZE 4 4 4\r\nTYPE F F F\r\nWIDTH 1\r\nHEIGHT 2\r\nDATA ascii\r\n"
+    (tmp_path / "a.pcd").write_text(text + "1\t2  3 \r\n\r\n 4 5 6")
+    frames = PcdFrames(tmp_path, features=["x", "y", "z"])
+    assert frames[0]["points"].tolist() == [[1, 2, 3], [4, 5, 6]]
+    for old, new, cause in (("F F F", "F F D", "TYPE has 'D'"), ("4 4 4", "4 4", "differ in length")):
+        (tmp_path / "a.pcd").write_text(text.replace(old, new))
+        with pytest.raises(DataError, match=f"a.pcd is .*not a valid PCD file: .*{cause}"):
+            frames[0]
+
+
+def test_a_model_that_takes_0_to_1_gets_intensity_as_stored_or_rescaled(tmp_path):
+    (rows := cloud() / np.float32([1, 1, 1, 255, 1])).tofile(tmp_path / "unit.bin")
+    cloud().tofile(tmp_path / "bytes.bin")
+    np.testing.assert_array_equal(BinFrames(tmp_path / "unit.bin", model_intensity_max=1)[0]["points"], rows)
+    rescaled = BinFrames(tmp_path / "bytes.bin", intensity_max=255, model_intensity_max=1)
+    np.testing.assert_allclose(rescaled[0]["points"], rows, rtol=1e-6)
+    with pytest.raises(DataError, match="intensity reaches"):
+        BinFrames(tmp_path / "bytes.bin", model_intensity_max=1)[0]
+    (tmp_path / "velodyne").mkdir()
+    rows[:, :4].tofile(tmp_path / "velodyne/0.bin")
+    np.testing.assert_array_equal(KittiFrames(tmp_path, model_intensity_max=1)[0]["points"][:, 3], rows[:, 3])

@@ -1,3 +1,6 @@
+import random
+from pathlib import Path
+
 import pytest
 import torch
 
@@ -21,3 +24,36 @@ def test_labels_stay_out_of_the_context():
     assert list(model_inputs({"x": torch.ones(1), "labels": {"anything": "at all"}})) == ["x"]
     with pytest.raises(DataError, match="'name' is a str"):
         model_inputs({"name": "frame 1"})
+
+
+class Drives(list):
+    def __init__(self, scenes):
+        super().__init__({"x": torch.ones(1)} for _ in scenes)
+        self.scenes = scenes
+
+
+def test_a_sequence_is_split_into_runs_within_scenes():
+    rng = random.Random(0)
+    for seed in range(100):
+        lengths = [rng.randint(1, 20) for _ in range(rng.randint(1, 4))]
+        scenes = [f"scene {number}" for number, length in enumerate(lengths) for _ in range(length)]
+        if seed % 2:
+            rng.shuffle(scenes)  # two vehicles that drove at the same time
+        data = Data(target=f"{__name__}:Drives", args={"scenes": scenes}, sequence=True, seed=seed)
+        split = split_frames(data, Path(), quantization_frames=9)
+        parts = [split.calibrate, split.verify, split.quantize, split.evaluate]
+        distinct = {id(part): part for part in parts}.values()
+        assert sorted(index for part in distinct for index in part.indices) == list(range(len(scenes)))
+        assert len(split.calibrate.runs()) == len(split.verify.runs()) == 1
+        assert max(lengths) < 12 or (len(split.verify), len(split.calibrate)) == (8, 4)
+        for run in (run for part in parts for run in part.runs()):
+            assert run == [index for index in range(run[0], run[-1] + 1) if scenes[index] == scenes[run[0]]]
+        assert len(split.evaluate.runs()) <= len(lengths)
+
+
+def test_a_source_without_scenes_is_one_sequence():
+    source = {"target": "stagecast.lidar.simulator:SimulatedScenes", "args": {"frames": 14}}
+    split = split_frames(Data(**source, sequence=True), Path())
+    assert (split.verify.indices, split.calibrate.indices) == ([*range(8)], [8, 9, 10, 11])
+    split = split_frames(Data(**source, calibrate=source, sequence=True), Path(), quantization_frames=6)
+    assert (split.calibrate.indices, split.quantize.indices) == ([0, 1, 2, 3], [4, 5])

@@ -8,6 +8,7 @@ from tabulate import tabulate
 
 from stagecast.errors import ConfigError
 from stagecast.model.config import TensorRT
+from stagecast.model.extensions import libraries
 from stagecast.provenance import package_version, tool_versions
 from stagecast.runtime.backends.gpus import visible_gpus
 from stagecast.runtime.backends.target import RTX, STANDARD, Target, installed_version, resolve_target
@@ -30,6 +31,7 @@ def doctor() -> Iterator[str]:
     rows += [
         ("submit to Slurm", has_slurm or _missing_extra("snakemake_executor_plugin_slurm", "slurm")),
         ("track with MLflow", _missing_extra("mlflow", "mlflow")),
+        *((f"read format: {kind}", _missing_extra(module, kind)) for kind, module in libraries().items()),
     ]
     table = [[what, "no" if why else "yes", why] for what, why in rows]
     yield "\n" + tabulate(table, ["this machine can", "", "what it would take"])

@@ -30,7 +30,9 @@ def _add_shorthands(schema: dict[str, Any], sections: dict[str, Any]) -> None:
     keys["task"] = {"anyOf": [{"enum": list(extensions.tasks())}, {"type": "object", "required": ["target"]}, TEXT]}
     schema["required"].remove("checkpoint")
     schema["oneOf"] = [{"required": [name]} for name in ("checkpoint", "checkpoints")]
-    sections["Data"]["properties"] |= sections["Source"]["properties"]
+    source = sections["Source"]["properties"]
+    source["transform"] = {"anyOf": [TEXT, source["transform"]]}
+    sections["Data"]["properties"] |= source
     checkpoint = sections["Checkpoint"]["properties"]
     by_pattern = {"type": "object", "additionalProperties": {"anyOf": [TEXT, NOTHING]}}
     checkpoint["rename"] = {"anyOf": [by_pattern, checkpoint["rename"]]}

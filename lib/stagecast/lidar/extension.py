@@ -9,18 +9,22 @@ class PointOptions(BaseModel):
     columns: list[str] | None = None
     features: list[str] | None = None
     intensity_max: PositiveFloat | None = None
+    model_intensity_max: PositiveFloat | None = None
 
 
 EXTENSION = Extension(
     readers={
         "bin": "stagecast.lidar.readers:BinFrames",
         "pcd": "stagecast.lidar.readers:PcdFrames",
+        "ply": "stagecast.lidar.readers:PlyFrames",
         "npy": "stagecast.lidar.readers:NpyFrames",
         "npz": "stagecast.lidar.readers:NpzFrames",
         "kitti": "stagecast.lidar.kitti:KittiFrames",
         "nuscenes": "stagecast.lidar.nuscenes:NuScenesFrames",
+        "rosbag": "stagecast.lidar.bags.frames:BagFrames",
     },
     reader_options=PointOptions,
+    libraries={"rosbag": "rosbags", "ply": "trimesh"},
     tasks={
         "detection3d": "stagecast.lidar.detection:Detection3D",
         "point_segmentation": "stagecast.lidar.segmentation:PointSegmentation",

@@ -2,13 +2,14 @@
 
 from collections.abc import Sequence
 from pathlib import Path
-from typing import Any
 
 import numpy as np
 import torch
 
 from stagecast.errors import DataError, choices
-from stagecast.lidar.readers import FEATURES, BinFrames
+from stagecast.lidar.columns import FEATURES
+from stagecast.lidar.readers import BinFrames
+from stagecast.model.frames import Frame
 
 CLASSES = ("car", "truck", "pedestrian", "cyclist")
 KINDS = {"Car": 0, "Van": 0, "Truck": 1, "Pedestrian": 2, "Person_sitting": 2, "Person": 2, "Cyclist": 3}
@@ -26,13 +27,14 @@ class KittiFrames(BinFrames):
         columns: Sequence[str] = FEATURES[:4],
         features: Sequence[str] = FEATURES,
         intensity_max: float = 1.0,
+        model_intensity_max: float | None = None,
     ) -> None:
         self.root = path / "training" if (path / "training" / "velodyne").is_dir() else path
-        super().__init__(self.root / "velodyne", columns, features, intensity_max)
+        super().__init__(self.root / "velodyne", columns, features, intensity_max, model_intensity_max)
         self._has_labels = (self.root / "label_2").is_dir()
 
-    def sample(self, file: Path) -> dict[str, Any]:
-        sample = super().sample(file)
+    def frame(self, index: int) -> Frame:
+        file, sample = self.files[index], super().frame(index)
         if self._has_labels:
             labels, calibration = (self.root / folder / f"{file.stem}.txt" for folder in ("label_2", "calib"))
             sample["labels"] = read_labels(labels, read_camera_to_lidar(calibration))

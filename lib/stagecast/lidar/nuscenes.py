@@ -2,8 +2,9 @@
 
 import json
 from collections import defaultdict
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from functools import cache
+from itertools import islice
 from pathlib import Path
 from typing import Any
 
@@ -12,7 +13,12 @@ import torch
 from scipy.spatial.transform import Rotation
 
 from stagecast.errors import DataError, choices
-from stagecast.lidar.readers import FEATURES, BinFrames
+from stagecast.lidar.cameras import Camera, camera_entries
+from stagecast.lidar.columns import FEATURES
+from stagecast.lidar.readers import BinFrames
+from stagecast.lidar.sweeps import Accumulation, Sweep, pose_matrix
+from stagecast.model.frames import Frame, FrameFiles
+from stagecast.model.images import open_image
 
 CLASSES = (
     "car",
@@ -28,24 +34,28 @@ CLASSES = (
 )
 _SYNONYMS = {"construction": "construction_vehicle", "trafficcone": "traffic_cone"}
 _NOT_SCORED = {"wheelchair", "stroller", "personal_mobility"}
+SWEEPS = 10
 OWN_VEHICLE = 1.0  # returns within this many metres, in both x and y, are dropped
 LONGEST_TRACK_GAP = 1.5  # seconds between two labels from which a velocity is still taken
 Row = dict[str, Any]
 
 
-class NuScenesFrames(Sequence[dict[str, Any]]):
+class NuScenesFrames(FrameFiles):
     """`version` is the tables' folder, if there are several. T4's is `annotation`."""
 
     def __init__(
         self,
         path: Path,
         version: str | None = None,
-        sweeps: int = 10,
+        sweeps: int = SWEEPS,
         classes: Sequence[str] = CLASSES,
         channel: str | None = None,
         columns: Sequence[str] = ("x", "y", "z", "intensity", "ring"),
         features: Sequence[str] = FEATURES,
         intensity_max: float = 255,
+        model_intensity_max: float | None = None,
+        cameras: Sequence[str] = (),
+        own_vehicle: float = OWN_VEHICLE,
     ) -> None:
         versions = [each.parent.name for each in path.glob("*/sample_data.json")]
         version = version or (versions[0] if len(versions) == 1 else None)
@@ -53,46 +63,68 @@ class NuScenesFrames(Sequence[dict[str, Any]]):
             raise DataError(
                 f"data.args.version: name the folder of {path} that has the tables. {choices(version, versions)}"
             )
-        if list(features[:3]) != ["x", "y", "z"]:
-            raise DataError("data.features must start with x, y, z for sweeps to be moved.")
-        self._root, self._folder, self._sweeps, self.label_names = path, path / str(version), sweeps, list(classes)
-        self._features, self._options = list(features), (columns, features, intensity_max)
+        self._root, self._folder, self.label_names = path, path / str(version), list(classes)
+        self._accumulation = Accumulation(sweeps, features, own_vehicle)
+        self._options = (columns, features, intensity_max, model_intensity_max)
         self._table = cache(self._read_table)
 
-        by_channel = defaultdict(list)
-        for row in self._table("sample_data").values():
-            sensor = self._row("sensor", self._row("calibrated_sensor", row["calibrated_sensor_token"])["sensor_token"])
-            if row["is_key_frame"] and sensor["modality"] == "lidar":
-                by_channel[sensor["channel"]].append(row)
-        channel = channel or (next(iter(by_channel)) if len(by_channel) == 1 else None)
-        if channel not in by_channel:
-            raise DataError(f"data.args.channel: name the LiDAR. {choices(channel, by_channel)}")
-        self._key_frames = sorted(by_channel[channel], key=lambda row: row["timestamp"])
+        lidars = self._key_rows("lidar")
+        channel = channel or (next(iter(lidars)) if len(lidars) == 1 else None)
+        if channel not in lidars:
+            raise DataError(f"data.args.channel: name the LiDAR. {choices(channel, lidars)}")
+        key_frames = sorted(lidars[channel], key=lambda row: row["timestamp"])
+        self._images = self._images_by_sample([cameras] if isinstance(cameras, str) else cameras)
+        self._key_frames = [row for row in key_frames if all(row["sample_token"] in each for each in self._images)]
+        if not self._key_frames:
+            raise DataError(f"data.args.cameras: no key frame in {self._folder} has an image from each. Name fewer.")
+        dropped = len(key_frames) - len(self._key_frames)
+        self.notes = [f"{dropped} key frames lack a camera's image, and are left out"] if dropped else []
+        self.files = [path / row["filename"] for row in self._key_frames]
         self._labels = defaultdict(list)
         for row in self._table("sample_annotation").values():
             self._labels[row["sample_token"]].append(row)
 
-    def __len__(self) -> int:
-        return len(self._key_frames)
+    @property
+    def scenes(self) -> list[str]:
+        return [self._row("sample", row["sample_token"])["scene_token"] for row in self._key_frames]
 
-    def __getitem__(self, index: Any) -> Any:
-        if isinstance(index, slice):
-            return [self[each] for each in range(len(self))[index]]
-        key = row = self._key_frames[index]
-        from_world, clouds = np.linalg.inv(self._to_world(key)), []
-        for _ in range(self._sweeps):
+    def frame(self, index: int) -> Frame:
+        key = self._key_frames[index]
+        token, from_world = key["sample_token"], np.linalg.inv(self._to_world(key))
+        sweeps = islice(self._sweeps(key, from_world), self._accumulation.sweeps)
+        frame: Frame = {"points": self._accumulation.merge(sweeps)}
+        frame |= camera_entries([self._camera(images[token], from_world) for images in self._images])
+        return frame | ({"labels": self._boxes(token, from_world)} if self._labels else {})
+
+    def _key_rows(self, modality: str) -> dict[str, list[Row]]:
+        by_channel = defaultdict(list)
+        for row in self._table("sample_data").values():
+            sensor = self._row("sensor", self._mount(row)["sensor_token"])
+            if row["is_key_frame"] and sensor["modality"] == modality:
+                by_channel[sensor["channel"]].append(row)
+        return by_channel
+
+    def _images_by_sample(self, cameras: Sequence[str]) -> list[dict[str, Row]]:
+        channels = self._key_rows("camera") if cameras else {}
+        for name in cameras:
+            if name not in channels:
+                raise DataError(f"data.args.cameras: {self._folder} has no camera '{name}'. {choices(name, channels)}")
+        # T4 fills a dropped image's place with one that it marks as not valid.
+        return [{row["sample_token"]: row for row in channels[name] if row.get("is_valid", True)} for name in cameras]
+
+    def _sweeps(self, key: Row, from_world: np.ndarray) -> Iterator[Sweep]:
+        row = key
+        while True:
             points = BinFrames(self._root / row["filename"], *self._options)[0]["points"].numpy()
-            points = points[np.abs(points[:, :2]).max(axis=1) >= OWN_VEHICLE]
-            motion = from_world @ self._to_world(row)
-            points[:, :3] = points[:, :3] @ motion[:3, :3].T + motion[:3, 3]
-            if "time" in self._features:
-                points[:, self._features.index("time")] = (key["timestamp"] - row["timestamp"]) / 1e6
-            clouds.append(points)
+            yield Sweep(points, from_world @ self._to_world(row), (key["timestamp"] - row["timestamp"]) / 1e6)
             if not row["prev"]:
-                break
+                return
             row = self._row("sample_data", row["prev"])
-        sample: dict[str, Any] = {"points": torch.from_numpy(np.concatenate(clouds))}
-        return sample | ({"labels": self._boxes(key["sample_token"], from_world)} if self._labels else {})
+
+    def _camera(self, row: Row, from_world: np.ndarray) -> Camera:
+        file, intrinsics = self._root / row["filename"], np.array(self._mount(row).get("camera_intrinsic", []), float)
+        size = (row.get("width", 0), row.get("height", 0))
+        return Camera(str(file), open_image(file, file), intrinsics, size, from_world @ self._to_world(row))
 
     def _boxes(self, sample_token: str, from_world: np.ndarray) -> dict[str, torch.Tensor]:
         boxes, classes = [], []
@@ -120,8 +152,10 @@ class NuScenesFrames(Sequence[dict[str, Any]]):
         return np.subtract(ends[1]["translation"], ends[0]["translation"]) / (seconds if is_tracked else np.nan)
 
     def _to_world(self, row: Row) -> np.ndarray:
-        vehicle, mount = (self._row(table, row[f"{table}_token"]) for table in ("ego_pose", "calibrated_sensor"))
-        return _pose(vehicle) @ _pose(mount)
+        return _pose(self._row("ego_pose", row["ego_pose_token"])) @ _pose(self._mount(row))
+
+    def _mount(self, row: Row) -> Row:
+        return self._row("calibrated_sensor", row["calibrated_sensor_token"])
 
     def _row(self, table: str, token: str) -> Row:
         if token not in self._table(table):
@@ -136,9 +170,4 @@ class NuScenesFrames(Sequence[dict[str, Any]]):
 
 
 def _pose(row: Row) -> np.ndarray:
-    matrix = np.eye(4)
-    matrix[:3, :3], matrix[:3, 3] = (
-        Rotation.from_quat(row["rotation"], scalar_first=True).as_matrix(),
-        row["translation"],
-    )
-    return matrix
+    return pose_matrix(Rotation.from_quat(row["rotation"], scalar_first=True), row["translation"])

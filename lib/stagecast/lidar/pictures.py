@@ -18,7 +18,7 @@ def points_of(sample: Mapping[str, Any]) -> np.ndarray:
 
 
 def draw_boxes(points: np.ndarray, boxes: np.ndarray, test: np.ndarray | None = None) -> Picture:
-    xy = _finite(_thinned(points))
+    xy = _finite(thinned(points))
     strokes = [Stroke(path=_dots(xy), colour=GREY)]
     if test is None:
         strokes.append(Stroke(path=_outlines(boxes), colour=BLUE, width=1.5))
@@ -30,7 +30,7 @@ def draw_boxes(points: np.ndarray, boxes: np.ndarray, test: np.ndarray | None = 
 
 
 def draw_classes(points: np.ndarray, labels: np.ndarray, differs: np.ndarray, name_of: Callable[[int], Any]) -> Picture:
-    shown, labels = _thinned(points), _thinned(labels)
+    shown, labels = thinned(points), thinned(labels)
     present, counts = np.unique(labels[labels >= 0], return_counts=True)
     strokes = [Stroke(path=_dots(_finite(shown[labels < 0])), colour=GREY)]
     # The commonest class, usually the ground, lies below the others.
@@ -38,7 +38,7 @@ def draw_classes(points: np.ndarray, labels: np.ndarray, differs: np.ndarray, na
         path = _dots(_finite(shown[labels == label]))
         strokes.append(Stroke(path=path, colour=class_colour(label), width=2, name=str(name_of(label))))
     if differs.any():
-        strokes.append(Stroke(path=_dots(_finite(_thinned(points[differs]))), colour=RED, width=7, name="differs"))
+        strokes.append(Stroke(path=_dots(_finite(thinned(points[differs]))), colour=RED, width=7, name="differs"))
     return _around(_finite(shown[labels >= 0]), strokes)
 
 
@@ -49,7 +49,7 @@ def _around(places: np.ndarray, strokes: list[Stroke]) -> Picture:
     return Picture(left=left, top=top, width=size, height=size, strokes=strokes)
 
 
-def _thinned(rows: np.ndarray) -> np.ndarray:
+def thinned(rows: np.ndarray) -> np.ndarray:
     return rows[:: len(rows) // MOST_POINTS + 1]
 
 

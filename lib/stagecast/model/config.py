@@ -108,6 +108,12 @@ class Checkpoint(Section):
         return self
 
 
+class Transform(Factory):
+    @classmethod
+    def expand(cls, value: Any) -> Any:
+        return {"target": value} if isinstance(value, str) else value
+
+
 _READER_OPTIONS = [extension.reader_options for extension in extensions.extensions()]
 
 
@@ -118,6 +124,13 @@ class Source(Section, *_READER_OPTIONS):  # type: ignore[misc]
     args: dict[str, Any] = {}
     format: Literal[tuple(extensions.readers())] | None = None  # type: ignore[valid-type]
     path: str | None = None
+    annotations: str | None = None
+    transform: Transform | None = None
+
+    def modules(self) -> list[str]:
+        """Those that hold its code."""
+        reader = self.target or extensions.readers()[str(self.format)]
+        return [reader.partition(":")[0], *([self.transform.module] if self.transform else [])]
 
     def reader_options(self) -> dict[str, Any]:
         names = {name for options in _READER_OPTIONS for name in options.model_fields}
@@ -129,6 +142,8 @@ class Source(Section, *_READER_OPTIONS):  # type: ignore[misc]
             raise ValueError("give either `target` with `args`, or `format` with `path`, not both")
         if not self.target and not (self.format and self.path):
             raise ValueError("give either `target` with `args`, or `format` with `path`")
+        if self.annotations and self.format != extensions.IMAGES:
+            raise ValueError(f"`annotations` is for `format: {extensions.IMAGES}`")
         return self
 
 
@@ -142,6 +157,7 @@ class Data(Section):
     calibration_frames: PositiveInt = 4
     verification_frames: PositiveInt = 8
     seed: NonNegativeInt = 0
+    sequence: bool = False
 
     @classmethod
     def expand(cls, value: Any) -> Any:
@@ -151,6 +167,10 @@ class Data(Section):
             raise UnknownKey(str(key), choices(key, {*cls.model_fields, *Source.model_fields}))
         source = {key: item for key, item in value.items() if key in Source.model_fields}
         rest = {key: item for key, item in value.items() if key not in source}
+        if "transform" in source:  # files need it in every part, or the model would get them raw
+            files = {key: item for key, item in rest.items() if isinstance(item, dict) and "format" in item}
+            rest |= {key: {"transform": source["transform"]} | item for key, item in files.items()}
+            source = source if len(source) > 1 or not files else {}
         if source and "all" in rest:
             raise ValueError("a source is given both directly and under `all`; keep one")
         return {**rest, "all": source} if source else rest
@@ -158,7 +178,7 @@ class Data(Section):
     def modules(self) -> list[str]:
         """Those that hold its sources' code."""
         sources = filter(None, [self.all, self.calibrate, self.verify, self.evaluate])
-        return [(each.target or extensions.readers()[str(each.format)]).partition(":")[0] for each in sources]
+        return [module for source in sources for module in source.modules()]
 
     @model_validator(mode="after")
     def _has_frames(self) -> Self:

@@ -4,16 +4,21 @@ import importlib
 from collections.abc import Mapping
 from dataclasses import dataclass
 from functools import cache
+from importlib.util import find_spec
 
 from pydantic import BaseModel
 
+from stagecast.errors import ConfigError
 from stagecast.provenance import PACKAGE
+
+IMAGES = "images"
 
 
 @dataclass(frozen=True)
 class Extension:
     readers: Mapping[str, str]  # a value of `data.format`, to the import path of its reader
     reader_options: type[BaseModel]  # keys beside `format`, which the reader gets as arguments
+    libraries: Mapping[str, str]  # a format, to the module that stagecast's extra of the same name installs
     tasks: Mapping[str, str]  # a value of `task`, to its import path
 
 
@@ -24,7 +29,20 @@ def extensions() -> list[Extension]:
 
 
 def readers() -> dict[str, str]:
-    return {name: path for extension in extensions() for name, path in extension.readers.items()}
+    added = {name: path for extension in extensions() for name, path in extension.readers.items()}
+    return added | {IMAGES: "stagecast.model.image_folder:ImageFrames"}
+
+
+def libraries() -> dict[str, str]:
+    return {name: module for extension in extensions() for name, module in extension.libraries.items()}
+
+
+def require_library(kind: str) -> None:
+    if kind in libraries() and not find_spec(libraries()[kind]):
+        raise ConfigError(
+            f"format: {kind} needs {libraries()[kind]}, which is not installed. "
+            f"In stagecast's clone, run: pip install '.[{kind}]'"
+        )
 
 
 def tasks() -> dict[str, str]:

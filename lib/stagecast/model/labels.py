@@ -5,26 +5,25 @@ from typing import Any
 
 import torch
 
+from stagecast.model.frames import Frame, View
+
 LABELS = "labels"
 IGNORED = -1
 
 
-class Relabelled(Sequence[dict[str, Any]]):
+class Relabelled(View):
     """Names are matched whatever their case. A label of a class that the model lacks is left out."""
 
     def __init__(self, frames: Sequence[Any], label_names: Sequence[str], classes: Sequence[str]) -> None:
+        super().__init__(frames)
         places = {name.casefold(): place for place, name in enumerate(classes)}
-        self._frames = frames
         # The last entry is for the labels that are ignored already.
         self._numbers = torch.tensor([*(places.get(name.casefold(), IGNORED) for name in label_names), IGNORED])
-        self.left_out = [name for name in label_names if name.casefold() not in places]
-        self.matches_any = len(self.left_out) < len(label_names)
+        self.left_out = [name for name in label_names if name and name.casefold() not in places]
+        self.matches_any = any(name.casefold() in places for name in label_names)
 
-    def __len__(self) -> int:
-        return len(self._frames)
-
-    def __getitem__(self, index: Any) -> Any:
-        sample = self._frames[index]
+    def frame(self, index: int) -> Frame:
+        sample = self.frames[index]
         if LABELS not in sample:
             return sample
         labels = sample[LABELS]

@@ -18,6 +18,7 @@ from stagecast.model import extensions, import_paths
 from stagecast.model.checkpoints import save_tensors
 from stagecast.model.config import Source
 from stagecast.model.labels import LABELS, Relabelled
+from stagecast.model.transforms import Transformed, build_transform
 
 Sample = dict[str, Any]
 
@@ -28,12 +29,7 @@ def open_source(source: Source, project: Path, classes: Sequence[str] = ()) -> S
         torch.manual_seed(0)  # a target that draws random samples gives the same ones each run
         frames = import_paths.call(source.target, source.args, project)
     else:
-        folder = project / Path(str(source.path)).expanduser()
-        frames = import_paths.call(
-            extensions.readers()[str(source.format)],
-            {"path": folder, **source.reader_options(), **source.args},
-            project,
-        )
+        frames = open_files(source, project)
     is_indexed = hasattr(frames, "__len__") and hasattr(frames, "__getitem__")
     if isinstance(frames, Mapping | torch.Tensor) or not (is_indexed or isinstance(frames, Iterable)):
         raise DataError(
@@ -43,9 +39,20 @@ def open_source(source: Source, project: Path, classes: Sequence[str] = ()) -> S
     sequence: Any = frames if is_indexed else list(frames)
     if len(sequence) == 0:
         raise DataError(f"data: '{source.target}' gave no samples. At least one is needed.")
+    if source.format or source.transform:
+        sequence = Transformed(sequence, build_transform(source.transform, project) if source.transform else None)
     if classes and hasattr(frames, "label_names"):
         return Relabelled(sequence, frames.label_names, classes)
     return sequence
+
+
+def open_files(source: Source, project: Path) -> Any:
+    """The reader of a source with a `format`. Its frames are not yet transformed."""
+    extensions.require_library(str(source.format))
+    named = source.model_dump(include={"path", "annotations"}, exclude_none=True)
+    paths = {key: project / Path(name).expanduser() for key, name in named.items()}
+    reader = extensions.readers()[str(source.format)]
+    return import_paths.call(reader, paths | source.reader_options() | source.args, project)
 
 
 def model_inputs(sample: Any) -> dict[str, torch.Tensor]:

@@ -1,11 +1,16 @@
 """The seeded split of a model's frames into parts that share none."""
 
 import random
-from collections.abc import Iterator, Sequence
+from collections import defaultdict
+from collections.abc import Iterator, Sequence, Sized
 from dataclasses import dataclass
+from itertools import pairwise
 from pathlib import Path
 from typing import Any
 
+import numpy as np
+
+from stagecast.errors import DataError
 from stagecast.model.config import Data, Source
 from stagecast.model.samples import Sample, open_source
 
@@ -23,6 +28,16 @@ class Part:
     def __iter__(self) -> Iterator[Sample]:
         return (self.source[index] for index in self.indices)
 
+    def runs(self) -> list[list[int]]:
+        """Its indices, cut wherever a frame is not the next of the same scene. A model's state starts anew there."""
+        following = {first: second for scene in _frames_by_scene(self.source) for first, second in pairwise(scene)}
+        runs: list[list[int]] = []
+        for index in self.indices:
+            if not runs or following.get(runs[-1][-1]) != index:
+                runs.append([])
+            runs[-1].append(index)
+        return runs
+
 
 @dataclass(frozen=True)
 class Split:
@@ -35,30 +50,79 @@ class Split:
 
 def split_frames(data: Data, project: Path, quantization_frames: int = 0, classes: Sequence[str] = ()) -> Split:
     """`quantization_frames` counts those that calibrate, and moves no frame of that part or of `verify`."""
-    pool = open_source(data.all, project, classes) if data.all else []
-    remaining = _shuffled(len(pool), data.seed)
 
-    def draw(own: Source | None, most: int | None, leave: int = 0) -> Part:
-        if own:
-            frames = open_source(own, project, classes)
-            return Part(frames, sorted(_shuffled(len(frames), data.seed)[:most]))
-        taken = remaining[: len(remaining) - leave][:most]
-        del remaining[: len(taken)]
-        return Part(pool, sorted(taken))
+    def pool_of(source: Source | None) -> _Pool:
+        frames = open_source(source, project, classes) if source else []
+        return (_Scenes if data.sequence else _Pool)(frames, data.seed)
 
-    for_calibration = 0 if data.calibrate else min(data.calibration_frames, len(pool) // 2)
-    verify = draw(data.verify, data.verification_frames, leave=for_calibration)
-    calibrate = draw(data.calibrate, data.calibration_frames)
-    more = max(quantization_frames - len(calibrate), 0)
-    if data.calibrate:
-        drawn = _shuffled(len(calibrate.source), data.seed)[len(calibrate) :][:more]
-        quantize = Part(calibrate.source, sorted(drawn))
+    shared = pool_of(data.all)
+    for_calibration = 0 if data.calibrate else min(data.calibration_frames, len(shared) // 2)
+    if data.verify:
+        verify = pool_of(data.verify).take_run(data.verification_frames)
     else:
-        quantize = draw(None, more, leave=0 if data.evaluate else -(-len(remaining) // 2))
-    evaluate = draw(data.evaluate, None)
+        verify = shared.take_run(min(data.verification_frames, len(shared) - for_calibration))
+    calibrating = pool_of(data.calibrate) if data.calibrate else shared
+    calibrate = calibrating.take_run(data.calibration_frames)
+    more = max(quantization_frames - len(calibrate), 0)
+    if not data.calibrate and not data.evaluate:
+        more = min(more, len(shared) // 2)
+    quantize = calibrating.take(more)
+    evaluating = pool_of(data.evaluate) if data.evaluate else shared
+    evaluate = evaluating.take(len(evaluating))
     reused = not calibrate or (data.calibrate is not None and data.calibrate == data.verify)
     return Split(calibrate or verify, verify, quantize, evaluate or verify, reused)
 
 
-def _shuffled(count: int, seed: int) -> list[int]:
-    return random.Random(seed).sample(range(count), count)
+class _Pool:
+    """The frames of a source that no part has yet, in a seeded order."""
+
+    def __init__(self, source: Sequence[Any], seed: int) -> None:
+        self._source = source
+        self._left = self._order(random.Random(seed))
+
+    def __len__(self) -> int:
+        return len(self._left)
+
+    def take(self, most: int) -> Part:
+        taken, self._left = self._left[:most], self._left[most:]
+        return Part(self._source, sorted(taken))
+
+    def take_run(self, most: int) -> Part:
+        """Frames that follow each other, where their order counts."""
+        return self.take(most)
+
+    def _order(self, generator: random.Random) -> list[int]:
+        return generator.sample(range(len(self._source)), len(self._source))
+
+
+class _Scenes(_Pool):
+    """The scenes are shuffled, and the frames of each stay in order."""
+
+    def take(self, most: int) -> Part:
+        taken, self._left = self._left[:most], self._left[most:]
+        return Part(self._source, taken)
+
+    def take_run(self, most: int) -> Part:
+        """From the first scene that has as many left, or else from the one that has most."""
+        runs = Part(self._source, self._left).runs()
+        chosen = max(runs, key=lambda run: min(len(run), most), default=[])[:most]
+        taken = set(chosen)
+        self._left = [index for index in self._left if index not in taken]
+        return Part(self._source, chosen)
+
+    def _order(self, generator: random.Random) -> list[int]:
+        scenes = _frames_by_scene(self._source)
+        return [index for scene in generator.sample(scenes, len(scenes)) for index in scene]
+
+
+def _frames_by_scene(source: Sequence[Any]) -> list[list[int]]:
+    """A source without `scenes` is one scene."""
+    names = getattr(source, "scenes", [None] * len(source))
+    if not isinstance(names, Sized) or len(names) != len(source):
+        raise DataError(
+            f"data.sequence: the source's `scenes` must name the scene of each of its {len(source)} frames."
+        )
+    scenes = defaultdict(list)
+    for index, name in enumerate(np.asarray(names).tolist()):
+        scenes[name].append(index)
+    return list(scenes.values())

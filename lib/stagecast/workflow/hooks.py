@@ -5,7 +5,7 @@ import sys
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager
 from functools import cache, wraps
-from importlib.machinery import SourceFileLoader
+from importlib.machinery import ExtensionFileLoader, SourceFileLoader
 from types import CodeType, ModuleType
 from typing import Any
 from unittest import mock
@@ -46,10 +46,9 @@ def listening(listener: Listener) -> Iterator[None]:
         environment = type(os.environ)
         stack.enter_context(mock.patch.object(environment, "__getitem__", _reading(environment.__getitem__)))
         stack.enter_context(mock.patch.object(SourceFileLoader, "get_code", _compiling(SourceFileLoader.get_code)))
-        stack.enter_context(
-            mock.patch.object(SourceFileLoader, "exec_module", _executing(SourceFileLoader.exec_module))
-        )
-        for package in _NATIVE_READERS:
+        for loader in (SourceFileLoader, ExtensionFileLoader):
+            stack.enter_context(mock.patch.object(loader, "exec_module", _executing(loader.exec_module)))
+        for package in (*_NATIVE_READERS, "apsw"):
             _wrap_native_readers(package)
         _listeners.append(listener)
         stack.callback(_listeners.pop)
@@ -108,15 +107,25 @@ def _compiling(get_code: Callable[..., CodeType | None]) -> Callable[..., CodeTy
 
 
 def _executing(exec_module: Callable[..., None]) -> Callable[..., None]:
-    def executing(loader: SourceFileLoader, module: ModuleType) -> None:
+    def executing(loader: Any, module: ModuleType) -> None:
         exec_module(loader, module)
         _wrap_native_readers(module.__name__)
 
     return executing
 
 
+def _report_database(connection: Any) -> None:
+    """SQLite keeps the latest changes in a log beside the file."""
+    if connection.filename:
+        _report("file", connection.filename)
+        _report("file", f"{connection.filename}-wal")
+
+
 def _wrap_native_readers(package: str) -> None:
     """Those in a package that has finished loading. The wrappers stay, since a module may have taken them by name."""
+    hooks = getattr(sys.modules.get("apsw"), "connection_hooks", None) if package == "apsw" else None
+    if hooks is not None and _report_database not in hooks:
+        hooks.append(_report_database)
     for module_name, names in _NATIVE_READERS.items():
         if not f"{module_name}.".startswith(f"{package}."):
             continue

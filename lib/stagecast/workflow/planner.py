@@ -15,6 +15,7 @@ from stagecast.model.building import build_model, class_names, has_forward, load
 from stagecast.model.checkpoints import save_tensors
 from stagecast.model.config import Factory
 from stagecast.model.declaration import declared_stages, infer_stage, with_options
+from stagecast.model.frames import notes_of
 from stagecast.model.samples import model_inputs, save_sample
 from stagecast.model.split import Split, split_frames
 from stagecast.model.stages import GraphStage, Stage, graph_stages, validate_stages
@@ -190,7 +191,7 @@ class Planner:
             notes.append("the checkpoint was trained for INT8, and brings its own placement and ranges")
         if left_out := getattr(split.verify.source, "left_out", None):
             notes.append(f"the model's classes lack {', '.join(left_out)}, so such labels are not scored")
-        return notes
+        return notes + notes_of(split.verify.source)
 
     def _frame(self, part: str, stage: str | None, number: int) -> Path:
         return self._work.frames(part, stage).with_name(f"{number:05}.safetensors")

@@ -40,6 +40,7 @@ _TOOLS = (
 # Packages whose native code opens files only through Python, or through the readers that the hooks wrap.
 _WATCHABLE = {"torch", "functorch", "numpy", "scipy", "sklearn", "PIL", "safetensors", "yaml", "_yaml", "lzf", "triton"}
 _WATCHABLE |= {"ml_dtypes", "onnx", "google", "pydantic_core", "markupsafe", "regex", "psutil", "spconv", "cumm"}
+_WATCHABLE |= {"apsw", "lz4", "backports", "shapely"}
 
 
 @dataclass
@@ -175,7 +176,8 @@ def _owner(file: str) -> str | None:
         return "tool"
     if file == str(PACKAGE / "workflow" / "job.py"):
         return "job"
-    return "user" if is_own_code(file) else None
+    # Every reader's frames pass through that file, also where no group is being watched.
+    return "user" if is_own_code(file) or file == str(PACKAGE / "model" / "transforms.py") else None
 
 
 @cache

@@ -1,0 +1,57 @@
+"""A camera's two topics: its images and its calibration."""
+
+from pathlib import PurePosixPath
+from typing import Any
+
+import numpy as np
+
+from stagecast.errors import DataError, choices
+from stagecast.lidar.bags.bag import SECOND, Bag
+from stagecast.lidar.bags.images import IMAGES, message_image
+from stagecast.lidar.bags.transforms import NotRecordedError
+from stagecast.lidar.cameras import Camera
+
+CAMERA_INFO = ("sensor_msgs/msg/CameraInfo",)
+KEY = "data.args.cameras"
+
+
+class CameraTopics:
+    def __init__(self, bag: Bag, images: str, info: str | None) -> None:
+        self.images = bag.topic(images, IMAGES, KEY)
+        self._info = bag.topic(info or _info_beside(bag, self.images.name), CAMERA_INFO, KEY)
+        # image_proc's name for images without distortion, which the projection matrix describes.
+        self._is_rectified = any("rect" in part.split("_") for part in self.images.name.split("/"))
+
+    def match(self, stamp: int, log_time: int, max_offset: float) -> int:
+        """The image whose stamp is nearest."""
+        index = self.images.nearest(stamp, log_time)
+        offset = np.inf if index is None else abs(self.images.stamp(index) - stamp) / SECOND
+        if index is None or offset > max_offset:
+            nearest = "none was recorded near it" if index is None else f"the nearest is {offset:.3f} s away"
+            raise NotRecordedError(
+                f"{self.images.path} has no image on {self.images.name} for the frame at {stamp / SECOND:.3f} s: "
+                f"{nearest}. Raise data.args.max_offset from {max_offset}, or check the sensors' clocks."
+            )
+        return index
+
+    def camera(self, index: int, message: Any, pose: np.ndarray) -> Camera:
+        """With the latest calibration, or else the first: a latched one is recorded once."""
+        place = self._info.log_times.searchsorted(self.images.log_times[index], side="right")
+        info = self._info.message(max(int(place) - 1, 0))
+        camera, projection = (info.K, info.P) if hasattr(info, "K") else (info.k, info.p)  # ROS 1 has capitals
+        is_projected = self._is_rectified and projection[0]
+        intrinsics = projection.reshape(3, 4)[:, :3] if is_projected else camera.reshape(3, 3)
+        origin = self.images.origin(index)
+        return Camera(origin, message_image(message, origin), intrinsics, (info.width, info.height), pose)
+
+
+def _info_beside(bag: Bag, images: str) -> str:
+    """ROS keeps it in the namespace of the images, above the name of their transport."""
+    image_topic = PurePosixPath(images.removesuffix("/compressed"))
+    for namespace in (image_topic, image_topic.parent):
+        if name := bag.find(str(namespace / "camera_info")):
+            return name
+    raise DataError(
+        f"{KEY}: {bag.path} has no {image_topic.parent / 'camera_info'} for {images}. "
+        f"Give the cameras as {{IMAGE_TOPIC: INFO_TOPIC}}. {choices(images, bag.names(CAMERA_INFO))}"
+    )

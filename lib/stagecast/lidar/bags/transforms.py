@@ -1,0 +1,127 @@
+"""Poses from /tf and /tf_static, read around the times that are asked for."""
+
+from bisect import bisect_left
+from collections import defaultdict
+from collections.abc import Iterable, Sequence
+from typing import Any
+
+import numpy as np
+from scipy.spatial.transform import Rotation
+
+from stagecast.errors import DataError
+from stagecast.lidar.bags.bag import LONGEST_LATENCY, SECOND, TRANSFORMS, Bag, Topic, frame_of, stamp_of
+from stagecast.lidar.sweeps import pose_matrix
+
+# The frames that REP 105 fixes to the ground. `odom` never jumps, as `map` may.
+FIXED_FRAMES = ("odom", "map", "world")
+LONGEST_GAP = SECOND  # between two poses that are interpolated
+# How far around a span of log times /tf is read. The narrow one usually does, and is far quicker.
+MARGINS = (SECOND // 5, LONGEST_LATENCY + LONGEST_GAP)
+
+
+class NotRecordedError(DataError):
+    """Another topic has nothing for the time of a frame."""
+
+
+class Tree:
+    """The transforms of one span of time."""
+
+    def __init__(self, bag: Bag, static: Iterable[Any], moving: Iterable[Any]) -> None:
+        self._bag = bag
+        self._static = {_child_of(each): each for each in static}
+        by_stamp: dict[str, dict[int, Any]] = defaultdict(dict)
+        for each in moving:
+            by_stamp[_child_of(each)][stamp_of(each)] = each
+        self._moving = {child: [found[stamp] for stamp in sorted(found)] for child, found in by_stamp.items()}
+
+    def ancestors(self, frame: str) -> list[str]:
+        """From the frame itself up to the root."""
+        chain = [frame]
+        while link := self._moving.get(chain[-1], [self._static.get(chain[-1])])[0]:
+            if frame_of(link) in chain:
+                raise DataError(f"{self._bag.path}: the transforms of {' -> '.join(chain)} form a loop.")
+            chain.append(frame_of(link))
+        return chain
+
+    def pose(self, frame: str, within: str, stamp: int) -> np.ndarray:
+        """The 4 x 4 matrix from `frame` to `within`."""
+        up, down = self.ancestors(frame), self.ancestors(within)
+        common = next((each for each in up if each in down), None)
+        if common is None:
+            raise NotRecordedError(
+                f"{self._bag.path} has no transform from '{frame}' to '{within}' at {stamp / SECOND:.3f} s: "
+                f"it links only {' -> '.join(up)}. Record /tf and /tf_static."
+            )
+        first, second = (self._chained(chain[: chain.index(common)], stamp) for chain in (up, down))
+        return np.linalg.inv(second) @ first
+
+    def _chained(self, children: Sequence[str], stamp: int) -> np.ndarray:
+        matrix = np.eye(4)
+        for child in children:
+            matrix = self._link(child, stamp) @ matrix
+        return matrix
+
+    def _link(self, child: str, stamp: int) -> np.ndarray:
+        if child not in self._moving:
+            return pose_matrix(*self._parts(self._static[child]))
+        links = self._moving[child]
+        after = bisect_left(links, stamp, key=stamp_of)
+        if after < len(links) and stamp_of(links[after]) == stamp:
+            return pose_matrix(*self._parts(links[after]))
+        if not 0 < after < len(links) or stamp_of(links[after]) - stamp_of(links[after - 1]) > LONGEST_GAP:
+            nearest = min(abs(stamp_of(each) - stamp) for each in links) / SECOND
+            raise NotRecordedError(
+                f"{self._bag.path} has no transform from '{child}' to '{frame_of(links[0])}' on both sides of "
+                f"{stamp / SECOND:.3f} s; the nearest is {nearest:.3f} s away. Cut the bag to where /tf is whole."
+            )
+        first, second = links[after - 1 : after + 1]
+        share = (stamp - stamp_of(first)) / (stamp_of(second) - stamp_of(first))
+        (turn, place), (next_turn, next_place) = self._parts(first), self._parts(second)
+        step = Rotation.from_rotvec(share * (turn.inv() * next_turn).as_rotvec())
+        return pose_matrix(turn * step, place + share * (next_place - place))
+
+    def _parts(self, link: Any) -> tuple[Rotation, np.ndarray]:
+        turn, shift = link.transform.rotation, link.transform.translation
+        quaternion, place = np.array([turn.x, turn.y, turn.z, turn.w]), np.array([shift.x, shift.y, shift.z])
+        if not np.isfinite([*quaternion, *place]).all() or not quaternion.any():
+            raise DataError(
+                f"{self._bag.path}: the transform of '{_child_of(link)}' at {stamp_of(link) / SECOND:.3f} s is NaN, "
+                "or its quaternion is 0. Check its publisher."
+            )
+        return Rotation.from_quat(quaternion), place
+
+
+class Transforms:
+    def __init__(self, bag: Bag) -> None:
+        self._bag, self._moving = bag, _topic(bag, "/tf")
+        static = _topic(bag, "/tf_static")
+        self._static = list(static.between(0, 2**63 - 1)) if static is not None else []
+
+    def tree(self, first: int, last: int, margin: int) -> Tree:
+        """For the messages that were recorded from `first` to `last`."""
+        moving = self._moving.between(first - margin, last + margin) if self._moving is not None else ()
+        # The last one counts: the latest before the span or, if there is none, the earliest after it.
+        later = [message for time, message in reversed(self._static) if time > last]
+        static = later + [message for time, message in self._static if time <= last]
+        return Tree(self._bag, _links(static), _links(message for _, message in moving))
+
+    def fixed_frame(self, frame: str, log_times: np.ndarray) -> str | None:
+        """The nearest frame above a sensor's that does not move with the vehicle."""
+        middle = int(log_times[len(log_times) // 2])
+        for margin in MARGINS:
+            for name in self.tree(middle, middle, margin).ancestors(frame):
+                if name.rpartition("/")[2] in FIXED_FRAMES:
+                    return name
+        return None
+
+
+def _topic(bag: Bag, name: str) -> Topic | None:
+    return bag.topic(name, TRANSFORMS, "data.path") if bag.find(name) in bag.filled else None
+
+
+def _links(messages: Iterable[Any]) -> list[Any]:
+    return [link for message in messages for link in message.transforms]
+
+
+def _child_of(link: Any) -> str:
+    return str(link.child_frame_id.lstrip("/"))

@@ -4,6 +4,7 @@ import argparse
 import os
 import sys
 from collections.abc import Iterable, Sequence
+from contextlib import suppress
 from pathlib import Path
 
 from stagecast.errors import StagecastError
@@ -47,8 +48,19 @@ def placement(arguments: argparse.Namespace) -> None:
 def predict(arguments: argparse.Namespace) -> None:
     from stagecast.cli.predict import predict
 
-    reading = {key: value for key in ("columns", "intensity_max") if (value := getattr(arguments, key)) is not None}
+    options = {key: getattr(arguments, key) for key in ("columns", "intensity_max", "topic", "sweeps")}
+    reading = dict(arguments.arg) | {key: value for key, value in options.items() if value is not None}
     show(predict(arguments.model, arguments.frames, arguments.precision, arguments.backend, arguments.output, reading))
+
+
+def reader_argument(text: str) -> tuple[str, object]:
+    import yaml
+
+    key, equals, value = text.partition("=")
+    with suppress(yaml.YAMLError):
+        if equals:
+            return key, yaml.safe_load(value)
+    raise argparse.ArgumentTypeError(f"expected KEY=VALUE with a value in YAML, found '{text}'")
 
 
 def schema(arguments: argparse.Namespace) -> None:
@@ -143,12 +155,17 @@ def build_parser() -> argparse.ArgumentParser:
 
     command = commands.add_parser("predict", help="run a deployed model on frames, and draw the results")
     command.add_argument("model")
-    command.add_argument("frames", type=Path, nargs="*", help="files or folders (default: the verification frames)")
+    command.add_argument("frames", type=Path, nargs="*", help="files, folders or bags (default: those verified)")
     command.add_argument("--precision", help="default: fp16, or else the model's first")
     command.add_argument("--backend", choices=list(map(str, Backend)), help="default: tensorrt on a GPU, else onnx")
     command.add_argument("--output", type=Path, help="default: results/MODEL/PRECISION/predictions")
     command.add_argument("--columns", type=lambda names: names.split(","), help="what the files hold: x,y,z,intensity")
     command.add_argument("--intensity-max", type=float, help="the sensor's largest intensity (default: 255)")
+    command.add_argument("--topic", help="a bag's topic of point clouds or images")
+    command.add_argument("--sweeps", type=int, help="how many point clouds make a frame")
+    command.add_argument(
+        "--arg", type=reader_argument, action="append", default=[], metavar="KEY=VALUE", help="as under data.args"
+    )
     command.set_defaults(handler=predict)
 
     command = commands.add_parser("schema", help="print the JSON Schema of a config file, for editors")

@@ -2,31 +2,31 @@
 
 import json
 import re
-from collections import Counter
 from collections.abc import Iterator, Mapping, Sequence
+from contextlib import ExitStack, contextmanager
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 import torch
 
-from stagecast.errors import DataError, InputError, choices
-from stagecast.model.config import ModelConfig, Source
-from stagecast.model.project import parse, read_model
-from stagecast.model.samples import Sample, load_sample, model_inputs, open_source
+from stagecast.cli.recordings import BAG, Recording, open_recordings
+from stagecast.errors import DataError, InputError, StagecastError
+from stagecast.model.config import ModelConfig
+from stagecast.model.frames import notes_of, origin_of
+from stagecast.model.project import read_model
+from stagecast.model.samples import Sample, model_inputs
 from stagecast.model.stages import Backend
 from stagecast.report.templating import render
 from stagecast.runtime.backends.gpus import visible_gpus
 from stagecast.runtime.loading import load
 from stagecast.runtime.paths import ModelPaths
+from stagecast.runtime.pipeline import StagedPipeline
 from stagecast.verify.reference import named
 from stagecast.verify.task import Task, build_task, recognized_task
 from stagecast.workflow.ledger import Ledger
 from stagecast.workflow.paths import PROJECT, Work
 from stagecast.workflow.planned import listed_frames
-
-POINT_FORMATS = ("bin", "pcd", "npy", "npz")
-SAMPLE_FORMAT = "safetensors"
 
 
 def predict(
@@ -39,77 +39,96 @@ def predict(
 ) -> Iterator[str]:
     """`reading` holds reader options that take precedence over config's."""
     config, results = read_model(Path(), model), ModelPaths(model)
-    files = _files(paths) if paths else listed_frames(Work(model).frames("verify"))
+    source = config.data.verify or config.data.all
+    assert source  # config has one or the other
     precision = precision or ("fp16" if "fp16" in config.precisions else config.precisions[0])
     pipeline = load(results.folder / precision, backend or (Backend.TENSORRT if visible_gpus() else Backend.ONNX))
     output = output or results.folder / precision / "predictions"
-    if any(file.parent.resolve() == output.resolve() for file in files):
+    with _naming_options():
+        recordings = open_recordings(paths or listed_frames(Work(model).frames("verify")), source, reading or {})
+    if output.resolve() in {(each.path if each.path.is_dir() else each.path.parent).resolve() for each in recordings}:
         raise DataError(f"--output {output} holds frames, which predictions could replace. Choose another folder.")
-    ledger = Ledger(output)
     yield from (f"{stage}: {runner.executed_by}" for stage, runner in pipeline.runners.items())
-    for file in files:
-        try:
-            predictions = named(pipeline(sample := _read(file, config, reading or {})))
-        except DataError as error:
-            raise DataError(re.sub(r"data\.(columns|intensity_max)", _as_option, str(error))) from None
-        except InputError as error:
-            raise InputError(f"{file}: {error}") from None
-        inputs = model_inputs(sample)
-        task = build_task(config.task or recognized_task(inputs, predictions, PROJECT), pipeline.model, PROJECT)
-        try:
-            yield f"{file}: {_write(task, inputs, predictions, ledger, output / file.name)}"
-        except DataError as error:
-            raise DataError(f"{file}: {error}") from None
+    predictor = _Predictor(config, pipeline, output)
+    for recording in recordings:
+        yield from (f"{recording.path}: {note}" for note in notes_of(recording.frames))
+        yield from predictor.run(recording)
     yield f"wrote {output}"
 
 
-def _as_option(key: re.Match[str]) -> str:
-    return f"--{key[1].replace('_', '-')}"
+class _Predictor:
+    def __init__(self, config: ModelConfig, pipeline: StagedPipeline, output: Path) -> None:
+        self._config, self._pipeline, self._output = config, pipeline, output
+        self._ledger = Ledger(output)
+
+    def run(self, recording: Recording) -> Iterator[str]:
+        frames: Any = recording.frames
+        markers, marker_file = None, self._output / f"{recording.name}.markers.mcap"
+        with ExitStack() as stack:
+            for index, name in enumerate(recording.names()):
+                with _naming_options():
+                    sample = frames[index]
+                origin = origin_of(frames, index)
+                with _about(origin):
+                    task, inputs, predictions = self._predict(sample)
+                    summary = self._write(task, inputs, predictions, name)
+                if recording.kind == BAG and index == 0:
+                    markers = self._open_markers(stack, task, marker_file)
+                if markers:
+                    markers.add(frames.leading(index), task, inputs, predictions)
+                yield f"{origin}: {summary}"
+        if markers and markers.unmarked:
+            yield f"{markers.unmarked} frames have no markers: their predictions cannot be placed in the recording"
+        if recording.kind == BAG:
+            yield f"wrote {marker_file}" if markers else "no markers: there are none for this model's task"
+
+    def _predict(self, sample: Sample) -> tuple[Task, Sample, dict[str, Any]]:
+        predictions, inputs = named(self._pipeline(sample)), model_inputs(sample)
+        choice = self._config.task or recognized_task(inputs, predictions, PROJECT)
+        return build_task(choice, self._pipeline.model, PROJECT), inputs, predictions
+
+    def _open_markers(self, stack: ExitStack, task: Task, path: Path) -> Any:
+        from stagecast.lidar.bags.markers import MARKED_TASKS, writing_markers  # it needs the extra
+
+        if not isinstance(task, MARKED_TASKS):
+            return None
+        self._ledger.require(path)  # now, and not after the last frame
+        return stack.enter_context(writing_markers(stack.enter_context(self._ledger.replacing(path))))
+
+    def _write(self, task: Task, sample: Sample, predictions: dict[str, Any], name: str) -> str:
+        if (rows := task.listing(predictions)) is not None:
+            self._ledger.write_text(self._output / f"{name}.json", json.dumps(rows, indent=1) + "\n")
+            summary = f"{len(rows)} boxes"
+        else:
+            arrays = {key: _array(value) for key, value in predictions.items()}
+            with self._ledger.replacing(self._output / f"{name}.npz") as partial, partial.open("wb") as stream:
+                np.savez(stream, **arrays)
+            summary = ", ".join(f"{key} {list(array.shape)}" for key, array in arrays.items())
+        if picture := task.draw(sample, predictions):
+            picture.caption = name
+            self._ledger.write_text(self._output / f"{name}.svg", render("picture.svg", picture=picture))
+        return summary
 
 
-def _files(paths: Sequence[Path]) -> list[Path]:
-    files, suffixes = [], [f".{name}" for name in (*POINT_FORMATS, SAMPLE_FORMAT)]
-    for path in paths:
-        if not path.exists():
-            raise DataError(f"{path} does not exist.")
-        listed = sorted(path.glob("[!.]*")) if path.is_dir() else [path]
-        if not (found := [each for each in listed if each.suffix.lower() in suffixes]):
-            raise DataError(f"{path} is no frame, and holds none. {choices(path.suffix, suffixes)}")
-        files += found
-    files = list(dict.fromkeys(files))
-    if twins := [stem for stem, count in Counter(file.stem for file in files).items() if count > 1]:
-        raise DataError(f"two frames are named '{twins[0]}', so their predictions would be too. Give them in two runs.")
-    return files
+@contextmanager
+def _naming_options() -> Iterator[None]:
+    """A reader's advice names keys of config, which here are options."""
+    try:
+        yield
+    except DataError as error:
+        message = re.sub(r"data\.(?:args\.)?(columns|intensity_max|topic|sweeps)\b", r"--\1", str(error))
+        message = re.sub(r"data\.args\.(\w+)", r"--arg \1", message).replace("--intensity_max", "--intensity-max")
+        raise DataError(message.removeprefix("data.path: ").replace("data.path", "the command")) from None
 
 
-def _read(file: Path, config: ModelConfig, reading: Mapping[str, Any]) -> Sample:
-    """Files are taken to hold the columns that the model's own data does."""
-    kind, source = file.suffix[1:].lower(), config.data.verify or config.data.all
-    if kind == SAMPLE_FORMAT:
-        return load_sample(file)
-    options = source.reader_options() if source else {}
-    if source and source.format == "kitti" and kind == "bin":
-        options = {"columns": ["x", "y", "z", "intensity"], "intensity_max": 1} | options
-    elif not source or source.format != kind:
-        options = {key: value for key, value in options.items() if key == "features"}
-    return dict(
-        open_source(parse(Source, {"format": kind, "path": str(file), **options, **reading}, "predict"), Path())[0]
-    )
-
-
-def _write(task: Task, sample: Sample, predictions: dict[str, Any], ledger: Ledger, path: Path) -> str:
-    """The files differ from `path` in their suffixes."""
-    if (rows := task.listing(predictions)) is not None:
-        ledger.write_text(path.with_suffix(".json"), json.dumps(rows, indent=1) + "\n")
-        summary = f"{len(rows)} boxes"
-    else:
-        with ledger.replacing(path.with_suffix(".npz")) as partial, partial.open("wb") as stream:
-            np.savez(stream, **{name: _array(value) for name, value in predictions.items()})
-        summary = ", ".join(f"{name} {list(_array(value).shape)}" for name, value in predictions.items())
-    if picture := task.draw(sample, predictions):
-        picture.caption = path.stem
-        ledger.write_text(path.with_suffix(".svg"), render("picture.svg", picture=picture))
-    return summary
+@contextmanager
+def _about(origin: str) -> Iterator[None]:
+    try:
+        yield
+    except (DataError, InputError) as error:
+        raise type(error)(f"{origin}: {error}") from None
+    except OSError as error:
+        raise StagecastError(f"{error.filename}: {error.strerror}. Choose another folder with --output.") from error
 
 
 def _array(value: Any) -> Any:

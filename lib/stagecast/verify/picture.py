@@ -13,6 +13,13 @@ class Stroke(BaseModel):
     name: str = ""  # in the legend
 
 
+class Text(BaseModel):
+    words: str
+    left: float
+    top: float
+    colour: str
+
+
 class Picture(BaseModel):
     """Strokes in a rectangle, with x to the right and y down."""
 
@@ -22,6 +29,7 @@ class Picture(BaseModel):
     width: int
     height: int
     strokes: list[Stroke] = []
+    texts: list[Text] = []
     background: str = ""  # a JPEG file in base 64, which fills the rectangle
 
 

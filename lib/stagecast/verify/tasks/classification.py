@@ -7,7 +7,7 @@ import torch
 
 from stagecast.verify.measurements import Figure, Gate
 from stagecast.verify.metric import MeanMetric, Metric
-from stagecast.verify.picture import Picture
+from stagecast.verify.picture import Picture, Text
 from stagecast.verify.task import Predictions
 from stagecast.verify.tasks.class_scores import ClassScores
 from stagecast.verify.tasks.images import image_of, picture_of
@@ -39,6 +39,7 @@ class Classification(ClassScores):
             return None
         picture = picture_of(image)
         picture.caption = " against ".join(self._best(side) for side in (test, predictions) if side)
+        picture.texts = [Text(words=self._best(predictions), left=0, top=0, colour="white")]
         return picture
 
     def _best(self, predictions: Predictions) -> str:

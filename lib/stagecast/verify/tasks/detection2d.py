@@ -1,16 +1,18 @@
 """2D detection as a task. A box is left, top, right, bottom."""
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import replace
 from typing import Any
 
 import numpy as np
 import torch
 
-from stagecast.verify.picture import BLUE, ORANGE, Picture, Stroke
+from stagecast.model.coco import IMAGE_SIZE
+from stagecast.verify.picture import BLUE, ORANGE, Picture, Stroke, Text, class_colour
 from stagecast.verify.task import Predictions
+from stagecast.verify.tasks.box_matching import Boxes
 from stagecast.verify.tasks.coco_metric import CocoMetric, overlaps
-from stagecast.verify.tasks.detection import BOX_GATES, Detection
+from stagecast.verify.tasks.detection import BOX_GATES, BOX_KEYS, Detection
 from stagecast.verify.tasks.images import image_of, picture_of
 
 # Without suppression, a query that sees no object still has a box.
@@ -23,6 +25,17 @@ def _query_scores(predictions: Mapping[str, Any]) -> str | None:
     if not isinstance(boxes, torch.Tensor) or boxes.ndim != 3 or boxes.shape[::2] != (1, 4):
         return None
     return next((key for key in ("logits", "probabilities") if key in predictions), None)
+
+
+class _ImageMetric(CocoMetric):
+    """Labels that say their image's size are in its pixels, whatever the predictions are in."""
+
+    def add(self, predictions: Predictions, labels: Mapping[str, Any]) -> None:
+        if IMAGE_SIZE in labels:
+            found = self._decode(predictions)
+            predictions = {key: found[key] for key in BOX_KEYS}
+            predictions["boxes"] = in_pixels(np.asarray(found["boxes"]), labels[IMAGE_SIZE].tolist())
+        super().add(predictions, labels)
 
 
 class Detection2D(Detection):
@@ -61,19 +74,31 @@ class Detection2D(Detection):
         }
 
     def box_metric(self) -> CocoMetric:
-        return CocoMetric(self.classes, self.decode)
+        return _ImageMetric(self.classes, self.decode)
+
+    def draw(self, sample: Predictions, predictions: Predictions, test: Predictions | None = None) -> Picture | None:
+        if picture := super().draw(sample, predictions, test):
+            found = Boxes.of(self.decode(predictions))
+            corners = in_pixels(found.boxes, (picture.width, picture.height))[:, :2].clip(0).round(1)
+            for (left, top), label, score in zip(corners, found.labels.tolist(), found.scores, strict=True):
+                words = f"{self.class_name(label)} {score:.0%}"
+                picture.texts.append(Text(words=words, left=left, top=top, colour=class_colour(label)))
+        return picture
 
     def draw_boxes(self, sample: Predictions, boxes: np.ndarray, test: np.ndarray | None) -> Picture | None:
         if (image := image_of(sample)) is None:
             return None
-        are_shares = boxes.max(initial=0) < 2
-        scale = np.tile(image.size, 2) if are_shares else np.ones(4)
         picture = picture_of(image)
-        picture.strokes = [Stroke(path=_outlines(boxes * scale), colour=BLUE, width=3)]
+        picture.strokes = [Stroke(path=_outlines(in_pixels(boxes, image.size)), colour=BLUE, width=3)]
         if test is not None:
             picture.strokes[0].name = "reference"
-            picture.strokes.append(Stroke(path=_outlines(test * scale), colour=ORANGE, name="backend"))
+            picture.strokes.append(Stroke(path=_outlines(in_pixels(test, image.size)), colour=ORANGE, name="backend"))
         return picture
+
+
+def in_pixels(boxes: np.ndarray, size: Sequence[int]) -> np.ndarray:
+    """Boxes that all end before 2 are taken for shares of the image."""
+    return boxes * np.tile(size, 2) if boxes.max(initial=0) < 2 else boxes
 
 
 def _outlines(boxes: np.ndarray) -> str:

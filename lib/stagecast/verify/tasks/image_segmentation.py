@@ -7,13 +7,14 @@ import torch
 from torch.nn import functional
 
 from stagecast.verify.metric import Metric
-from stagecast.verify.picture import Picture
+from stagecast.verify.picture import Picture, Stroke, class_colour
 from stagecast.verify.task import Predictions
 from stagecast.verify.tasks.class_scores import ClassScores
 from stagecast.verify.tasks.images import image_of, picture_of, with_mask
 from stagecast.verify.tasks.segmentation_metric import SegmentationMetric
 
 VOID = 255  # the usual mark of a pixel that is not scored
+LEGEND_LENGTH = 8
 
 
 class _PixelMetric(SegmentationMetric):
@@ -44,4 +45,7 @@ class ImageSegmentation(ClassScores):
         differs = np.asarray(labels != self.top_labels(test or predictions)[0].numpy())
         picture = picture_of(with_mask(image, labels, differs))
         picture.caption = f"{differs.sum():,} labels differ"
+        present, counts = np.unique(labels, return_counts=True)
+        for label in present[np.argsort(-counts)][:LEGEND_LENGTH].tolist():
+            picture.strokes.append(Stroke(path="", colour=class_colour(label), name=str(self.class_name(label))))
         return picture

@@ -4,9 +4,9 @@ import base64
 import io
 
 import numpy as np
-import torch
 from PIL import Image, ImageColor
 
+from stagecast.model.images import first_image
 from stagecast.verify.picture import Picture, class_colour
 from stagecast.verify.task import Predictions
 
@@ -14,17 +14,11 @@ LONGEST_SIDE = 640
 
 
 def image_of(sample: Predictions) -> Image.Image | None:
-    """The first entry that looks like images, stretched to undo its normalization. Of a batch, the first."""
-    for tensor in sample.values():
-        if not isinstance(tensor, torch.Tensor) or tensor.ndim < 3 or not tensor.numel():
-            continue
-        pixels = tensor.reshape(-1, *tensor.shape[-3:])[0].float().nan_to_num(0, 0, 0).cpu()
-        if pixels.shape[0] in (1, 3):
-            pixels = pixels.movedim(0, -1)
-        if pixels.shape[-1] in (1, 3):
-            stretched = (pixels - pixels.min()) / (pixels.max() - pixels.min()).clamp(min=1e-30)
-            return Image.fromarray((255 * stretched).byte().expand(-1, -1, 3).contiguous().numpy())
-    return None
+    """Stretched to undo its normalization. Of a batch, the first."""
+    if (pixels := first_image(sample)) is None:
+        return None
+    stretched = (pixels - pixels.min()) / (pixels.max() - pixels.min()).clamp(min=1e-30)
+    return Image.fromarray((255 * stretched).byte().expand(3, -1, -1).movedim(0, -1).contiguous().numpy())
 
 
 def with_mask(image: Image.Image, labels: np.ndarray, differs: np.ndarray) -> Image.Image:

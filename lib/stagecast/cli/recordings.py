@@ -1,0 +1,127 @@
+"""The frames in the paths that `predict` is given, read as the model's own data is."""
+
+from collections import Counter
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+from stagecast.errors import DataError, choices
+from stagecast.lidar import nuscenes
+from stagecast.model import image_folder
+from stagecast.model.config import Source
+from stagecast.model.extensions import IMAGES
+from stagecast.model.frames import Frame, FrameFiles
+from stagecast.model.project import parse
+from stagecast.model.samples import load_sample, open_files, open_source
+from stagecast.model.transforms import Transformed, build_transform
+from stagecast.workflow.paths import PROJECT
+
+SAMPLE, BAG, OWN = "safetensors", "rosbag", "the model's loader"
+FORMATS = {f".{kind}": kind for kind in ("bin", "pcd", "ply", "npy", "npz", SAMPLE)}
+FORMATS |= dict.fromkeys((".bag", ".mcap", ".db3"), BAG) | dict.fromkeys(image_folder.SUFFIXES, IMAGES)
+# What describes the model, and so holds for files of any format.
+MODEL_OPTIONS = ("features", "model_intensity_max")
+SWEEP_OPTIONS = ("sweeps", "own_vehicle")
+
+
+@dataclass(frozen=True)
+class Recording:
+    path: Path
+    kind: str
+    frames: Sequence[Any]
+
+    @property
+    def name(self) -> str:
+        return self.path.resolve().name if self.path.is_dir() else self.path.stem
+
+    def names(self) -> list[str]:
+        """For each frame, the path of its predictions below the output folder, without a suffix."""
+        files = getattr(self.frames, "files", []) if self.kind != OWN else []
+        if self.path.is_file() and self.kind != BAG and len(self.frames) == 1:
+            return [self.name]
+        if self.kind == IMAGES:
+            return [str(file.relative_to(self.path).with_suffix("")) for file in files]
+        stems = [file.stem for file in files] or [f"{index:06}" for index in range(len(self.frames))]
+        return [f"{self.name}/{stem}" for stem in stems]
+
+
+class _SampleFile(FrameFiles):
+    def __init__(self, path: Path) -> None:
+        self.files = [path]
+
+    def frame(self, index: int) -> Frame:
+        return load_sample(self.files[index])
+
+
+def open_recordings(paths: Sequence[Path], source: Source, given: Mapping[str, Any]) -> list[Recording]:
+    """`source` is the model's own, and `given` holds reader options that take precedence over it."""
+    found = dict(each for path in paths for each in _find(path, source))
+    needs_transform = any(kind not in (SAMPLE, OWN) for kind in found.values())
+    transform = build_transform(source.transform, PROJECT) if source.transform and needs_transform else None
+    recordings = [Recording(path, kind, _open(path, kind, source, given, transform)) for path, kind in found.items()]
+    names = Counter(name for recording in recordings for name in recording.names())
+    if twins := [name for name, count in names.items() if count > 1]:
+        raise DataError(f"two frames are named '{twins[0]}', so their predictions would be too. Give them in two runs.")
+    return recordings
+
+
+def _find(path: Path, source: Source) -> list[tuple[Path, str]]:
+    """Each recording in `path`, with its format."""
+    if not path.exists():
+        raise DataError(f"{path} does not exist.")
+    if source.target and "path" in source.args and path.suffix != f".{SAMPLE}":
+        return [(path, OWN)]
+    if kind := _folder_format(path):
+        return [(path, kind)]
+    listed = sorted(path.glob("[!.]*")) if path.is_dir() else [path]
+    files = [(file, FORMATS[file.suffix.lower()]) for file in listed if file.suffix.lower() in FORMATS]
+    others = [(file, kind) for file, kind in files if kind != IMAGES]
+    if path.is_dir() and (source.format == IMAGES or not others) and any(image_folder.images_below(path)):
+        return [(path, IMAGES)]
+    if not files:
+        raise DataError(f"{path} is no frame, and holds none. {choices(path.suffix, FORMATS)}")
+    if path.is_dir() and all(kind == BAG for _, kind in others):
+        return [(path, BAG)]
+    return others or files
+
+
+def _folder_format(path: Path) -> str | None:
+    marks = {"metadata.yaml": BAG, "*/sample_data.json": "nuscenes", "velodyne": "kitti", "training/velodyne": "kitti"}
+    return next((kind for pattern, kind in marks.items() if any(path.glob(pattern))), None)
+
+
+def _open(
+    path: Path, kind: str, source: Source, given: Mapping[str, Any], transform: Callable[..., Any] | None
+) -> Sequence[Any]:
+    if kind == SAMPLE:
+        return _SampleFile(path)
+    if kind == OWN:
+        return open_source(source.model_copy(update={"args": {**source.args, **given, "path": str(path)}}), PROJECT)
+    if kind == IMAGES and source.format not in (IMAGES, BAG):
+        raise DataError(
+            f"{path}: the model's data is not read as images, so nothing says how to prepare one. Deploy it with "
+            "`format: images` and a `transform`, or give its loader a `path` under data.args."
+        )
+    options = {**_options(kind, source), **given}
+    stated = {key: options.pop(key) for key in options.keys() & Source.model_fields.keys()}
+    own = parse(Source, {"format": kind, "path": str(path), **stated, "args": options}, "predict")
+    return Transformed(open_files(own, PROJECT), transform)
+
+
+def _options(kind: str, source: Source) -> dict[str, Any]:
+    """Files in the format of the model's data are taken to be like it in every way."""
+    own = source.reader_options() | source.args if source.format else {}
+    if kind == source.format:
+        return own
+    if kind == IMAGES:
+        return {}
+    if (source.format, kind) == ("kitti", "bin"):
+        return {"columns": ["x", "y", "z", "intensity"], "intensity_max": 1} | own
+    options = {key: own[key] for key in MODEL_OPTIONS if key in own}
+    if {source.format, kind} == {"nuscenes", BAG}:
+        usual = (nuscenes.SWEEPS, nuscenes.OWN_VEHICLE) if kind == BAG else (1, 0)
+        options |= {key: own.get(key, value) for key, value in zip(SWEEP_OPTIONS, usual, strict=True)}
+    if kind == BAG:
+        options["sensor"] = "camera" if source.format == IMAGES else "lidar"
+    return options

@@ -19,6 +19,7 @@ from stagecast.model.stages import (
 )
 
 if TYPE_CHECKING:
+    from stagecast.cli.deploy import deploy
     from stagecast.runtime.loading import load
     from stagecast.verify.measurements import Figure, Gate
     from stagecast.verify.picture import Picture, Stroke
@@ -26,6 +27,7 @@ if TYPE_CHECKING:
 
 # These need torch or pydantic, which the command line must not pay for.
 _IMPORTED_LATER = {
+    "deploy": "stagecast.cli.deploy",
     "load": "stagecast.runtime.loading",
     "Figure": "stagecast.verify.measurements",
     "Gate": "stagecast.verify.measurements",
@@ -51,6 +53,7 @@ __all__ = [
     "Task",
     "TorchStage",
     "artifact_path",
+    "deploy",
     "load",
     "snakefile",
     "validate_stages",

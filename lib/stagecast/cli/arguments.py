@@ -1,6 +1,7 @@
 """The `stagecast` command. Each subcommand imports what it needs, so that `--help` is instant."""
 
 import argparse
+import json
 import os
 import sys
 from collections.abc import Iterable, Sequence
@@ -73,7 +74,7 @@ def schema(arguments: argparse.Namespace) -> None:
 
 def fit(arguments: argparse.Namespace) -> None:
     from stagecast.graph.quantization.qat import fit_quantized
-    from stagecast.model.checkpoints import save_tensors
+    from stagecast.model.checkpoints import RANGES_KEY, save_tensors
     from stagecast.model.fit import fit
     from stagecast.model.project import read_model
 
@@ -85,7 +86,7 @@ def fit(arguments: argparse.Namespace) -> None:
     config = read_model(Path(), arguments.model)
     given = (config, Path(), arguments.device, lambda line: print(line, flush=True))
     model, ranges = fit_quantized(*given) if arguments.qat else (fit(*given), None)
-    save_tensors(output, model.state_dict(), ranges)
+    save_tensors(output, model.state_dict(), {RANGES_KEY: json.dumps(ranges)} if ranges else None)
     print(f"wrote {output}")
 
 

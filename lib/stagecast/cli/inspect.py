@@ -13,8 +13,13 @@ from stagecast.workflow.settings import PrecisionSettings
 def inspect(model: str) -> Iterator[str]:
     plan, configured = current_plan(model)
     config = configured.config
-    yield f"{model}: {' -> '.join(name if name in plan.graphs else f'({name})' for name in plan.stages)}"
-    yield f"Stages in brackets are glue in PyTorch. Predictions: {', '.join(plan.predictions)}"
+    if plan.glue:
+        yield f"{model}: forward() calls the graphs {', '.join(plan.graphs)}"
+        yield from plan.glue
+    else:
+        yield f"{model}: {' -> '.join(name if name in plan.graphs else f'({name})' for name in plan.stages)}"
+        yield "Stages in brackets are glue in PyTorch."
+    yield f"Predictions: {', '.join(plan.predictions)}"
     for name, graph in plan.graphs.items():
         profile, rows = graph.profile(config.stage(name).input_shapes), []
         for tensor, shape in graph.inputs.items():

@@ -12,6 +12,7 @@ import torch
 
 from stagecast.cli.recordings import BAG, Recording, open_recordings
 from stagecast.errors import DataError, InputError, StagecastError
+from stagecast.model.building import build_model
 from stagecast.model.config import ModelConfig
 from stagecast.model.frames import notes_of, origin_of
 from stagecast.model.project import read_model
@@ -60,6 +61,8 @@ class _Predictor:
     def __init__(self, config: ModelConfig, pipeline: StagedPipeline, output: Path) -> None:
         self._config, self._pipeline, self._output = config, pipeline, output
         self._ledger = Ledger(output)
+        # The task reads the model's classes, and a pipeline of one graph has no model.
+        self._model = build_model(config.model, PROJECT) if type(pipeline.model) is torch.nn.Module else pipeline.model
 
     def run(self, recording: Recording) -> Iterator[str]:
         frames: Any = recording.frames
@@ -85,7 +88,7 @@ class _Predictor:
     def _predict(self, sample: Sample) -> tuple[Task, Sample, dict[str, Any]]:
         predictions, inputs = named(self._pipeline(sample)), model_inputs(sample)
         choice = self._config.task or recognized_task(inputs, predictions, PROJECT)
-        return build_task(choice, self._pipeline.model, PROJECT), inputs, predictions
+        return build_task(choice, self._model, PROJECT), inputs, predictions
 
     def _open_markers(self, stack: ExitStack, task: Task, path: Path) -> Any:
         from stagecast.lidar.bags.markers import MARKED_TASKS, writing_markers  # it needs the extra

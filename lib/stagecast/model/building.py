@@ -13,13 +13,15 @@ from stagecast.errors import ConfigError, DataError
 from stagecast.model import import_paths
 from stagecast.model.checkpoints import TrainedRanges, load_strictly, read_checkpoint, read_trained_ranges
 from stagecast.model.config import Checkpoint, Factory
+from stagecast.model.nesting import plain
+from stagecast.model.stored import located
 
 
 def build_model(factory: Factory, project: Path, weights: Path | None = None, seed: int = 0) -> torch.nn.Module:
     # Seeded, so that buffers outside the state dict come out the same in every job.
     with torch.random.fork_rng(devices=[]):
         torch.default_generator.manual_seed(seed)
-        model = import_paths.call(factory.target, factory.args, project)
+        model = import_paths.call(factory.target, located(factory.target, factory.args, project), project)
     if not isinstance(model, torch.nn.Module):
         raise ConfigError(f"model.target '{factory.target}' gave a {type(model).__name__}, not a torch Module.")
     if weights:
@@ -33,7 +35,7 @@ def load_checkpoint(
     project: Path,
     around_user_code: Callable[[], AbstractContextManager[None]] = nullcontext,
 ) -> TrainedRanges:
-    """Give the model config's weights, unless they are seeded. Returns the ranges that QAT stored with them."""
+    """Give the model config's weights, unless it has its own. Returns the ranges that QAT stored with them."""
     if not checkpoint.path:
         return {}
     path = project / Path(checkpoint.path).expanduser()
@@ -75,10 +77,24 @@ def forward_arguments(model: torch.nn.Module, names: Iterable[str]) -> dict[str,
     )
 
 
-def call_forward(model: torch.nn.Module, inputs: Mapping[str, torch.Tensor]) -> Any:
+def forward_inputs(model: torch.nn.Module, sample: Mapping[str, Any]) -> dict[str, Any]:
+    return {name: sample[name] for name in forward_arguments(model, sample)}
+
+
+def call_forward(model: torch.nn.Module, inputs: Mapping[str, Any]) -> Any:
     arguments = forward_arguments(model, inputs)
     positional = [inputs[name] for name, place in arguments.items() if isinstance(place, int)]
     return model(*positional, **{name: inputs[name] for name, place in arguments.items() if place == name})
+
+
+def as_predictions(returned: Any) -> Any:
+    """What `forward` returned, in the same nesting. A bare tensor, and those of a flat tuple, get names."""
+    if isinstance(returned, torch.Tensor):
+        return {"output": returned}
+    result = plain(returned)
+    if isinstance(result, tuple | list) and result and all(isinstance(each, torch.Tensor) for each in result):
+        return {f"output_{place}": each for place, each in enumerate(result)}
+    return result
 
 
 def batchnorm_layers(model: torch.nn.Module) -> list[_BatchNorm]:

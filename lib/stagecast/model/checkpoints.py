@@ -1,6 +1,5 @@
 """Reading weights without running code, and loading them strictly."""
 
-import json
 import pickle
 import re
 import zipfile
@@ -134,7 +133,7 @@ def read_trained_ranges(path: Path) -> TrainedRanges:
         raise CheckpointError(f"checkpoint {path}: its metadata {RANGES_KEY} is damaged. Run QAT again.") from error
 
 
-def save_tensors(path: Path, tensors: Mapping[str, torch.Tensor], ranges: TrainedRanges | None = None) -> None:
+def save_tensors(path: Path, tensors: Mapping[str, torch.Tensor], metadata: dict[str, str] | None = None) -> None:
     plain: Tensors = {}
     storages = set()
     for name, tensor in tensors.items():
@@ -146,7 +145,7 @@ def save_tensors(path: Path, tensors: Mapping[str, torch.Tensor], ranges: Traine
             tensor.detach().cpu() if is_alone else tensor.detach().cpu().clone(memory_format=torch.contiguous_format)
         )
     with replacing(path) as partial:
-        partial.write_bytes(safetensors.torch.save(plain, {RANGES_KEY: json.dumps(ranges)} if ranges else None))
+        partial.write_bytes(safetensors.torch.save(plain, metadata))
 
 
 def _some(keys: list[str], most: int = 12) -> str:

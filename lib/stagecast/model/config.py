@@ -26,6 +26,7 @@ GraphPrecision = Literal["fp32", "fp16", "bf16", "int8", "fp8"]
 Precision = Literal[GraphPrecision, "auto"]
 PRECISIONS: tuple[str, ...] = get_args(Precision)
 AUTO = "auto"
+WHOLE_MODEL_PATH = "."  # in `graphs`
 QUANTIZED = ("int8", "fp8", AUTO)
 ImportPath = Annotated[str, Field(pattern=r"^[\w.]+:[\w.]+$")]
 Limit = Annotated[float, Field(ge=0, allow_inf_nan=False)]
@@ -89,6 +90,7 @@ class Checkpoint(Section):
     convert: ImportPath | None = None
     rename: list[tuple[str, str | None]] = []
     seed: NonNegativeInt | None = None
+    from_model: bool = False
 
     @classmethod
     def expand(cls, value: Any) -> Any:
@@ -98,8 +100,8 @@ class Checkpoint(Section):
 
     @model_validator(mode="after")
     def _one_origin(self) -> Self:
-        if (self.path is None) == (self.seed is None):
-            raise ValueError("give a file's path, or {seed: N} for seeded weights")
+        if [self.path is not None, self.seed is not None, self.from_model].count(True) != 1:
+            raise ValueError("give a file's path, {from_model: true} for the model's own weights, or {seed: N}")
         for pattern, replacement in self.rename:
             try:
                 re.compile(pattern).sub(replacement or "", "")
@@ -339,6 +341,7 @@ class ModelConfig(Section):
     model: Factory
     checkpoint: Checkpoint
     data: Data
+    graphs: Literal["auto"] | Annotated[list[str], Field(min_length=1)] = "auto"
     task: TaskChoice | None = None
     precisions: Annotated[list[Precision], Field(min_length=1)] = ["fp32", "fp16"]
     onnx: Onnx = Field(default_factory=Onnx)
@@ -352,6 +355,12 @@ class ModelConfig(Section):
     @classmethod
     def _once_each(cls, precisions: list[Precision]) -> list[Precision]:
         return list(dict.fromkeys(precisions))
+
+    @model_validator(mode="after")
+    def _searchable(self) -> Self:
+        if self.data.sequence and AUTO in self.precisions:
+            raise ValueError("`auto` tries frames in any order, so it cannot serve a sequence. Use int8 or fp8")
+        return self
 
     def stage(self, name: str) -> StageOptions:
         return self.stages.get(name) or StageOptions()

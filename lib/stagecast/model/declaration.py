@@ -1,29 +1,16 @@
-"""A model's stages: its own declaration, or one graph if it has none, with config's overrides."""
+"""A model's stages: its own declaration or the graphs that were found, with config's overrides."""
 
 import dataclasses
-import itertools
-from collections.abc import Iterable, Mapping, Sequence
-from typing import Any
+from collections.abc import Mapping, Sequence
 
 import torch
 
 from stagecast.errors import ConfigError, DeclarationError
-from stagecast.model.building import call_forward, forward_arguments, has_forward
+from stagecast.model.building import has_forward
+from stagecast.model.chain import found_stage
 from stagecast.model.config import StageOptions
+from stagecast.model.found import FoundGraph
 from stagecast.model.stages import GraphStage, Stage, validate_stages
-
-WHOLE_MODEL = "model"
-
-
-class _ByName(torch.nn.Module):
-    """Gives a graph's positional inputs to `forward` as the sample's entries."""
-
-    def __init__(self, model: torch.nn.Module, names: Sequence[str]) -> None:
-        super().__init__()
-        self.whole_model, self.names = model, names
-
-    def forward(self, *inputs: torch.Tensor) -> Any:
-        return call_forward(self.whole_model, dict(zip(self.names, inputs, strict=True)))
 
 
 def declared_stages(model: torch.nn.Module) -> tuple[Stage, ...] | None:
@@ -36,35 +23,6 @@ def declared_stages(model: torch.nn.Module) -> tuple[Stage, ...] | None:
     if stages is None or isinstance(stages, Stage):
         raise DeclarationError(f"{type(model).__name__}.build_stages() must return a list of stages.")
     return validate_stages(stages)
-
-
-def whole_model_stage(
-    model: torch.nn.Module, inputs: Sequence[str], outputs: Sequence[str], **fields: Any
-) -> GraphStage:
-    return GraphStage(WHOLE_MODEL, _ByName(model, inputs), inputs, outputs, **fields)
-
-
-def infer_stage(model: torch.nn.Module, samples: Iterable[Mapping[str, torch.Tensor]]) -> GraphStage:
-    """The whole model as one graph. Axes on which the samples differ are dynamic."""
-    first = next(others := iter(samples))
-    inputs = list(forward_arguments(model, first))
-    shapes = [{name: sample[name].shape for name in inputs} for sample in itertools.chain([first], others)]
-    with torch.no_grad():
-        returned = call_forward(model, {name: tensor.clone() for name, tensor in first.items()})
-    if isinstance(returned, Mapping):
-        outputs = list(returned)
-    elif isinstance(returned, tuple | list):
-        outputs = list(getattr(returned, "_fields", None) or (f"output_{i}" for i in range(len(returned))))
-    else:
-        outputs = ["output"]
-    # Axes whose sizes agree in every sample are taken to be the same axis.
-    names: dict[tuple[int, ...], str] = {}
-    axes: dict[str, dict[int, str]] = {}
-    for name in inputs:
-        for axis, sizes in enumerate(zip(*(frame[name] for frame in shapes), strict=False)):
-            if len(set(sizes)) > 1:
-                axes.setdefault(name, {})[axis] = names.setdefault(sizes, f"{name}_{axis}")
-    return whole_model_stage(model, inputs, outputs, onnx_dynamic_axes=axes)
 
 
 def with_options(stages: Sequence[Stage], options: Mapping[str, StageOptions]) -> tuple[Stage, ...]:
@@ -94,7 +52,8 @@ def with_options(stages: Sequence[Stage], options: Mapping[str, StageOptions]) -
 
 
 def rebuild_stages(
-    model: torch.nn.Module, options: Mapping[str, StageOptions], borders: tuple[Sequence[str], Sequence[str]]
+    model: torch.nn.Module, options: Mapping[str, StageOptions], found: Mapping[str, FoundGraph]
 ) -> tuple[Stage, ...]:
-    """The stages in a later job. `borders` are the input and output names that planning found."""
-    return with_options(declared_stages(model) or [whole_model_stage(model, *borders)], options)
+    """The stages in a later job. `found` are the graphs that planning found, if the model declares none."""
+    stages = declared_stages(model) or [found_stage(model, name, graph) for name, graph in found.items()]
+    return with_options(stages, options)

@@ -12,7 +12,7 @@ from torch.utils.data import DataLoader
 from stagecast.errors import ConfigError, DataError
 from stagecast.model.building import build_model, class_names
 from stagecast.model.config import Fit, ModelConfig
-from stagecast.model.samples import LABELS, model_inputs, open_source
+from stagecast.model.samples import LABELS, copied, model_inputs, open_source
 
 REPORT_EVERY = 50
 
@@ -49,7 +49,7 @@ def train(
             index, sample = next(samples)
             if LABELS not in sample:
                 raise DataError(f"frame {index} has no '{LABELS}', so nothing can be fitted to it.")
-            inputs = {name: tensor.to(device) for name, tensor in model_inputs(sample).items()}
+            inputs = copied(model_inputs(sample), device)
             batch.append({**inputs, LABELS: sample[LABELS]})
         loss = loss_of(batch)
         if not loss.isfinite():

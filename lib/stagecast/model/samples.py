@@ -2,7 +2,9 @@
 
 from __future__ import annotations
 
+import json
 import pickle
+import warnings
 from collections.abc import Iterable, Mapping, Sequence
 from pathlib import Path
 from typing import Any
@@ -17,17 +19,21 @@ from stagecast.errors import DataError
 from stagecast.model import extensions, import_paths
 from stagecast.model.checkpoints import save_tensors
 from stagecast.model.config import Source
+from stagecast.model.frames import FrameFiles
 from stagecast.model.labels import LABELS, Relabelled
+from stagecast.model.nesting import NotData, flatten, map_tensors, rebuild
+from stagecast.model.stored import located
 from stagecast.model.transforms import Transformed, build_transform
 
 Sample = dict[str, Any]
+NEST_KEY = "stagecast.nest.v1"  # in the metadata of a sample's file
 
 
 def open_source(source: Source, project: Path, classes: Sequence[str] = ()) -> Sequence[Any]:
     """`classes` are the model's. Where the source names its labels too, they are matched by name."""
     if source.target:
         torch.manual_seed(0)  # a target that draws random samples gives the same ones each run
-        frames = import_paths.call(source.target, source.args, project)
+        frames = import_paths.call(source.target, located(source.target, source.args, project), project)
     else:
         frames = open_files(source, project)
     is_indexed = hasattr(frames, "__len__") and hasattr(frames, "__getitem__")
@@ -55,28 +61,54 @@ def open_files(source: Source, project: Path) -> Any:
     return import_paths.call(reader, paths | source.reader_options() | source.args, project)
 
 
-def model_inputs(sample: Any) -> dict[str, torch.Tensor]:
-    """A sample's tensors, without its labels."""
+def model_inputs(sample: Any) -> Sample:
+    """A sample without its labels. Arrays become tensors, and so do numbers that are entries of their own."""
     if not isinstance(sample, Mapping):
         raise DataError(f"a sample is a {type(sample).__name__}; expected a mapping {{name: tensor}}.")
-    inputs = {}
-    for name, value in sample.items():
-        if name == LABELS:
-            continue
-        if isinstance(value, np.ndarray | np.generic | int | float):
-            value = torch.tensor(value)
-        if not isinstance(value, torch.Tensor):
-            raise DataError(
-                f"sample entry '{name}' is a {type(value).__name__}; expected a tensor. "
-                f"What the model does not read belongs under '{LABELS}'."
-            )
-        inputs[name] = value
-    return inputs
+    return {
+        name: torch.tensor(value) if type(value) in (int, float) else _with_tensors(value)
+        for name, value in sample.items()
+        if name != LABELS
+    }
 
 
-def save_sample(path: Path, sample: Sample) -> list[Path]:
+def _with_tensors(value: Any) -> Any:
+    if isinstance(value, np.str_):
+        return str(value)
+    if isinstance(value, np.ndarray | np.generic):
+        return _without_copy(np.asarray(value))
+    if isinstance(value, Mapping):
+        return {key: _with_tensors(item) for key, item in value.items()}
+    return type(value)(map(_with_tensors, value)) if type(value) in (list, tuple) else value
+
+
+def _without_copy(array: np.ndarray) -> torch.Tensor:
+    """A tensor on the same memory, where torch can express it. The caller must not write to it."""
+    if not array.dtype.isnative or any(step < 0 or step % array.itemsize for step in array.strides):
+        array = array.astype(array.dtype.newbyteorder("="), order="C")
+    if array.flags.writeable:
+        return torch.from_numpy(array)
+    with warnings.catch_warnings(action="ignore", category=UserWarning):
+        return torch.from_numpy(array)
+
+
+def copied(sample: Mapping[str, Any], device: torch.device | str | None = None) -> Sample:
+    """A sample or predictions that may be written to."""
+    return map_tensors(lambda tensor: tensor.to(device or tensor.device, copy=True), dict(sample))
+
+
+def save_sample(path: Path, sample: Mapping[str, Any]) -> list[Path]:
     """Returns the files that it wrote."""
-    save_tensors(path, model_inputs(sample))
+    try:
+        nest, leaves = flatten(model_inputs(sample))
+    except NotData as error:
+        raise DataError(
+            f"sample entry {error}; expected tensors, arrays, numbers and text, in lists and dicts. "
+            f"What the model does not read belongs under '{LABELS}'."
+        ) from None
+    if len(tensors := dict(leaves)) < len(leaves):
+        raise DataError("two of a sample's tensors have the same path, since a name holds a dot. Rename that entry.")
+    save_tensors(path, tensors, {NEST_KEY: json.dumps([nest, list(tensors)])})
     if LABELS not in sample:
         return [path]
     labels = tree_map_only(
@@ -92,9 +124,27 @@ def save_sample(path: Path, sample: Sample) -> list[Path]:
 
 def load_sample(path: Path, has_labels: bool = True) -> Sample:
     sample: Sample = safetensors.torch.load_file(path)
+    with safetensors.safe_open(path, "pt") as file:
+        if described := (file.metadata() or {}).get(NEST_KEY):
+            nest, names = json.loads(described)
+            sample = rebuild(nest, (sample[name] for name in names))
     if has_labels and (labels := path.with_suffix(".labels")).exists():
         try:
             sample[LABELS] = torch.load(labels, weights_only=True)
         except pickle.UnpicklingError:
             raise DataError(f"'{LABELS}' may hold tensors, arrays, numbers and text, in lists and dicts.") from None
     return sample
+
+
+def sample_file(folder: Path, number: int) -> Path:
+    return folder / f"{number:05}.safetensors"
+
+
+class StoredSamples(FrameFiles):
+    """Those that `stagecast.deploy` wrote."""
+
+    def __init__(self, path: Path, count: int) -> None:
+        self.files = [sample_file(path, number) for number in range(count)]
+
+    def frame(self, index: int) -> Sample:
+        return load_sample(self.files[index])

@@ -61,7 +61,7 @@ class TorchStage:
     fn: Callable[[StageContext], Mapping[str, Any]]
 
     def __post_init__(self) -> None:
-        _check_name(self.name)
+        check_name(self.name)
         if not callable(self.fn):
             raise DeclarationError(f"stage '{self.name}': fn must be a function of the context.")
 
@@ -87,7 +87,7 @@ class GraphStage:
     accelerated: torch.nn.Module | None = None
 
     def __post_init__(self) -> None:
-        _check_name(self.name)
+        check_name(self.name)
         for role, names in (("inputs", self.inputs), ("outputs", self.outputs)):
             if isinstance(names, str):
                 raise self._error(f"{role} is a string. Write {role}=({names!r},), with the comma.")
@@ -211,10 +211,10 @@ def artifact_path(directory: str | Path, stage: str | GraphStage, backend: Backe
     return Path(directory) / f"{name}.{'onnx' if backend == Backend.ONNX else 'engine'}"
 
 
-def _check_name(name: str) -> None:
+def check_name(name: str, kind: str = "stage") -> None:
     if not isinstance(name, str) or not re.fullmatch(NAME_PATTERN, name):
         raise DeclarationError(
-            f"stage name {name!r} cannot be a file name. Use letters, digits, '_', '-', '+' and '.'."
+            f"{kind} name {name!r} cannot be a file name. Use letters, digits, '_', '-', '+' and '.'."
         )
 
 

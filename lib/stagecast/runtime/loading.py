@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import warnings
+from collections.abc import Sequence
 from pathlib import Path
 
 import torch
@@ -10,14 +11,16 @@ import torch
 from stagecast.errors import ArtifactError, BackendError, choices
 from stagecast.hashing import file_hash
 from stagecast.model.building import build_model
+from stagecast.model.chain import Chain, flat_model
 from stagecast.model.declaration import rebuild_stages
-from stagecast.model.stages import Backend, graph_stages
+from stagecast.model.stages import Backend, GraphStage, Stage, graph_stages
 from stagecast.runtime.backends.gpus import visible_gpus
 from stagecast.runtime.backends.runner import usable_device
 from stagecast.runtime.backends.target import gpu_slug, installed_version
+from stagecast.runtime.found_pipelines import open_pipeline
 from stagecast.runtime.paths import MANIFEST, VariantPaths
 from stagecast.runtime.pipeline import StagedPipeline
-from stagecast.runtime.records import Manifest
+from stagecast.runtime.records import GraphPlan, Manifest
 from stagecast.runtime.runners import RunnerFactory
 from stagecast.runtime.standing import standing
 
@@ -39,23 +42,43 @@ class PipelineCache:
     def get(self, backend: Backend, device: torch.device | str) -> StagedPipeline:
         key = (backend, usable_device(device))
         if key not in self._pipelines:
-            self._pipelines[key] = self._build(*key)
+            self._pipelines[key] = self.open(*key)
         return self._pipelines[key]
 
-    def _build(self, backend: Backend, device: torch.device) -> StagedPipeline:
+    def open(self, backend: Backend, device: torch.device) -> StagedPipeline:
+        """A new one, which shares no state with another."""
         manifest = self.manifest
         if backend is Backend.TENSORRT and device.type != "cuda":
             raise BackendError(f"TensorRT runs only on a CUDA device, not on '{device}'.")
-        model = self.model(device)
-        signature = next(iter(manifest.graphs.values())).graph.signature
-        stages = rebuild_stages(model, manifest.stage_options, (list(signature.inputs), list(signature.outputs)))
+        model, stages = self._model_and_stages(backend, device)
         graphs = graph_stages(stages)
         if [graph.name for graph in graphs] != list(manifest.graphs):
             raise ArtifactError(f"the model's graphs are not those of {self.paths.manifest}. Deploy it again.")
         factory = self.runner_factory
         runners = {each.name: factory.in_pipeline(each, manifest.graphs[each.name], backend, device) for each in graphs}
         replays = manifest.cuda_graphs and backend is Backend.TENSORRT
-        return StagedPipeline(model, stages, runners, device, manifest.model, replays)
+        return open_pipeline(model, stages, runners, device, manifest.model, replays, manifest.is_sequence)
+
+    def _model_and_stages(self, backend: Backend, device: torch.device) -> tuple[torch.nn.Module, Sequence[Stage]]:
+        manifest = self.manifest
+        name, first = next(iter(manifest.graphs.items()))
+        if manifest.only_graph and not manifest.needs_model(backend):
+            return torch.nn.Module(), [_without_module(name, manifest.only_graph)]
+        model, signature = self.model(device), first.graph.signature
+        found = manifest.found or {name: flat_model(list(signature.inputs), list(signature.outputs))}
+        return model, rebuild_stages(model, manifest.stage_options, found)
+
+
+def _without_module(name: str, graph: GraphPlan) -> GraphStage:
+    return GraphStage(
+        name,
+        Chain(None, graph.found) if graph.found else torch.nn.Module(),
+        list(graph.inputs),
+        graph.outputs,
+        output_fields=list(graph.output_fields.items()),
+        onnx_dynamic_axes=graph.dynamic_axes,
+        capacities=graph.capacities,
+    )
 
 
 def load(
@@ -79,7 +102,9 @@ def load(
     _check_files(cache, backend)
     if backend is not Backend.PYTORCH and not allow_failed:
         _check_verdict(cache, backend)
-    if changed := cache.manifest.code.changes(cache.project) + cache.manifest.checkpoint.changes(cache.project):
+    is_on_its_own = cache.manifest.project == "." and not cache.manifest.needs_model(backend)  # a bundle's engine
+    changed = cache.manifest.code.changes(cache.project) + cache.manifest.checkpoint.changes(cache.project)
+    if changed and not is_on_its_own:
         warnings.warn(f"{variant} was verified before a change to {', '.join(changed)}. Deploy it again.", stacklevel=2)
     return cache.get(backend, device)
 
@@ -114,6 +139,8 @@ def _check_files(cache: PipelineCache, backend: Backend) -> None:
         Backend.TENSORRT: (".onnx", ".data"),
     }
     for name, known in cache.manifest.files.items():
+        if name == cache.manifest.weights and not cache.manifest.needs_model(backend):
+            continue
         path = cache.paths.folder / name
         if not name.endswith(unused[backend]) and file_hash(path) != known:
             problem = "differs from the file in" if path.exists() else "is missing, though listed in"

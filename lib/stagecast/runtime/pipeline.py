@@ -13,15 +13,18 @@ import torch
 from torch.utils._pytree import tree_leaves
 
 from stagecast.errors import BackendError, DeclarationError, InputError
-from stagecast.model.samples import LABELS, model_inputs
+from stagecast.model.nesting import map_tensors
+from stagecast.model.samples import Sample, model_inputs
 from stagecast.model.stages import GraphStage, Padded, Stage, StageContext, TorchStage, graph_stages
+from stagecast.model.state import Snapshot
 from stagecast.runtime.backends.cuda_graphs import Recording, Replayer, buckets_between
 from stagecast.runtime.backends.runner import Runner, Tensors
-from stagecast.runtime.transfer import copy_on, to_host, without_copy
+from stagecast.runtime.carried import CarriedEntries
+from stagecast.runtime.transfer import copy_on, to_host
 
 ASSEMBLY = "assemble_predictions"
 # Context entries of the pipeline's own; a space keeps them apart from a model's names.
-_FIELDS, _PREDICTIONS = " fields", " predictions"
+FIELDS, _PREDICTIONS = " fields", " predictions"
 
 
 class Step(NamedTuple):
@@ -34,10 +37,8 @@ class _Progress(NamedTuple):
     steps_done: int
 
 
-def _inputs_of(sample: Mapping[str, Any]) -> Tensors:
-    if isinstance(sample, Mapping):
-        sample = {name: without_copy(value) for name, value in sample.items() if name != LABELS}
-    return model_inputs(sample)
+def graph_input(value: Any) -> Any:
+    return torch.tensor(value) if isinstance(value, bool) else value
 
 
 def _padded(tensor: torch.Tensor, rows: int, padding: float) -> torch.Tensor:
@@ -50,7 +51,8 @@ class StagedPipeline:
     """A callable from a sample to predictions, which are fresh tensors on the host.
 
     With `cuda_graphs`, the stages up to the first that needs the host are replayed as one CUDA graph.
-    `capture_blocker` then names that stage, if there is one. Not thread-safe.
+    `capture_blocker` then names that stage, if there is one. With `is_sequence`, the model may keep state from
+    frame to frame, until `reset`. Not thread-safe.
     """
 
     def __init__(
@@ -61,6 +63,7 @@ class StagedPipeline:
         device: torch.device,
         name: str = "model",
         cuda_graphs: bool = False,
+        is_sequence: bool = False,
     ) -> None:
         self.model, self.stages, self.runners, self.device, self.name = model, stages, runners, device, name
         self._graphs = graph_stages(stages)
@@ -69,14 +72,16 @@ class StagedPipeline:
         self.capture_blocker: str | None = None
         self._capturable = len(stages) + 1
         self._replayer: Replayer[_Progress] | None = None
-        if cuda_graphs and device.type == "cuda":
+        self._at_start = Snapshot(model) if is_sequence else None
+        self._carried = CarriedEntries(model, device)
+        # A replay runs no Python, so state in attributes would stand still.
+        if cuda_graphs and device.type == "cuda" and (not is_sequence or self._carried.names):
             self._replayer = Replayer(device, self._padding)
 
     @property
     def steps(self) -> list[Step]:
         """Made on demand: they refer to the pipeline, which must not be part of a cycle if it is to be freed."""
-        if not self._graphs:
-            raise BackendError(f"{self.name} has been closed. Load it again.")
+        self._require_open()
         last_graph = next(position for position, stage in enumerate(self.stages) if stage is self._graphs[-1])
         return [
             Step(stage.name, partial(self._run_stage, stage, gives_fields=position >= last_graph))
@@ -88,12 +93,12 @@ class StagedPipeline:
         return self._replayer.graph_count if self._replayer else 0
 
     def __call__(self, sample: Mapping[str, Any]) -> Any:
-        inputs = _inputs_of(sample)
+        inputs = self._inputs_of(sample)
         with torch.no_grad(), self._on_device():
             if progress := self._replay(inputs):
                 return self.finish(StageContext(progress.context), self.steps[progress.steps_done :])
             steps = self.steps
-            return self.finish(self.start(inputs), steps)
+            return self.finish(self._context_of(inputs), steps)
 
     def host_buffer(self, shape: Sequence[int], dtype: npt.DTypeLike = np.float32) -> np.ndarray:
         """An array that the GPU reads directly. Write a frame into it, and pass its first rows in the sample."""
@@ -106,7 +111,7 @@ class StagedPipeline:
         For a model with `input_padding` that covers every size up to `headroom` times the sample's. Smaller frames
         are then padded to the sample's bucket, since each graph holds device memory of its own.
         """
-        inputs, replayer = _inputs_of(sample), self._replayer
+        inputs, replayer = self._inputs_of(sample), self._replayer
         if replayer and inputs and inputs.keys() <= self._padding.keys():
             rows = max(len(tensor) for tensor in inputs.values())
             replayer.pads_further = False
@@ -117,14 +122,22 @@ class StagedPipeline:
                     self._replay(padded)
             replayer.pads_further = True
         for _ in range(2):  # other shapes are recorded when they come again
-            self(inputs)
+            self(sample)
+        self.reset()
+
+    def reset(self) -> None:
+        """Forget the frames so far, as at the start of a sequence."""
+        self._carried.reset()
+        if self._at_start:
+            self._at_start.restore()
 
     def close(self) -> None:
         """Give back the device memory of the engines, graphs and model, unless something else refers to them."""
         if self.device.type == "cuda":
             torch.cuda.synchronize(self.device)
-        self._replayer = None
+        self._replayer, self._at_start = None, None
         self.model, self.stages, self.runners, self._graphs = torch.nn.Module(), (), {}, []
+        self._carried = CarriedEntries(self.model, self.device)
         if self.device.type == "cuda":
             torch.cuda.empty_cache()
 
@@ -134,9 +147,12 @@ class StagedPipeline:
     def __exit__(self, *_: object) -> None:
         self.close()
 
-    def start(self, inputs: Tensors) -> StageContext:
+    def start(self, sample: Mapping[str, Any]) -> StageContext:
+        return self._context_of(self._inputs_of(sample))
+
+    def _context_of(self, inputs: Sample) -> StageContext:
         # Copies, so that glue which works in place leaves the caller's sample alone.
-        return StageContext({name: copy_on(self.device, tensor) for name, tensor in inputs.items()})
+        return StageContext(map_tensors(partial(copy_on, self.device), inputs) | self._carried.entries())
 
     def finish(self, context: StageContext, steps: Sequence[Step]) -> Any:
         """Run these steps, then bring the predictions and the true counts to the host in one wait."""
@@ -144,12 +160,17 @@ class StagedPipeline:
             step.run(context)
         predictions, counts = to_host((context[_PREDICTIONS], self._counts(context)), self.device)
         self._check_counts(counts)
+        self._carried.take_from(context)
         return predictions.trimmed() if isinstance(predictions, Padded) else predictions
 
     def check_limits(self, last_graph: GraphStage, context: StageContext) -> None:
         """The checks of capacity that are left for a frame that stops before the last graph."""
         self._check_sizes(last_graph, context)
         self._check_counts(self._counts(context))
+
+    def _require_open(self) -> None:
+        if not self._graphs:
+            raise BackendError(f"{self.name} has been closed. Load it again.")
 
     def _on_device(self) -> torch.cuda.device:
         return torch.cuda.device(self.device.index if self.device.type == "cuda" else -1)
@@ -182,11 +203,11 @@ class StagedPipeline:
             keys = dict(self._graphs[-1].output_fields)
             if isinstance(stage, GraphStage) and keys:
                 written = {name: written[name] for name in keys}
-            context[_FIELDS] = context.get(_FIELDS, {}) | {keys.get(name, name): v for name, v in written.items()}
+            context[FIELDS] = context.get(FIELDS, {}) | {keys.get(name, name): v for name, v in written.items()}
 
     def _run_graph(self, stage: GraphStage, context: StageContext) -> Tensors:
         self._check_sizes(stage, context)
-        return self.runners[stage.name]({name: context[name] for name in stage.inputs})
+        return self.runners[stage.name]({name: graph_input(context[name]) for name in stage.inputs})
 
     def _check_sizes(self, stage: GraphStage, context: StageContext) -> None:
         for name in stage.inputs:
@@ -195,8 +216,14 @@ class StagedPipeline:
                     self._check_capacity(stage.name, axis, stage.capacities[axis].limit, context[name].shape[position])
 
     def _assemble(self, context: StageContext) -> None:
-        assemble = getattr(self.model, ASSEMBLY, None)
-        context[_PREDICTIONS] = assemble(context[_FIELDS]) if assemble else context[_FIELDS]
+        assemble, fields = getattr(self.model, ASSEMBLY, None), self._fields(context)
+        context[_PREDICTIONS] = assemble(fields) if assemble else fields
+
+    def _fields(self, context: StageContext) -> Any:
+        return context[FIELDS]
+
+    def _inputs_of(self, sample: Mapping[str, Any]) -> Sample:
+        return model_inputs(sample)
 
     def _check_capacity(self, stage: str, axis: str, limit: int, size: int) -> None:
         if size > limit:
@@ -205,19 +232,22 @@ class StagedPipeline:
                 f"{limit:,}. Raise that limit in the model's arguments, and deploy again."
             )
 
-    def _replay(self, inputs: Tensors) -> _Progress | None:
+    def _replay(self, inputs: Sample) -> _Progress | None:
+        if not self._replayer or not all(isinstance(each, torch.Tensor) for each in inputs.values()):
+            return None
         try:
-            return self._replayer(self._run_capturable, inputs, self._find_blocker) if self._replayer else None
+            return self._replayer(self._run_capturable, inputs, self._find_blocker)
         except InputError:
             return None  # the bucket is too large for an engine; the frame itself may fit
 
     def _run_capturable(self, inputs: Tensors) -> _Progress:
-        context = StageContext(inputs)
+        context = StageContext(inputs | self._carried.entries())
         for step in self.steps[: self._capturable]:
             step.run(context)
         if self._capturable == len(self.steps):
             # What is not kept here, the graphs of other buckets can reuse.
-            needed = [_PREDICTIONS, *(limit.count for _, _, limit in self._limits if limit.count)]
+            counts = (limit.count for _, _, limit in self._limits if limit.count)
+            needed = [_PREDICTIONS, *counts, *self._carried.names]
             context = StageContext({name: context[name] for name in needed})
         return _Progress(context, self._capturable)
 
@@ -225,7 +255,7 @@ class StagedPipeline:
         """Shorten the captured part to end before the first step that waits for the device."""
 
         def inspect(inputs: Tensors) -> None:
-            context = StageContext(inputs)
+            context = StageContext(inputs | self._carried.entries())
             for position, step in enumerate(self.steps[: self._capturable]):
                 if reason := self._obstacle(step, context):
                     self._capturable, self.capture_blocker = position, f"'{step.name}' {reason}"

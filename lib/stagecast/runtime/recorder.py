@@ -1,7 +1,7 @@
 """Running a model's stages in PyTorch on the CPU, to see what each graph is given."""
 
 from collections import defaultdict
-from collections.abc import Iterable, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from functools import partial
 from typing import Any
 
@@ -9,49 +9,62 @@ import torch
 
 from stagecast.errors import DeclarationError
 from stagecast.model.building import batchnorm_layers, call_forward, has_forward
+from stagecast.model.chain import found_in
 from stagecast.model.declaration import declared_stages
+from stagecast.model.samples import Sample, copied
 from stagecast.model.stages import GraphStage, Stage, graph_stages
 from stagecast.runtime.backends.pytorch import TorchRunner
 from stagecast.runtime.backends.runner import Tensors
-from stagecast.runtime.pipeline import StagedPipeline
+from stagecast.runtime.found_pipelines import open_pipeline
+from stagecast.runtime.pipeline import graph_input
+
+Calls = dict[str, list[Tensors]]  # by graph, the inputs of some of its calls in one frame
 
 
 class Recorder:
-    def __init__(self, model: torch.nn.Module, stages: Sequence[Stage], name: str = "model") -> None:
+    def __init__(
+        self, model: torch.nn.Module, stages: Sequence[Stage], name: str = "model", is_sequence: bool = False
+    ) -> None:
         self._graphs = {graph.name: graph for graph in graph_stages(stages)}
-        runners = {name: TorchRunner(graph, "cpu") for name, graph in self._graphs.items()}
-        self.pipeline = StagedPipeline(model, stages, runners, torch.device("cpu"), name)
+        self._is_sequence, self._calls = is_sequence, Calls()
         self.shapes: dict[str, list[dict[str, list[int]]]] = defaultdict(list)
         self.types: dict[str, dict[str, str]] = {}
         self.predictions: Any = None  # of the first frame
+        runners = {name: _Noting(graph, self._note) for name, graph in self._graphs.items()}
+        self.pipeline = open_pipeline(model, stages, runners, torch.device("cpu"), name, is_sequence=is_sequence)
 
     @torch.no_grad()
-    def record(self, sample: Tensors) -> dict[str, Tensors]:
+    def record(self, sample: Sample) -> Calls:
         """Each graph's inputs, with the true counts of its padded axes.
 
         The last graph is often most of the work and feeds no other, so it runs for the first frame only.
         """
-        context = self.pipeline.start(sample)
-        recorded = {}
+        self._calls, context = {}, self.pipeline.start(sample)
+        counts: dict[str, Tensors] = defaultdict(dict)
         for step in self.pipeline.steps:
-            graph = self._graphs.get(step.name)
-            if graph is None:
-                step.run(context)
-                continue
-            context.reader = graph.name
-            names = [*graph.inputs, *(each.count for each in graph.capacities.values() if each.count)]
-            recorded[graph.name] = inputs = {name: _copy(graph, name, context[name]) for name in names}
-            self.shapes[graph.name].append({name: list(inputs[name].shape) for name in graph.inputs})
-            self.types[graph.name] = {name: str(inputs[name].dtype) for name in graph.inputs}
-            self.declared_shapes(graph)
-            if len(recorded) == len(self._graphs) and self.predictions is not None:
-                self.pipeline.check_limits(graph, context)
-                return recorded
+            if graph := self._graphs.get(step.name):
+                context.reader = graph.name
+                named = [each.count for each in graph.capacities.values() if each.count]
+                counts[graph.name] = {name: _copy(graph, name, context[name]) for name in named}
+                if len(counts) == len(self._graphs) and self.predictions is not None and not self._is_sequence:
+                    self._note(graph, {name: graph_input(context[name]) for name in graph.inputs})
+                    self.pipeline.check_limits(graph, context)
+                    break
             step.run(context)
-            for name in graph.outputs:
-                _copy(graph, name, context[name])
-        self.predictions = self.pipeline.finish(context, [])
-        return recorded
+        else:
+            predictions = self.pipeline.finish(context, [])
+            self.predictions = predictions if self.predictions is None else self.predictions
+        return {name: [inputs | counts[name] for inputs in calls] for name, calls in self._calls.items()}
+
+    def _note(self, graph: GraphStage, given: Mapping[str, Any]) -> None:
+        """Of a graph that runs in a loop, the first call is kept, and the largest of the rest."""
+        inputs = {name: _copy(graph, name, given[name]) for name in graph.inputs}
+        first, *later = [*self._calls.get(graph.name, []), inputs]
+        self._calls[graph.name] = [first, *sorted(later, key=size_of)[-1:]]
+        self.shapes[graph.name].append({name: list(tensor.shape) for name, tensor in inputs.items()})
+        self.types[graph.name] = {name: str(tensor.dtype) for name, tensor in inputs.items()}
+        if not found_in(graph):  # before a wrong declaration makes the module fail
+            self.declared_shapes(graph)
 
     def declared_shapes(self, graph: GraphStage) -> dict[str, list[int | str]]:
         """Each input's shape, with names for its dynamic axes. The frames must bear the declaration out."""
@@ -83,6 +96,20 @@ class Recorder:
         return declared
 
 
+class _Noting(TorchRunner):
+    def __init__(self, graph: GraphStage, note: Callable[[GraphStage, Mapping[str, Any]], None]) -> None:
+        super().__init__(graph, "cpu")
+        self._note = note
+
+    def __call__(self, inputs: Mapping[str, torch.Tensor]) -> Tensors:
+        self._note(self._stage, inputs)
+        return {name: _copy(self._stage, name, value) for name, value in super().__call__(inputs).items()}
+
+
+def size_of(inputs: Tensors) -> int:
+    return sum(sum(tensor.shape) for tensor in inputs.values())
+
+
 def _copy(graph: GraphStage, name: str, value: Any) -> torch.Tensor:
     if not isinstance(value, torch.Tensor):
         raise DeclarationError(
@@ -92,7 +119,7 @@ def _copy(graph: GraphStage, name: str, value: Any) -> torch.Tensor:
 
 
 @torch.no_grad()
-def fit_batchnorm_statistics(model: torch.nn.Module, samples: Iterable[Tensors]) -> None:
+def fit_batchnorm_statistics(model: torch.nn.Module, samples: Iterable[Sample]) -> None:
     """Give seeded weights the statistics of real frames; without them a deep network's signal dies out."""
     run = partial(call_forward, model) if has_forward(model) else Recorder(model, declared_stages(model) or ()).pipeline
     layers = batchnorm_layers(model)
@@ -100,6 +127,6 @@ def fit_batchnorm_statistics(model: torch.nn.Module, samples: Iterable[Tensors])
     for layer in layers:
         layer.train().momentum = None  # the plain average over all frames
     for sample in samples if layers else ():
-        run({name: tensor.clone() for name, tensor in sample.items()})
+        run(copied(sample))
     for layer, momentum in zip(layers, momenta, strict=True):
         layer.eval().momentum = momentum

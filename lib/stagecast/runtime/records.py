@@ -14,7 +14,8 @@ from stagecast.errors import ArtifactError
 from stagecast.hashing import digest
 from stagecast.model.config import Factory, ShapeRange, StageOptions
 from stagecast.model.dependencies import Dependencies
-from stagecast.model.stages import Capacity
+from stagecast.model.found import FoundGraph
+from stagecast.model.stages import Backend, Capacity
 from stagecast.runtime.backends.signature import Profile, Signature, resolve_profile
 from stagecast.runtime.backends.target import Target
 
@@ -60,10 +61,12 @@ class GraphPlan(Record):
     input_types: dict[str, str]
     example: int  # the calibration frame that is traced
     trained_ranges: dict[str, float] | None = None  # by module, from a checkpoint that QAT wrote
+    found: FoundGraph | None = None  # the calls that it stands for, where the model declares no stages
+    seen_ends: list[str] = []  # of "min" and "max": those that get no headroom, since the module refuses it
 
     def profile(self, configured: Mapping[str, ShapeRange]) -> Profile:
         limits = {axis: capacity.limit for axis, capacity in self.capacities.items()}
-        return resolve_profile(self.inputs, self.shapes_seen, limits, configured)
+        return resolve_profile(self.inputs, self.shapes_seen, limits, configured, self.seen_ends)
 
 
 class Plan(Record):
@@ -77,6 +80,7 @@ class Plan(Record):
     gates: list[str] = []  # the names that config's `agreement` may have
     frames: dict[str, list[int]]
     notes: list[str]
+    glue: list[str] = []  # where graphs were found: their share of the arithmetic, and why the rest is in none
     quantization_frames: list[int] = []  # beside those that calibrate
     is_converted: bool  # the checkpoint's names or layouts were changed to fit
     bundle_files: dict[str, str]
@@ -161,7 +165,14 @@ class Manifest(Record):
     code: Dependencies
     checkpoint: Dependencies = Dependencies()
     planned: str = ""  # a hash of the model as it was planned: its code, and what that computed
+    found: dict[str, FoundGraph] = {}
+    only_graph: GraphPlan | None = None  # if it is the whole pipeline, which then needs none of the model
+    is_sequence: bool = False
     provenance: dict[str, Any]
+
+    def needs_model(self, backend: Backend) -> bool:
+        is_accelerated = any(graph.accelerated for graph in self.graphs.values())
+        return backend is Backend.PYTORCH or self.only_graph is None or is_accelerated
 
     def identity(self) -> str:
         """A hash of all that decides what `load` computes, wherever the files lie."""

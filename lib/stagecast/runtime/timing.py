@@ -10,7 +10,6 @@ from typing import Any
 
 import torch
 
-from stagecast.model.samples import model_inputs
 from stagecast.runtime.backends.cuda_graphs import Replayer
 from stagecast.runtime.backends.runner import GraphRunner
 from stagecast.runtime.pipeline import StagedPipeline
@@ -74,7 +73,7 @@ def time_stages(pipeline: StagedPipeline, sample: Mapping[str, Any], repeats: in
     """Each stage's median milliseconds when run on its own, so with launch costs that a CUDA graph hides."""
     times = defaultdict(list)
     for _ in range(repeats):
-        context = pipeline.start(model_inputs(sample))
+        context = pipeline.start(sample)
         for step in pipeline.steps:
             times[step.name].append(elapsed_ms(partial(step.run, context), pipeline.device))
     return {name: statistics.median(each) for name, each in times.items()}

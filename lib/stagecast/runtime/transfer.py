@@ -1,24 +1,10 @@
 """Bringing inputs to the device, and results to the host."""
 
 import copy
-import warnings
 from typing import Any
 
-import numpy as np
 import torch
 from torch.utils._pytree import tree_flatten, tree_unflatten
-
-
-def without_copy(value: Any) -> Any:
-    """An array as a tensor on the same memory, where torch can express it. The caller must not write to it."""
-    if not isinstance(value, np.ndarray):
-        return value
-    if not value.dtype.isnative or any(step < 0 or step % value.itemsize for step in value.strides):
-        value = value.astype(value.dtype.newbyteorder("="), order="C")
-    if value.flags.writeable:
-        return torch.from_numpy(value)
-    with warnings.catch_warnings(action="ignore", category=UserWarning):
-        return torch.from_numpy(value)
 
 
 def copy_in(target: torch.Tensor, source: torch.Tensor) -> None:

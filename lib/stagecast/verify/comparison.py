@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass, field
 from typing import Any
@@ -10,6 +10,7 @@ from typing import Any
 import torch
 
 from stagecast.errors import describe
+from stagecast.model.samples import copied
 from stagecast.verify.differences import Tally, paired_tensors
 from stagecast.verify.limits import STRICT, rounding_factor
 from stagecast.verify.measurements import Check
@@ -39,15 +40,10 @@ class Reference:
     def __call__(self, frame: Frame) -> dict[str, Any]:
         if frame in self._known:
             return self._known[frame]
-        result = fresh(self.predict(frame.read()))
+        result = copied(self.predict(frame.read()))
         if self._remember:
             self._known[frame] = result
         return result
-
-
-def fresh(tensors: Mapping[str, Any]) -> dict[str, Any]:
-    """A module may write to its inputs, and a runner reuses its outputs."""
-    return {name: value.clone() if isinstance(value, torch.Tensor) else value for name, value in tensors.items()}
 
 
 @contextmanager
@@ -70,6 +66,7 @@ class Comparison:
     draws_pictures: bool = False
     strict: float | None = None
     tallies: dict[str, Tally] = field(default_factory=dict)
+    errors: list[float] | None = None  # gets each frame's, if it is a list
 
     def run(self, frames: Iterable[Frame], test: Predictor, repeats: int = 1) -> None:
         """A frame that comes again is compared again, and scored once."""
@@ -79,12 +76,14 @@ class Comparison:
             with _naming(frame):
                 expected, inputs = self.reference(frame), frame.read()
                 for _ in range(repeats if frame.is_recorded else 1):
-                    actual = test(fresh(inputs))
+                    actual = test(copied(inputs))
                     matched = self.task.match(inputs, expected, actual)
                     _add(self.tallies, matched, frame)
                     kept.append(matched.kept)
             if frame.is_recorded and frame.name not in scored and not self._has_fault():
                 scored.add(frame.name)
+                if self.errors is not None:
+                    self.errors.append(_error_of(matched))
                 if self.metric:
                     self.metric.add(expected, actual, frame.labels)
                 if self.draws_pictures:
@@ -121,6 +120,14 @@ class Comparison:
 def rounded_references(predict: Predictor, precision: str) -> list[Reference]:
     """The draws that `Comparison.explain` takes. None runs before it is needed."""
     return [Reference(run) for run in rounded_runs(predict, precision)]
+
+
+def _error_of(matched: Matched) -> float:
+    """The task's measure of a frame, or else the largest difference as a share of its output's magnitude."""
+    pairs = (pair for _, pair in paired_tensors(matched.reference, matched.test) if not isinstance(pair, str))
+    floats = [(a, b) for a, b in pairs if a.is_floating_point() and a.numel()]
+    shares = [float(((b - a).abs().max() / a.abs().max()).nan_to_num(0, 0)) for a, b in floats]
+    return max([matched.badness, *shares])
 
 
 def _add(tallies: dict[str, Tally], matched: Matched, frame: Frame) -> None:

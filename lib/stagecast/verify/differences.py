@@ -36,20 +36,31 @@ def paired_tensors(reference: Mapping[str, Any], test: Mapping[str, Any]) -> Ite
 
 
 def _paired(reference: Any, test: Any, name: str) -> Iterator[tuple[str, Pair | str]]:
-    for value in (reference, test):
-        if not isinstance(value, _COMPARABLE | list | tuple):
-            raise DeclarationError(
-                f"'{name}' is a {type(value).__name__}, which cannot be compared. Return tensors, or lists "
-                "and tuples of them; only the predictions themselves may be a mapping."
-            )
-    expected, found = (f"{len(v)} items" if isinstance(v, list | tuple) else "one tensor" for v in (reference, test))
+    expected, found = _form(reference, name), _form(test, name)
     if expected != found:
         yield name, f"{found}, but the reference has {expected}"
-    elif isinstance(reference, list | tuple):
-        for index, (first, second) in enumerate(zip(reference, test, strict=True)):
-            yield from _paired(first, second, f"{name}[{index}]")
-    else:
+    elif isinstance(reference, Mapping | list | tuple):
+        for key in reference if isinstance(reference, Mapping) else range(len(reference)):
+            yield from _paired(reference[key], test[key], f"{name}[{key}]")
+    elif isinstance(reference, _COMPARABLE):
         yield name, _checked(torch.as_tensor(reference), torch.as_tensor(test), name)
+    elif reference is not None:
+        yield name, (torch.ones(()).bool(), torch.ones(()).bool())  # the same text
+
+
+def _form(value: Any, name: str) -> str:
+    if value is None or isinstance(value, str):
+        return repr(value)
+    if isinstance(value, Mapping):
+        return f"the entries {', '.join(sorted(map(str, value)))}"
+    if isinstance(value, list | tuple):
+        return f"{len(value)} items"
+    if isinstance(value, _COMPARABLE):
+        return "one tensor"
+    raise DeclarationError(
+        f"'{name}' is a {type(value).__name__}, which cannot be compared. Return tensors, numbers and text, "
+        "in lists and dicts."
+    )
 
 
 def _checked(reference: torch.Tensor, test: torch.Tensor, name: str) -> Pair | str:

@@ -2,7 +2,7 @@
 
 import sys
 import time
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Collection, Sequence
 
 from stagecast.errors import DataError, StagecastError
 from stagecast.model.config import Factory
@@ -25,8 +25,12 @@ def evaluate(
     names: Sequence[str],
     task: Task,
     function: Factory | None,
+    starts: Collection[int] = (),
 ) -> Measurements:
-    """Each side is scored against the labels. The sides are not compared here, so nothing of a frame is kept."""
+    """Each side is scored against the labels. The sides are not compared here, so nothing of a frame is kept.
+
+    `starts` are the frames at which a sequence begins.
+    """
     manifest = pipelines.manifest
     ref, *endpoints = runnable_endpoints(manifest)
     if not endpoints:
@@ -39,6 +43,10 @@ def evaluate(
         sample = read(index)
         if LABELS not in sample:
             raise DataError(f"frame {index} has no '{LABELS}'. Give labelled frames in data.evaluate.")
+        if index in starts:
+            reference = reference_predictor(pipelines, ref, names)
+            for pipeline in tests.values():
+                pipeline.reset()
         inputs = model_inputs(sample)
         expected = reference(inputs)
         for endpoint, metric in metrics.items():

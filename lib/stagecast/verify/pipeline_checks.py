@@ -12,13 +12,14 @@ from stagecast.model import import_paths
 from stagecast.model.building import has_forward
 from stagecast.model.config import Endpoint, Factory, Scenario
 from stagecast.model.labels import LABELS
-from stagecast.model.samples import Sample, model_inputs
+from stagecast.model.samples import Sample, copied, model_inputs
 from stagecast.model.stages import Backend, graph_stages
 from stagecast.runtime.backends.pytorch import true_fp32
 from stagecast.runtime.backends.runner import usable_device
+from stagecast.runtime.found_pipelines import open_pipeline
 from stagecast.runtime.loading import PipelineCache
 from stagecast.runtime.pipeline import StagedPipeline
-from stagecast.verify.comparison import Comparison, Frame, Reference, fresh, recording_errors, rounded_references
+from stagecast.verify.comparison import Comparison, Frame, Reference, recording_errors, rounded_references
 from stagecast.verify.limits import coarsest
 from stagecast.verify.measurements import PIPELINE, Check, Measurements, Role
 from stagecast.verify.metric import MeanMetric, PairedMetric
@@ -26,6 +27,7 @@ from stagecast.verify.probe_runner import ProbeRunner
 from stagecast.verify.reference import forward_predictor, named, naming
 from stagecast.verify.rounding import Predictor
 from stagecast.verify.scenarios import computed_precision, pipeline_scenarios, reference_endpoint
+from stagecast.verify.sequences import growth_note, restarting, rounded_sequences
 from stagecast.verify.task import Task
 
 # The stages run in PyTorch only to say whose fault a difference is, and a few frames show that.
@@ -34,7 +36,7 @@ PROBE_FRAMES = 4
 
 
 def frame_of(sample: Sample, name: str) -> Frame:
-    return Frame(name, partial(fresh, model_inputs(sample)), sample.get(LABELS))
+    return Frame(name, partial(copied, model_inputs(sample)), sample.get(LABELS))
 
 
 def reference_predictor(pipelines: PipelineCache, endpoint: Endpoint, names: Sequence[str]) -> Predictor:
@@ -42,7 +44,7 @@ def reference_predictor(pipelines: PipelineCache, endpoint: Endpoint, names: Seq
     model = pipelines.model(device)
     if endpoint.backend is Backend.PYTORCH and has_forward(model):
         return forward_predictor(model, device, names)
-    return true_fp32()(naming(pipelines.get(endpoint.backend, device), names))
+    return true_fp32()(naming(pipelines.open(endpoint.backend, device), names))
 
 
 def paired_metric(function: Factory | None, project: Path, task: Task) -> PairedMetric:
@@ -72,13 +74,14 @@ class PipelineVerifier:
         self._pytorch = reference_endpoint(pipelines.manifest.target)
         self._precision = coarsest([graph.graph.precision for graph in pipelines.manifest.graphs.values()])
         self._reference = cache(lambda endpoint: Reference(reference_predictor(pipelines, endpoint, names)))
-        self._rounded = cache(lambda precision: rounded_references(self._reference(self._pytorch).predict, precision))
+        self._rounded = cache(self._rounded_references)
+        self._is_sequence = pipelines.manifest.is_sequence
         self._result = Measurements()
 
     def measure(self, configured: Sequence[Scenario] | None) -> Measurements:
         scenarios, self._result.not_run = pipeline_scenarios(self._pipelines.manifest, configured)
         pytorch, frames = self._pytorch, list(self._frames.values())
-        self._check_repeat(frames[:1])
+        self._check_repeat(frames[: BLAME_FRAMES if self._is_sequence else 1])
         self._check_backend(Role.STAGES, pytorch, pytorch, frames[:BLAME_FRAMES])
         for scenario in scenarios:
             self._check_backend(Role.BACKEND, scenario.ref, scenario.test, frames)
@@ -100,13 +103,21 @@ class PipelineVerifier:
                 places = list(self._frames)
                 raise DataError(f"{saved_file} has predictions for none of the verification frames, {places}.")
             # Another framework numbers its proposals in its own way, so only what it saved is used.
-            wanted, forward = next(iter(saved.values())).keys(), self._reference(self._pytorch).predict
+            wanted, forward = next(iter(saved.values())).keys(), self._new_reference()
 
             def predict(sample: dict[str, torch.Tensor]) -> dict[str, Any]:
                 return {name: value for name, value in forward(sample).items() if name in wanted}
 
             Comparison(check, saved.__getitem__, self._task).run(saved, predict)
         return check
+
+    def _new_reference(self) -> Predictor:
+        return reference_predictor(self._pipelines, self._pytorch, self._names)
+
+    def _rounded_references(self, precision: str) -> list[Reference]:
+        if self._is_sequence:
+            return rounded_sequences(self._new_reference, precision)
+        return rounded_references(self._reference(self._pytorch).predict, precision)
 
     def _new_check(self, role: Role, ref: object, test: object, precision: str) -> Check:
         self._result.checks.append(check := pipeline_check(role, ref, test, precision, self._task))
@@ -115,44 +126,50 @@ class PipelineVerifier:
     def _check_repeat(self, frames: list[Frame]) -> None:
         check = self._new_check(Role.REPEAT, self._pytorch, self._pytorch, self._precision)
         with recording_errors(check):
-            again = reference_predictor(self._pipelines, self._pytorch, self._names)
-            Comparison(check, self._reference(self._pytorch), self._task).run(frames, again)
+            again, repeats = self._new_reference(), 1 if self._is_sequence else 2
+            Comparison(check, self._reference(self._pytorch), self._task).run(frames, again, repeats)
 
     def _check_backend(self, role: Role, ref: Endpoint, test: Endpoint, frames: list[Frame]) -> None:
         precision = computed_precision(self._precision, test.backend, self._pipelines.manifest.target)
         check = self._new_check(role, ref, test, precision)
-        open_pipeline = partial(self._pipelines.get, test.backend, test.device)
-        if test.backend is not Backend.TENSORRT:
-            self._compare(check, ref, open_pipeline, frames)
-            return
-        # Twice in a row records a CUDA graph; going back shows what a frame leaves behind.
-        twice = [frame for frame in frames for _ in range(2)]
-        self._compare(check, ref, open_pipeline, [*twice, *reversed(frames)])
-        if not check.error:
-            check.notes.append(_capture_note(open_pipeline()))
+        open_test = partial(self._pipelines.get, test.backend, test.device)
+        if self._is_sequence:
+            frames = frames * 2  # the second time shows that `reset` forgets the first
+        elif test.backend is Backend.TENSORRT:
+            # Twice in a row records a CUDA graph; going back shows what a frame leaves behind.
+            frames = [*(frame for frame in frames for _ in range(2)), *reversed(frames)]
+        self._compare(check, ref, open_test, frames)
+        if test.backend is Backend.TENSORRT and not check.error:
+            check.notes.append(_capture_note(open_test()))
 
     def _compare(
-        self, check: Check, ref: Endpoint, open_pipeline: Callable[[], StagedPipeline], frames: list[Frame]
+        self, check: Check, ref: Endpoint, open_test: Callable[[], StagedPipeline], frames: list[Frame]
     ) -> None:
         with recording_errors(check):
-            pipeline, ships = open_pipeline(), check.role is Role.BACKEND
+            pipeline, ships = open_test(), check.role is Role.BACKEND
             check.executed_by = {name: runner.executed_by for name, runner in pipeline.runners.items()}
             metric = paired_metric(self._metric, self._pipelines.project, self._task) if ships else None
             comparison = Comparison(check, self._reference(ref), self._task, metric, draws_pictures=ships)
-            comparison.run(frames, naming(pipeline, self._names))
+            predict: Callable[[Sample], Any] = pipeline
+            if self._is_sequence:
+                predict, comparison.errors = restarting(pipeline, len(set(frames))), []
+            comparison.run(frames, naming(predict, self._names))
+            if comparison.errors and check.role is not Role.STAGES:
+                check.notes.append(growth_note(check.test, comparison.errors))
             rounding = "fp32" if check.role is Role.STAGES else check.precision
             comparison.explain(list(dict.fromkeys(frames)), self._rounded(rounding))
             if metric and metric.unusable:
                 self._result.not_run.append(metric.unusable)
 
     def _probe_pipeline(self) -> StagedPipeline:
-        plain, manifest = self._pipelines.get(Backend.PYTORCH, "cpu"), self._pipelines.manifest
+        plain, manifest = self._pipelines.open(Backend.PYTORCH, torch.device("cpu")), self._pipelines.manifest
         probes = {
             graph.name: ProbeRunner.of(self._pipelines.runner_factory, graph.name, manifest.graphs[graph.name])
             for graph in graph_stages(plain.stages)
             if Backend.ONNX not in graph.torch_fallback_backends
         }
-        return StagedPipeline(plain.model, plain.stages, {**plain.runners, **probes}, plain.device, plain.name)
+        runners = {**plain.runners, **probes}
+        return open_pipeline(plain.model, plain.stages, runners, plain.device, plain.name, False, self._is_sequence)
 
 
 def _capture_note(pipeline: StagedPipeline) -> str:

@@ -6,7 +6,8 @@ from typing import Any
 import torch
 from torch.utils._pytree import tree_map_only
 
-from stagecast.model.building import call_forward
+from stagecast.model.building import as_predictions, call_forward
+from stagecast.model.samples import copied
 from stagecast.model.stages import Padded
 from stagecast.runtime.backends.pytorch import true_fp32
 from stagecast.runtime.backends.runner import Tensors
@@ -18,6 +19,8 @@ def named(predictions: Any, names: Sequence[str] = ()) -> dict[str, Any]:
     """Predictions as a mapping. Unnamed ones take `names`, in order, if there are as many."""
     if isinstance(predictions, Mapping):
         return dict(predictions)
+    if isinstance(predictions, list) and len(predictions) == 1 and isinstance(predictions[0], Mapping):
+        return dict(predictions[0])  # a batch of one, as torchvision's detectors give it
     fields = getattr(predictions, "_fields", None)
     if fields and (not names or set(fields) == set(names)):
         return dict(zip(fields, predictions, strict=True))
@@ -35,7 +38,9 @@ def forward_predictor(model: torch.nn.Module, device: torch.device, names: Seque
 
     def forward(sample: Tensors) -> Any:
         with torch.no_grad(), true_fp32():
-            result = call_forward(model, {name: tensor.to(device, copy=True) for name, tensor in sample.items()})
+            result = call_forward(model, copied(sample, device))
+            if not hasattr(model, "build_stages") and not hasattr(model, ASSEMBLY):
+                result = as_predictions(result)
             # Many models stop at the raw fields, and leave decoding to assemble_predictions.
             if hasattr(model, ASSEMBLY) and isinstance(result, Mapping) and not set(names) <= result.keys():
                 result = getattr(model, ASSEMBLY)(result)

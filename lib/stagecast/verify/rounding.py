@@ -12,6 +12,8 @@ from torch.overrides import TorchFunctionMode
 from torch.utils._pytree import tree_leaves
 from torch.utils.weak import WeakTensorKeyDictionary
 
+from stagecast.model.nesting import map_tensors
+
 MANTISSA_BITS = {"tf32": 11, "fp16": 11, "bf16": 8, "fp8": 4}
 INT8_LEVELS = 127
 FEWEST_QUANTIZED_INPUTS = 16
@@ -50,7 +52,7 @@ def _within(mode: TorchFunctionMode, predict: Predictor) -> Predictor:
 
 def _with_nudged_inputs(predict: Predictor) -> Predictor:
     nudge = _Nudge(seed=0, size=LAST_BIT)
-    return lambda inputs: predict({name: nudge(tensor) for name, tensor in inputs.items()})
+    return lambda inputs: predict(map_tensors(nudge, inputs))
 
 
 def _is_float(value: Any) -> bool:

@@ -11,10 +11,11 @@ from stagecast.verify.reports import JudgedCheck, Report, StageSummary, Verdict
 from stagecast.verify.suggestions import suggest_yaml
 
 _BLAME = {
-    Role.REPEAT: "the model itself gives different results on the same input. It is random or keeps state in "
-    "eval mode, which no backend can match",
+    Role.REPEAT: "the model itself gives different results on the same input. It is random in eval mode, which "
+    "no backend can match, or it keeps state between frames, which needs `sequence: true` under `data`",
     Role.EXPORT: "the fp32 export does not compute what the module does. No tolerance applies to that",
-    Role.IMPORT: "the model does not give the saved predictions, so its weights or arguments were imported wrongly",
+    Role.IMPORT: "the model does not give the saved predictions, so its weights or arguments were imported wrongly, "
+    "or its code on disk is not the code that made them",
     Role.STAGES: "the stages, run in PyTorch, do not give what forward() gives. The fault is in build_stages() "
     "or assemble_predictions()",
 }
@@ -150,7 +151,7 @@ def _not_checked(
 
 
 def _notes(plan: Plan, manifest: Manifest, measured: Mapping[str, Measurements]) -> list[str]:
-    notes = list(plan.notes)
+    notes = [*plan.notes, *plan.glue]
     for each in measured.values():
         notes += [*(note for check in each.checks for note in check.notes), *each.notes]
     for name, graph in manifest.graphs.items():

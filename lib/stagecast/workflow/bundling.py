@@ -10,6 +10,7 @@ from stagecast.model.checkpoints import save_tensors
 from stagecast.model.config import TensorRT, Verification
 from stagecast.model.dependencies import IN_PACKAGE, Dependencies
 from stagecast.model.stages import GraphStage, graph_stages
+from stagecast.model.stored import stored_path
 from stagecast.runtime.backends.pytorch import TorchRunner
 from stagecast.runtime.bundle import (
     DESCRIPTION,
@@ -25,6 +26,7 @@ from stagecast.runtime.records import Manifest, Plan
 from stagecast.verify.reports import Report
 from stagecast.verify.rounding import rounded_runs
 from stagecast.workflow.job import Job
+from stagecast.workflow.paths import PROJECT
 from stagecast.workflow.planned import PlannedModel, listed_frames
 from stagecast.workflow.rebuilding import planned_stages
 
@@ -64,6 +66,8 @@ def _copy_variant(variant: VariantPaths, folder: Path) -> Manifest:
     names = {name: Path(name).name if name == manifest.weights else name for name in manifest.files}
     for old, new in names.items():
         copy_file(variant.folder / old, folder / new)
+    if stored := stored_path(manifest.factory.target, manifest.factory.args):
+        copy_file(PROJECT / stored, folder / stored)
     manifest.project, manifest.weights = ".", names[manifest.weights]
     manifest.files = {new: manifest.files[old] for old, new in names.items()}
     # The model's own code is installed beside a bundle, not found at the project's paths.

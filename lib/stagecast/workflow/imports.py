@@ -69,7 +69,8 @@ def _imported_by(file: Path, found: Imports) -> Iterator[Path]:
 def _files_of(name: str, found: Imports) -> Iterator[Path]:
     """The module's file and those of its packages. Nothing is imported."""
     top, *rest = name.split(".")
-    if top in sys.stdlib_module_names and not _is_shadowed(top):
+    # A class that was pickled by value still names the script that defined it.
+    if top == "__main__" or (top in sys.stdlib_module_names and not _is_shadowed(top)):
         return
     found.names.add(top)
     try:

@@ -6,7 +6,7 @@ import json
 import sys
 import time
 import traceback
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from contextlib import AbstractContextManager, contextmanager, suppress
 from pathlib import Path
 from typing import Any, get_origin, get_type_hints
@@ -25,7 +25,7 @@ from stagecast.workflow.launch import Request
 from stagecast.workflow.ledger import Ledger
 from stagecast.workflow.paths import HASH_MEMO, PROJECT, Work
 from stagecast.workflow.released import files_of_first_release
-from stagecast.workflow.step import step_type
+from stagecast.workflow.step import Step, step_type
 from stagecast.workflow.store import Store
 from stagecast.workflow.watcher import ANYWHERE, Watcher
 
@@ -94,6 +94,22 @@ class Job:
         record.files = {str(path): file_hash(path) for path in (*outputs, *self.written, *published)}
         self._remove_leftovers()
         record.write(record.path)
+
+    def run_ahead(
+        self, step: str, stage: str, settings: Step, inputs: Mapping[str, Path], outputs: Mapping[str, Path]
+    ) -> Job:
+        """Run a later job of this model now. It leaves the record that Snakemake's own run of it would."""
+        files = [{name: [str(path)] for name, path in each.items()} for each in (inputs, outputs)]
+        wildcards = {"model": self.model, "stage": stage}
+        request = Request(step, wildcards, settings.model_dump_json(), files[0], files[1], "", self._request.site)
+        job = Job(request)
+        job.execute()
+        return job
+
+    def take_back(self) -> None:
+        """Remove what this job wrote in the work folder, and its record."""
+        for name in (*self.record.files, self.record.path):
+            Path(name).unlink(missing_ok=True)
 
     def record_failure(self, cause: str, details: str) -> None:
         place = "/".join(self.wildcards[name] for name in ("model", "precision", "stage") if name in self.wildcards)

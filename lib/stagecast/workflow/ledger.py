@@ -57,6 +57,12 @@ class Ledger:
         self.claim(path, file_hash(source))
         link_file(source, path)
 
+    def keep(self, path: Path) -> bool:
+        """Whether the file is there as it was written. It then counts as written in this run too."""
+        if is_whole := self._is_as_written(path):
+            self.written.append(path)
+        return is_whole
+
     def claim(self, path: Path, content: str) -> None:
         """The line is written before the file is, so that an interruption leaves no file unaccounted for."""
         self.require(path, content)

@@ -65,6 +65,9 @@ class Assembly(BaseModel):
             files=files,
             code=planned.code,
             planned=file_hash(inputs.model),
+            found=planned.found,
+            only_graph=planned.only_graph,
+            is_sequence=planned.is_sequence,
             provenance={},
         )
 

@@ -4,14 +4,15 @@ from pathlib import Path
 
 from stagecast.model.config import Factory, StageOptions
 from stagecast.model.dependencies import Dependencies
-from stagecast.runtime.records import Record
+from stagecast.model.found import FoundGraph
+from stagecast.runtime.records import GraphPlan, Record
 
 
 class FrameList(Record):
     """Recorded frames, which lie beside this file."""
 
     files: dict[str, str]  # names to hashes
-    places: list[int]  # in their source
+    places: list[int]  # of each file's frame, in its source
     also_verify: bool = False  # there were too few frames to keep calibration and verification apart
 
 
@@ -40,3 +41,6 @@ class PlannedModel(Record):
     code: Dependencies
     weights: str
     computed: str
+    found: dict[str, FoundGraph]
+    only_graph: GraphPlan | None
+    is_sequence: bool

@@ -28,7 +28,7 @@ def planned_stages(
 ) -> tuple[torch.nn.Module, list[Stage]]:
     """The graphs in `declarations` are as they were planned. `planned` has the hash of the weights that count."""
     model = build_model(planned.factory, PROJECT, Work(name).weights)
-    first = next(iter(declarations.values()))
+    found = {name: graph.found for name, graph in declarations.items() if graph.found}
 
     def as_planned(stage: Stage) -> Stage:
         if not isinstance(stage, GraphStage) or stage.name not in declarations:
@@ -41,7 +41,7 @@ def planned_stages(
             half_borders=declared.half_borders,
         )
 
-    return model, [as_planned(stage) for stage in rebuild_stages(model, {}, (list(first.inputs), first.outputs))]
+    return model, [as_planned(stage) for stage in rebuild_stages(model, {}, found)]
 
 
 def planned_graph(job: Job, module: Path, declaration: Path) -> GraphStage:

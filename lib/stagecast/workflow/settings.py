@@ -9,6 +9,7 @@ from stagecast.model.config import (
     Checkpoint,
     Data,
     Factory,
+    Onnx,
     Quantization,
     ShapeRange,
     StageOptions,
@@ -75,3 +76,6 @@ class PlanSettings(Step):
     metric: Factory | None
     quantization_frames: int
     stages: dict[str, StageOptions]  # only the overrides that change a stage's declaration
+    graphs: list[str] | None  # the modules that config chooses
+    profiled: list[str]  # the stages whose shapes config gives
+    onnx: Onnx  # for trying the graphs that are found

@@ -9,15 +9,17 @@ from pathlib import Path
 import torch
 
 from stagecast.model.config import AUTO, Verification
+from stagecast.model.samples import copied
 from stagecast.model.split import Part
 from stagecast.model.stages import Backend, GraphStage, graph_stages
 from stagecast.runtime.backends.onnx_runtime import OnnxRunner
 from stagecast.runtime.backends.pytorch import TorchRunner
 from stagecast.runtime.backends.runner import Runner, Tensors
+from stagecast.runtime.found_pipelines import GluedPipeline, open_pipeline
 from stagecast.runtime.pipeline import StagedPipeline
 from stagecast.runtime.recorder import Recorder
 from stagecast.runtime.records import Choice, Plan
-from stagecast.verify.comparison import Comparison, Frame, Reference, fresh, rounded_references
+from stagecast.verify.comparison import Comparison, Frame, Reference, rounded_references
 from stagecast.verify.gates import Gates
 from stagecast.verify.graph_outputs import GraphOutputs
 from stagecast.verify.limits import coarsest
@@ -25,6 +27,7 @@ from stagecast.verify.measurements import Check, Role
 from stagecast.verify.pipeline_checks import frame_of, paired_metric, pipeline_check
 from stagecast.verify.reference import naming
 from stagecast.verify.rounding import Predictor
+from stagecast.verify.task import Task
 from stagecast.workflow.job import Job
 from stagecast.workflow.paths import PROJECT
 from stagecast.workflow.planned import PlannedModel
@@ -60,6 +63,7 @@ class Trials:
         self._frames: dict[int, Frame] = {}
 
         self._torch: dict[str, Runner] = {graph.name: TorchRunner(graph, CPU) for graph in self._graphs}
+        self._is_glued = isinstance(self._pipeline(self._torch), GluedPipeline)
         self._whole = Reference(naming(self._pipeline(self._torch), self._names))
         self._last_outputs = Reference(partial(self._up_to_last_graph, self._torch))
         self._modules = {name: Reference(runner) for name, runner in self._torch.items()}
@@ -73,7 +77,9 @@ class Trials:
             graph.name: self._runner(graph, choices[graph.name]) for graph in self._graphs if choices[graph.name].layers
         }
         check = _stage_check(self._graphs[-1], "fp32")
-        comparison = Comparison(check, self._last_outputs, self._outputs_of(self._graphs[-1]))
+        comparison = Comparison(
+            check, self._last_outputs, Task() if self._is_glued else self._outputs_of(self._graphs[-1])
+        )
         comparison.run(self._calibration, partial(self._up_to_last_graph, runners))
         compared = [each for name, each in check.outputs.items() if name not in self._gates.caveats]
         if any(each.fault for each in compared):
@@ -89,7 +95,8 @@ class Trials:
         strains = []
         for graph in self._graphs:
             check = _stage_check(graph, precisions[graph.name])
-            inputs = [self._stage_frames(frame)[graph.name] for frame in frames[: 2 * FEW_FRAMES]]
+            recorded = map(self._stage_frames, frames[: 2 * FEW_FRAMES])
+            inputs = [call for calls in recorded for call in calls.get(graph.name, [])]
             comparison = Comparison(check, self._modules[graph.name], self._outputs_of(graph))
             strains.append(self._strain_of(comparison, inputs, runners[graph.name]))
         if max(strains) > 1:
@@ -116,20 +123,24 @@ class Trials:
                 self._frames[index] = frame_of(part.source[index], f"frame {index}")
         return self._frames[index]
 
-    def _record(self, frame: Frame) -> dict[str, Frame]:
+    def _record(self, frame: Frame) -> dict[str, list[Frame]]:
         recorded = self._recorder.record(frame.read())
-        return {stage: Frame(frame.name, partial(fresh, inputs)) for stage, inputs in recorded.items()}
+        return {
+            stage: [Frame(frame.name, partial(copied, each)) for each in calls] for stage, calls in recorded.items()
+        }
 
     @torch.no_grad()
     def _up_to_last_graph(self, runners: Mapping[str, Runner], sample: Tensors) -> Tensors:
         pipeline, last = self._pipeline(runners), self._graphs[-1]
+        if self._is_glued:  # no graph is the last in every frame
+            return naming(pipeline, self._names)(sample)
         context = pipeline.start(sample)
         for step in pipeline.steps[: self._stages.index(last) + 1]:
             step.run(context)
         return self._outputs_of(last).unpadded({name: context[name] for name in last.outputs}, context)
 
     def _pipeline(self, runners: Mapping[str, Runner]) -> StagedPipeline:
-        return StagedPipeline(self._model, self._stages, runners, CPU, self._job.model)
+        return open_pipeline(self._model, self._stages, runners, CPU, self._job.model)
 
     def _runner(self, graph: GraphStage, choice: Choice) -> Runner:
         if Backend.ONNX in graph.torch_fallback_backends or choice.precision == "bf16":

@@ -1,6 +1,5 @@
 """One GraphStage as an fp32 ONNX graph. It works on a copy, so the model stays the reference."""
 
-import copy
 import logging
 import tempfile
 import warnings
@@ -19,6 +18,7 @@ from stagecast.errors import ExportError, StagecastError
 from stagecast.graph.export.attention import FusableProducts, count_attention, fuse_export_attention
 from stagecast.graph.export.interception import Interception, OpsetNeeded, Refused
 from stagecast.graph.export.naming import name_nodes_after_modules, name_output_axes
+from stagecast.graph.export.plain_copy import plain_copy
 from stagecast.graph.export.source_lines import users_line
 from stagecast.graph.export.templates import Cache, traced_graph
 from stagecast.graph.export.validity import refuse_invalid, refuse_random
@@ -36,9 +36,7 @@ class _Positional(torch.nn.Module):
     def __init__(self, stage: GraphStage, options: Onnx) -> None:
         super().__init__()
         # torch.export reads no parameter's values and writes none, so those need no copy.
-        shared = stage.module.parameters() if options.dynamo else ()
-        aliases = {id(each): copy.copy(each) for each in shared if type(each) is torch.nn.Parameter}
-        self.stage_module = copy.deepcopy(stage.module, aliases).cpu()
+        self.stage_module = plain_copy(stage.module, shares_parameters=options.dynamo).cpu()
         self.name_outputs, self.opset = stage.name_outputs, options.opset_version
         self.attention = FusableProducts if options.fuse_export_attention else nullcontext
 

@@ -13,7 +13,7 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 
-from stagecast.graph.export import pooling, resizing
+from stagecast.graph.export import inverse, pooling, resizing
 
 SELU_ALPHA, SELU_SCALE = 1.6732632423543772, 1.0507009873554805
 # Below this magnitude, adding or subtracting 1 costs more than two bits.
@@ -174,6 +174,8 @@ TRANSLATIONS: dict[str, Callable[..., Any]] = {
     "dstack": partial(_stacked, 3, 2),
     "column_stack": lambda tensors: torch.cat([each if each.ndim > 1 else each.reshape(-1, 1) for each in tensors], 1),
     "data": Tensor.detach,  # both exporters take `.data` for a constant
+    "inverse": inverse.inverse,
+    "linalg.inv": inverse.inverse,
     "interpolate": resizing.interpolate,
     **{f"adaptive_avg_pool{axes}d": partial(pooling.adaptive_average, axes) for axes in (1, 2, 3)},
     **{f"adaptive_max_pool{axes}d": partial(pooling.adaptive_maximum, axes) for axes in (1, 2, 3)},

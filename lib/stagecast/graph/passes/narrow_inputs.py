@@ -1,14 +1,14 @@
-"""A float64 input whose every use is a Cast to float32 becomes a float32 input. Exact to the bit.
+"""An input whose every use is a Cast to float32, with nodes between them that only move values. Exact to the bit.
 
-Runners round an input to the graph's type, which is what the Cast did. Nodes that only move values may lie between
-the two. TensorRT has no float64, so only such a graph can have an engine with the same types.
+TensorRT has no float64, so such an input becomes a float32 one: runners round it, which is what the Cast did.
+It takes uint8 only straight into a Cast, so such an input is cast first.
 """
 
 import numpy as np
 import onnx
 import onnx_graphsurgeon as gs
 
-from stagecast.graph.passes.graph import element_type, is_output
+from stagecast.graph.passes.graph import add_node, element_type, is_output, replace_reads
 
 MOVING_OPS = {"Reshape", "Transpose", "Flatten", "Squeeze", "Unsqueeze", "Expand", "Slice", "Split", "Gather"}
 
@@ -21,6 +21,19 @@ def narrow_inputs(graph: gs.Graph) -> int:
                 tensor.dtype = np.dtype(np.float32)
             narrowed += 1
     return narrowed
+
+
+def cast_bytes_first(graph: gs.Graph) -> int:
+    moved = 0
+    for source in graph.inputs:
+        is_moved = element_type(source) == onnx.TensorProto.UINT8 and any(node.op != "Cast" for node in source.outputs)
+        if is_moved and (tensors := _until_cast(graph, source)):
+            for tensor in tensors[1:]:
+                tensor.dtype = np.dtype(np.float32)
+            replace_reads(source, floats := gs.Variable(f"{source.name}/floats", np.dtype(np.float32), source.shape))
+            add_node(graph, "Cast", f"{source.name}/Cast", [source], [floats], to=onnx.TensorProto.FLOAT)
+            moved += 1
+    return moved
 
 
 def _until_cast(graph: gs.Graph, source: gs.Tensor) -> list[gs.Tensor]:

@@ -11,7 +11,7 @@ from stagecast.graph.passes.fold_weights import fold_weights
 from stagecast.graph.passes.graph import has_subgraph, refresh
 from stagecast.graph.passes.hoist_maximum import hoist_maximum
 from stagecast.graph.passes.merge_convolutions import merge_convolutions
-from stagecast.graph.passes.narrow_inputs import narrow_inputs
+from stagecast.graph.passes.narrow_inputs import cast_bytes_first, narrow_inputs
 from stagecast.graph.passes.remove_idle_masks import remove_idle_masks
 from stagecast.graph.passes.remove_redundant import remove_redundant
 from stagecast.graph.passes.split_broadcast_matmul import split_broadcast_matmul
@@ -26,6 +26,7 @@ FOLDING: tuple[Rewrite, ...] = (
     fold_weights,
     fold_batchnorm,
     narrow_inputs,
+    cast_bytes_first,
     expand_short_products,
     remove_redundant,
 )

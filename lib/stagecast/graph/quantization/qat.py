@@ -18,12 +18,14 @@ from stagecast.graph.quantization.formats import FORMATS, INT8_LEVELS
 from stagecast.graph.quantization.quantizer import Quantizer
 from stagecast.model.building import batchnorm_layers, build_model, load_checkpoint
 from stagecast.model.checkpoints import TrainedRanges
-from stagecast.model.config import ModelConfig
-from stagecast.model.declaration import declared_stages, infer_stage, with_options
+from stagecast.model.config import WHOLE_MODEL_PATH, ModelConfig
+from stagecast.model.declaration import declared_stages, with_options
+from stagecast.model.finding import Finder
 from stagecast.model.fit import train
-from stagecast.model.samples import model_inputs, open_source
+from stagecast.model.samples import copied, model_inputs, open_source
 from stagecast.model.split import Part, split_frames
 from stagecast.model.stages import GraphStage, graph_stages
+from stagecast.model.survey import Survey
 from stagecast.runtime.recorder import Recorder
 
 INT8 = FORMATS["int8"]
@@ -65,11 +67,11 @@ def _calibrated_layers(
     model: nn.Module, config: ModelConfig, frames: Part
 ) -> Iterator[tuple[str, str, nn.Module, float]]:
     """Stage, module path, module and input range, by the very placement and calibration that deploying uses."""
-    stages = with_options(declared_stages(model) or [infer_stage(model, map(model_inputs, frames))], config.stages)
+    stages = with_options(declared_stages(model) or _as_one_graph(model, frames), config.stages)
     recorder, own = Recorder(model, stages), set(model.modules())
 
     def recorded(graph: GraphStage) -> Iterator[dict[str, torch.Tensor]]:
-        return (recorder.record(model_inputs(sample))[graph.name] for sample in frames)
+        return (recorder.record(model_inputs(sample))[graph.name][0] for sample in frames)
 
     def as_arrays(graph: GraphStage) -> Iterator[dict[str, np.ndarray]]:
         return ({name: tensor.numpy() for name, tensor in inputs.items()} for inputs in recorded(graph))
@@ -85,6 +87,13 @@ def _calibrated_layers(
             layers = {path: modules[path] for path in modules_of(name) if modules.get(path) in own}
             if len(layers) == len(modules_of(name)) and all(map(_holds_a_matrix, layers.values())):
                 yield from ((graph.name, path, layer, quantizer.input_range(name)) for path, layer in layers.items())
+
+
+def _as_one_graph(model: nn.Module, frames: Part) -> list[GraphStage]:
+    survey = Survey(model, root_only=True)
+    for sample in frames:
+        survey.run(copied(model_inputs(sample)))
+    return Finder(model, survey.roots, by_hand=[WHOLE_MODEL_PATH]).stages()
 
 
 def _holds_a_matrix(module: nn.Module) -> bool:

@@ -82,9 +82,11 @@ class GraphRunner(Runner):
                 for axis, size in zip(border.shape, tensor.shape, strict=False)
             ]
             if tensor.ndim != len(border.shape) or list(tensor.shape) != expected:
+                stage = self.label.rpartition("/")[2]
                 raise InputError(
                     f"{self.label}: {name} has shape {list(tensor.shape)}; the graph takes {border.shape}"
-                    f"{f' with {sizes}' if sizes else ''}. An axis that varies belongs in onnx_dynamic_axes."
+                    f"{f' with {sizes}' if sizes else ''}. An axis that varies belongs in onnx_dynamic_axes, "
+                    f"or in config's stages.{stage}.dynamic_axes."
                 )
         return sizes
 

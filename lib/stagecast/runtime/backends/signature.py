@@ -66,10 +66,12 @@ def resolve_profile(
     seen: Sequence[Mapping[str, Sequence[int]]],
     capacities: Mapping[str, int],
     configured: Mapping[str, ShapeRange],
+    seen_ends: Collection[str] = (),
 ) -> Profile:
     """A range for each dynamic input: from config, else from capacities, else from the frames' shapes.
 
-    Inputs that share an axis name share its range, so configuring one of them is enough.
+    Inputs that share an axis name share its range, so configuring one of them is enough. `seen_ends` are the
+    ends, min or max, at which the frames' sizes get no headroom.
     """
     ranges: dict[str, tuple[int, int, int]] = {}
     for name, given in configured.items():
@@ -98,6 +100,8 @@ def resolve_profile(
                 # Any number of rows works, but a convolution fails to build for an image of one pixel.
                 is_count = axis == 0 or size in capacities or len(shape) <= 3
                 smallest = 1 if is_count else max(sizes[0] // HEADROOM, 1)
+                smallest = sizes[0] if "min" in seen_ends else smallest
+                largest = sizes[-1] if "max" in seen_ends else largest
                 ranges[size] = (smallest, min(sizes[len(sizes) // 2], largest), largest)
 
     def shape_range(shape: Sequence[int | str]) -> ShapeRange:

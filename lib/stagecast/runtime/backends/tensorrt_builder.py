@@ -31,21 +31,9 @@ def build_engine(
     timing_cache: Path | None = None,
 ) -> memoryview:
     target.check_machine()
-    _refuse_float64(onnx_file)
+    builder, network, _parser = parse_graph(onnx_file, signature, target, plugin_libraries)
     library = library_for(target)
-    library.load_plugins(plugin_libraries)
     trt, check = library.module, library.check
-
-    builder: tensorrt.Builder = check(trt.Builder(library.logger), "create a builder")
-    # There is no precision flag, and none should be added. A flag lets the builder choose types layer by
-    # layer, by timing, so that the engine would compute something that the reviewed graph does not say.
-    # In a strongly typed network the ONNX types bind, fp32 islands included.
-    flags = 1 << int(trt.NetworkDefinitionCreationFlag.STRONGLY_TYPED)
-    network = check(builder.create_network(flags), "create a network")
-    parser: tensorrt.OnnxParser = check(trt.OnnxParser(network, library.logger), "create a parser")
-    if not parser.parse_from_file(str(onnx_file)):
-        raise _parse_failure(parser, onnx_file, has_plugins=bool(plugin_libraries))
-    _compare_types(network, signature, onnx_file)
 
     config = check(builder.create_builder_config(), "create a builder config")
     # TF32 rounds the operands of an fp32 product to fp16's 10 bits, and it is on by default.
@@ -74,6 +62,28 @@ def build_engine(
         with replacing(timing_cache) as partial:
             partial.write_bytes(timings.serialize())
     return memoryview(engine)
+
+
+def parse_graph(
+    onnx_file: Path, signature: Signature, target: Target, plugin_libraries: Sequence[Path] = ()
+) -> tuple[tensorrt.Builder, tensorrt.INetworkDefinition, tensorrt.OnnxParser]:
+    """The parser holds the weights, so it must live until the engine is built."""
+    _refuse_float64(onnx_file)
+    library = library_for(target)
+    library.load_plugins(plugin_libraries)
+    trt, check = library.module, library.check
+
+    builder: tensorrt.Builder = check(trt.Builder(library.logger), "create a builder")
+    # There is no precision flag, and none should be added. A flag lets the builder choose types layer by
+    # layer, by timing, so that the engine would compute something that the reviewed graph does not say.
+    # In a strongly typed network the ONNX types bind, fp32 islands included.
+    flags = 1 << int(trt.NetworkDefinitionCreationFlag.STRONGLY_TYPED)
+    network = check(builder.create_network(flags), "create a network")
+    parser: tensorrt.OnnxParser = check(trt.OnnxParser(network, library.logger), "create a parser")
+    if not parser.parse_from_file(str(onnx_file)):
+        raise _parse_failure(parser, onnx_file, has_plugins=bool(plugin_libraries))
+    _compare_types(network, signature, onnx_file)
+    return builder, network, parser
 
 
 def _refuse_float64(onnx_file: Path) -> None:

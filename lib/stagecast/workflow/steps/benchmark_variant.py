@@ -35,8 +35,7 @@ class BenchmarkVariant(Step):
     def run(self, job: Job, inputs: Inputs, outputs: Outputs) -> None:
         target = self.assembly.machine.target
         with job.gpu(target, alone=True):
-            import safetensors.torch
-
+            from stagecast.model.samples import copied, load_sample
             from stagecast.runtime.timing import summarize, time_frames, time_stages
             from stagecast.verify.scenarios import runnable_endpoints
             from stagecast.workflow.rebuilding import planned_pipelines
@@ -46,7 +45,7 @@ class BenchmarkVariant(Step):
             for endpoint in runnable_endpoints(pipelines.manifest):
                 pipeline = pipelines.get(endpoint.backend, endpoint.device)
                 files = listed_frames(inputs.samples)
-                samples = [safetensors.torch.load_file(path, device=str(pipeline.device)) for path in files]
+                samples = [copied(load_sample(path, has_labels=False), pipeline.device) for path in files]
                 times = time_frames(pipeline, samples, pipeline.device, CALLS, SECONDS)
                 rows.append(
                     {

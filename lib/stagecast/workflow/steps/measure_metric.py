@@ -55,6 +55,7 @@ class MeasureMetric(Step):
             if not getattr(part.source, "matches_any", True):
                 raise DataError(f"data: no label is named as one of the model's classes, {', '.join(task.classes)}.")
             indices = [index for index in part.indices if index not in searched]
-            evaluate(pipelines, read, indices, names, task, self.metric).write(outputs.checks)
+            starts = {run[0] for run in part.runs()} if self.data.sequence else ()
+            evaluate(pipelines, read, indices, names, task, self.metric, starts).write(outputs.checks)
         job.watcher.include_modules("data", self.data.modules())
         job.depend_on("data")

@@ -3,7 +3,7 @@
 from pathlib import Path
 from typing import NamedTuple, Self
 
-from stagecast.model.config import StageOptions
+from stagecast.model.config import AUTO, StageOptions
 from stagecast.workflow.job import Job
 from stagecast.workflow.settings import PlanSettings
 from stagecast.workflow.step import ConfiguredModel, Wildcards
@@ -36,6 +36,9 @@ class Plan(PlanSettings):
             metric=config.verification.metric,
             quantization_frames=config.quantization_frames(),
             stages={name: StageOptions(**given) for name, given in overrides.items() if given},
+            graphs=None if config.graphs == AUTO else list(config.graphs),
+            profiled=sorted(name for name, each in config.stages.items() if each.input_shapes),
+            onnx=config.onnx,
         )
 
     def run(self, job: Job, inputs: Inputs, outputs: Outputs) -> None:

@@ -1,0 +1,164 @@
+"""`stagecast.deploy`: a live model and its samples become an ordinary project, in which the workflow runs."""
+
+import pickle
+import subprocess
+import sys
+import tempfile
+from collections.abc import Iterable, Mapping, Sequence
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import torch
+import yaml
+from pydantic import TypeAdapter
+
+from stagecast.cli.workflow import snakemake_command
+from stagecast.errors import ConfigError, DataError, StagecastError, describe
+from stagecast.model import stored
+from stagecast.model.building import build_model, has_forward
+from stagecast.model.config import ModelConfig
+from stagecast.model.project import config_file, parse
+from stagecast.model.samples import model_inputs, sample_file, save_sample
+from stagecast.model.split import split_frames
+from stagecast.model.stages import Backend, check_name
+from stagecast.runtime.backends.gpus import visible_gpus
+from stagecast.runtime.loading import load
+from stagecast.runtime.paths import REPORT, ModelPaths
+from stagecast.runtime.pipeline import StagedPipeline
+from stagecast.verify.reference import forward_predictor
+from stagecast.verify.reports import Report
+from stagecast.workflow.imports import is_own_code
+from stagecast.workflow.ledger import Ledger
+
+
+@dataclass(frozen=True)
+class Deployed:
+    """What `deploy` made. `reports` has each precision's report.json."""
+
+    folder: Path
+    name: str
+    reports: dict[str, Report]
+
+    @property
+    def verdict(self) -> str:
+        """`passed`, or `partial` if any precision's is."""
+        return "passed" if all(report.verdict == "passed" for report in self.reports.values()) else "partial"
+
+    def load(
+        self, backend: Backend | str | None = None, precision: str | None = None, **options: Any
+    ) -> StagedPipeline:
+        """By default the last precision, on TensorRT where there is a GPU and else on ONNX Runtime."""
+        variant = self.folder / ModelPaths(self.name).folder / (precision or list(self.reports)[-1])
+        return load(variant, backend or (Backend.TENSORRT if visible_gpus() else Backend.ONNX), **options)
+
+    def __repr__(self) -> str:
+        return f"<{self.name}: {self.verdict}, see {self.folder / ModelPaths(self.name).page}>"
+
+
+def deploy(
+    model: torch.nn.Module,
+    samples: Iterable[Mapping[str, Any]],
+    folder: str | Path = "deploy",
+    name: str = "net",
+    precisions: Sequence[str] = ("fp16",),
+    sequence: bool = False,
+    **config: Any,
+) -> Deployed:
+    """Build and verify engines for `model`, which is left as it is. Only what changed since the last call is redone.
+
+    Each sample holds the keyword arguments of `forward`. With `sequence` they are consecutive frames, and the model may
+    keep state between them. `config` takes any other key of a model's config. A summary is printed.
+
+    Raises StagecastError if the verdict is `failed`, or if a step cannot be done.
+    """
+    if not isinstance(model, torch.nn.Module):
+        raise ConfigError(f"deploy takes a torch.nn.Module, not a {type(model).__name__}.")
+    if given := config.keys() & {"checkpoint", "checkpoints"}:
+        raise ConfigError(f"deploy takes the model's own weights. Load them into it, and leave out `{given.pop()}`.")
+    check_name(name, "model")
+    project = Path(folder).expanduser().resolve()
+    ledger, inputs = Ledger(project), project / "inputs" / name
+    settings = {
+        "model": _store_model(model, inputs, project, ledger),
+        "checkpoint": {"from_model": True},
+        "precisions": [precisions] if isinstance(precisions, str) else precisions,
+        **config,
+        "data": _store_samples(samples, inputs, project, ledger) | {"sequence": sequence} | config.get("data", {}),
+    }
+    as_json = TypeAdapter(Any).dump_python(settings, mode="json")
+    configured = parse(ModelConfig, as_json, "deploy")
+    if not configured.verification.saved_predictions:
+        saved = _store_predictions(configured, inputs, project, ledger)
+        as_json["verification"] = (as_json.get("verification") or {}) | {"saved_predictions": saved}
+    ledger.write_text(project / config_file(name), yaml.safe_dump(as_json, sort_keys=False))
+    print(_run_workflow(project, name))
+    ledger.remove_leftovers(list(inputs.iterdir()))
+    results = project / ModelPaths(name).folder
+    return Deployed(project, name, {each: Report.read(results / each / REPORT) for each in configured.precisions})
+
+
+def _store_model(model: torch.nn.Module, folder: Path, project: Path, ledger: Ledger) -> dict[str, Any]:
+    """The file is named by what it holds, so the variant before this one loads until it is replaced."""
+    try:
+        path = folder / f"model-{stored.identity_of(model)[:16]}.pt"
+        if not ledger.keep(path):
+            with ledger.replacing(path) as partial, partial.open("wb") as stream:
+                stored.write_model(model, stream)
+    except (pickle.PicklingError, TypeError, RuntimeError) as error:
+        raise ConfigError(
+            f"the model cannot be stored: {describe(error)}. Remove that attribute, or name a function that builds "
+            "the model in a project's config."
+        ) from error
+    arguments = {"path": str(path.relative_to(project)), "import_folders": _import_folders()}
+    return {"target": stored.MODEL_TARGET, "args": arguments}
+
+
+def _store_samples(samples: Iterable[Mapping[str, Any]], folder: Path, project: Path, ledger: Ledger) -> dict[str, Any]:
+    if isinstance(samples, Mapping | torch.Tensor):
+        raise DataError(f"samples is a {type(samples).__name__}. Give a list of them, each {{argument: value}}.")
+    folder.mkdir(parents=True, exist_ok=True)
+    count = 0
+    with tempfile.TemporaryDirectory(dir=folder) as draft:
+        for count, sample in enumerate(samples, start=1):
+            for file in save_sample(sample_file(Path(draft), count - 1), sample):
+                ledger.link(file, folder / file.name)
+    # Labels that these samples lack would otherwise be read with them.
+    ledger.remove_leftovers([*folder.glob("*.safetensors"), *folder.glob("*.labels")])
+    if not count:
+        raise DataError("samples is empty. At least one is needed.")
+    return {"target": stored.SAMPLES_TARGET, "args": {"path": str(folder.relative_to(project)), "count": count}}
+
+
+def _store_predictions(config: ModelConfig, folder: Path, project: Path, ledger: Ledger) -> str | None:
+    """What this process's code gives for one frame. The workflow imports that code anew, and must give the same."""
+    model = build_model(config.model, project)
+    if not has_forward(model):
+        return None
+    with torch.random.fork_rng(devices=[]):
+        part = split_frames(config.data, project).verify
+        place = part.indices[0]
+        predictions = forward_predictor(model, torch.device("cpu"), [])(model_inputs(part.source[place]))
+    with ledger.replacing(path := folder / "predictions.pt") as partial, partial.open("wb") as stream:
+        torch.save({place: predictions}, stream)
+    return str(path.relative_to(project))
+
+
+def _import_folders() -> list[str]:
+    """The folders from which this process has imported code that is not installed."""
+    folders = set()
+    for name, module in list(sys.modules.items()):
+        file = vars(module).get("__file__") if hasattr(module, "__dict__") else None
+        if "." not in name and name not in ("__main__", "stagecast") and isinstance(file, str) and is_own_code(file):
+            folders.add(Path(file).parents[int(Path(file).stem == "__init__")])
+    return sorted(map(str, folders))
+
+
+def _run_workflow(project: Path, name: str) -> str:
+    """Returns the text that ends a run."""
+    arguments = ["--cores", "all", "--quiet", "all", "--config", f"select=['{name}']", "--", "engines"]
+    result = subprocess.run([*snakemake_command(), *arguments], cwd=project, capture_output=True, text=True)
+    output = (result.stdout + result.stderr).strip()
+    if result.returncode:
+        raise StagecastError(output)
+    return output or f"{name} is up to date."

@@ -1,0 +1,241 @@
+"""Choosing which of a model's calls become graphs: the whole model, or else its modules from the top down."""
+
+import inspect
+import re
+from collections import defaultdict
+from collections.abc import Collection, Iterator, Sequence
+from dataclasses import dataclass
+
+import torch
+
+from stagecast.errors import ConfigError, ExportError, choices
+from stagecast.model.chain import found_in, found_stage
+from stagecast.model.config import WHOLE_MODEL_PATH
+from stagecast.model.found import ROOT, WHOLE_MODEL, FoundGraph, Link
+from stagecast.model.nesting import describe_difference, holds_numbers
+from stagecast.model.stages import GraphStage
+from stagecast.model.survey import Call
+from stagecast.model.wiring import Occurrence, feeds_directly, wire
+
+# A call of an engine takes about as long as this much arithmetic, or as launching this many kernels.
+LEAST_ARITHMETIC, LEAST_OPERATORS = 20_000_000, 16
+MOST_FORMS = 4  # a module gets a graph for each set of flags that it is called with
+TOO_SMALL = "it is too small to repay a call of an engine"
+Paths = tuple[str, ...]
+
+
+@dataclass(frozen=True)
+class Candidate:
+    """The runs of the same calls with the same flags."""
+
+    runs: list[Occurrence]
+
+    @property
+    def graph(self) -> FoundGraph:
+        return self.runs[0].graph(set().union(*(run.used for run in self.runs)))
+
+    def dynamic_axes(self) -> dict[str, dict[int, str]]:
+        """Those on which the runs differ. Axes whose sizes agree in every run are taken to be the same axis."""
+        names: dict[tuple[int, ...], str] = {}
+        axes: dict[str, dict[int, str]] = {}
+        for name in self.graph.inputs:
+            for axis, sizes in enumerate(zip(*(run.values[name].shape for run in self.runs), strict=True)):
+                if len(set(sizes)) > 1:
+                    axes.setdefault(name, {})[axis] = names.setdefault(sizes, f"{name.replace('.', '_')}_{axis}")
+        return axes
+
+
+class Finder:
+    """`stages` proposes graphs, and `refuse` rules one out, until all that are proposed hold.
+
+    `parts` are the frames' numbers, by part: a graph must run in each, to be calibrated and verified.
+    """
+
+    def __init__(
+        self,
+        model: torch.nn.Module,
+        roots: Sequence[Call],
+        parts: Sequence[Collection[int]] = (),
+        by_hand: Sequence[str] | None = None,
+    ) -> None:
+        self._model, self._roots, self._parts = model, roots, parts
+        self._by_hand = None if by_hand is None else [ROOT if each == WHOLE_MODEL_PATH else each for each in by_hand]
+        self._reasons: dict[Paths, str] = {}
+        self._too_small: set[Call] = set()
+        self._chosen: list[Candidate] = []
+        for call in _walk(roots):
+            if call.obstacle:
+                self._reasons.setdefault((call.path,), call.obstacle)
+
+    def stages(self) -> list[GraphStage]:
+        self._too_small = set()
+        self._chosen = self._candidates()
+        if self._by_hand is not None:
+            self._require_by_hand(self._by_hand)
+        else:
+            self._leave_out_the_small()
+        if not self._chosen:
+            raise ExportError(f"no part of the model can be a graph. As a whole, {self._reasons[ROOT,]}")
+        names = _names([candidate.graph for candidate in self._chosen])
+        return [self._stage(name, candidate) for name, candidate in zip(names, self._chosen, strict=True)]
+
+    def refuse(self, stage: GraphStage, reason: str) -> None:
+        found = found_in(stage)
+        assert found
+        self._reasons.setdefault(found.paths, reason)
+
+    def notes(self) -> Iterator[str]:
+        """For the stages last proposed: how much of the arithmetic they hold, and why the rest stays in PyTorch."""
+        inside = {call for candidate in self._chosen for run in candidate.runs for call in run.calls}
+        if self._roots[0] in inside:
+            return
+        total = max(sum(root.arithmetic for root in self._roots), 1)
+        yield f"{sum(call.arithmetic for call in inside) / total:.1%} of the arithmetic runs in engines"
+        groups: dict[tuple[str, str], list[Call]] = defaultdict(list)
+        for call in _walk(self._roots, stop=inside):
+            if call in self._too_small:
+                groups[TOO_SMALL, ""].append(call)
+            elif reason := self._reasons.get((call.path,)):
+                groups[reason, "" if "\n  at " in reason else f" (at {call.line})"].append(call)
+            else:
+                groups["config's `graphs` leaves it out" if self._by_hand else "it writes to its input", ""].append(
+                    call
+                )
+        for (reason, line), calls in groups.items():
+            own = sum(call.arithmetic - sum(child.arithmetic for child in call.children) for call in calls)
+            if own or any(call.children for call in calls):
+                yield f"{_listed(calls)} in PyTorch, with {own / total:.1%} of the arithmetic{line}: {_brief(reason)}"
+
+    def _stage(self, name: str, candidate: Candidate) -> GraphStage:
+        graph = candidate.graph
+        if graph.is_whole_model:
+            graph.parameters = list(inspect.signature(self._model.forward).parameters)
+        return found_stage(self._model, name, graph, onnx_dynamic_axes=candidate.dynamic_axes())
+
+    def _leave_out_the_small(self) -> None:
+        """Where all are small, the largest are kept."""
+        least = min(LEAST_ARITHMETIC, max((run.arithmetic for each in self._chosen for run in each.runs), default=0))
+
+        def repays(run: Occurrence) -> bool:
+            is_busy = run.operators >= LEAST_OPERATORS and run.arithmetic > 0
+            return run.calls[0].path == ROOT or run.arithmetic >= max(least, 1) or is_busy
+
+        while True:
+            runs = [run for candidate in self._chosen for run in candidate.runs]
+            heads = {run.calls[0].path for run in runs if repays(run)}
+            small = [call for run in runs if run.calls[0].path not in heads for call in run.calls]
+            if not small:
+                return
+            self._too_small.update(small)
+            self._chosen = self._candidates()
+
+    def _candidates(self) -> list[Candidate]:
+        while True:
+            groups: dict[str, list[Occurrence]] = defaultdict(list)
+            for run in map(wire, (chain for root in self._roots for chain in self._chains([root]))):
+                groups[repr(run.links)].append(run)
+            candidates = [Candidate(runs) for runs in groups.values()]
+            problems = dict(self._problems(candidates))
+            if not problems:
+                return candidates
+            # A chain's problem may be gone once its calls stand alone.
+            self._reasons |= {paths: why for paths, why in problems.items() if len(paths) > 1} or problems
+
+    def _chains(self, calls: Sequence[Call]) -> Iterator[list[Call]]:
+        """Among calls that one module makes, and below those that stay in PyTorch."""
+        chain: list[Call] = []
+        for call in calls:
+            is_open = (call.path,) not in self._reasons and call not in self._too_small
+            is_open = is_open and (self._by_hand is None or call.path in self._by_hand)
+            if is_open and chain and self._by_hand is None and feeds_directly(chain[-1], call):
+                chain.append(call)
+                continue
+            yield from self._whole_or_apart(chain)
+            chain = [call] if is_open and self._may_begin(call) else []
+            if not chain:
+                yield from self._chains(call.children)
+        yield from self._whole_or_apart(chain)
+
+    def _whole_or_apart(self, chain: list[Call]) -> Iterator[list[Call]]:
+        if tuple(call.path for call in chain) in self._reasons:
+            for call in chain:
+                yield from self._chains([call])
+        elif chain:
+            yield chain
+
+    def _may_begin(self, call: Call) -> bool:
+        """An activation that is shared would begin every chain that follows it."""
+        is_layer = call.has_weights or call.arithmetic > 0 or self._by_hand is not None
+        return call.path == ROOT or (is_layer and not call.overwritten)
+
+    def _problems(self, candidates: Sequence[Candidate]) -> Iterator[tuple[Paths, str]]:
+        by_head = defaultdict(list)
+        for candidate in candidates:
+            by_head[candidate.graph.paths[0]].append(candidate)
+            if problem := self._problem(candidate):
+                yield candidate.graph.paths, problem
+        for path, rivals in by_head.items():
+            heads = [each.graph.links[0] for each in rivals]
+            if len({repr([head.takes, head.kinds]) for head in heads}) < len(heads):
+                problem = "what it gives differs between calls that look alike"
+            elif len(heads) > (1 if path == ROOT else MOST_FORMS):
+                problem = f"its calls differ too much: in one, {_difference(*heads[:2])}"
+            else:
+                continue
+            yield from ((each.graph.paths, problem) for each in rivals)
+
+    def _problem(self, candidate: Candidate) -> str | None:
+        graph, frames = candidate.graph, {run.calls[0].frame for run in candidate.runs}
+        if not graph.inputs or not graph.outputs:
+            return "it computes no tensor from a tensor"
+        if any(frames.isdisjoint(part) for part in self._parts):
+            return "it runs in too few frames to be both calibrated and verified"
+        if candidate.dynamic_axes() and any(holds_numbers(link.gives) for link in graph.links):
+            return "it returns a number, which may depend on a size"
+        return None
+
+    def _require_by_hand(self, paths: Sequence[str]) -> None:
+        called = {call.path for call in _walk(self._roots)}
+        for path in set(paths) - {candidate.graph.paths[0] for candidate in self._chosen}:
+            if path not in called:
+                raise ConfigError(f"graphs: forward calls no module '{path}'. {choices(path, called - {ROOT})}")
+            reason = self._reasons.get((path,), "it lies inside another graph, or writes to its input")
+            raise ConfigError(f"graphs: '{path or WHOLE_MODEL_PATH}' cannot be a graph: {reason}.")
+
+
+def _walk(calls: Sequence[Call], stop: Collection[Call] = ()) -> Iterator[Call]:
+    for call in calls:
+        if call not in stop:
+            yield call
+            yield from _walk(call.children, stop)
+
+
+def _difference(first: Link, second: Link) -> str:
+    if first.takes == second.takes:
+        return "a tensor has another type or number of axes"
+    return describe_difference(first.takes, second.takes)
+
+
+def _names(graphs: Sequence[FoundGraph]) -> list[str]:
+    names: list[str] = []
+    for graph in graphs:
+        first, last = graph.paths[0], graph.paths[-1]
+        stem = first if len(graph.paths) == 1 else f"{first}+{last.rpartition('.')[2]}"
+        stem = {ROOT: WHOLE_MODEL, WHOLE_MODEL: f"self.{WHOLE_MODEL}"}.get(
+            stem, re.sub(r"[^\w.+]", "_", stem, flags=re.A)
+        )
+        taken = sum(name.lower().partition("-")[0] == stem.lower() for name in names)
+        names.append(f"{stem}-{taken + 1}" if taken else stem)
+    return names
+
+
+def _listed(calls: Sequence[Call]) -> str:
+    paths = list(dict.fromkeys(call.path or "forward" for call in calls))
+    others = f" and {len(paths) - 2} more" if len(paths) > 2 else ""
+    return f"{', '.join(paths[:2])}{others} {'stays' if len(paths) == 1 else 'stay'}"
+
+
+def _brief(reason: str) -> str:
+    """An export's error, as its first line and the user's."""
+    first, *rest = reason.splitlines()
+    return " ".join([first, *(f"({line.strip()})" for line in rest if line.startswith("  at "))])

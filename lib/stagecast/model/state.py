@@ -1,0 +1,73 @@
+"""What a model keeps in its modules' attributes from one call to the next."""
+
+import copy
+from collections import deque
+from collections.abc import Iterator, Mapping
+from typing import Any
+
+import torch
+from torch.nn.modules.batchnorm import _BatchNorm
+
+_OF_EVERY_MODULE = frozenset(vars(torch.nn.Module()))
+_DEPTH = 3  # of the containers and objects that are looked into
+
+
+class Snapshot:
+    """A model's attributes and buffers as they are now."""
+
+    def __init__(self, model: torch.nn.Module) -> None:
+        self._unchanging = [*model.modules(), *model.parameters()]
+        # BatchNorm's statistics are weights, which planning fits for a seeded model.
+        self._modules = [module for module in model.modules() if not isinstance(module, _BatchNorm)]
+        self._values = self._copied([_attributes(module) for module in self._modules])
+
+    def restore(self) -> None:
+        for module, values in zip(self._modules, self._copied(self._values), strict=True):
+            for name in _attributes(module).keys() - values.keys():
+                delattr(module, name)
+            for name, value in values.items():
+                setattr(module, name, value)
+
+    def _copied(self, values: list[dict[str, Any]]) -> list[dict[str, Any]]:
+        return copy.deepcopy(values, {id(each): each for each in self._unchanging})
+
+
+class Marks:
+    """Enough of the attributes of a module, and of those below it, to tell whether any has changed. It copies none."""
+
+    def __init__(self, module: torch.nn.Module) -> None:
+        self._held: list[Any] = []  # so that no other object gets one of their ids
+        self._marks = {
+            f"{path}.{name}" if path else name: list(self._marks_of(value, _DEPTH))
+            for path, each in module.named_modules()
+            for name, value in _attributes(each).items()
+        }
+
+    def first_change(self, later: "Marks") -> str | None:
+        names = {**self._marks, **later._marks}
+        return next((name for name in names if self._marks.get(name) != later._marks.get(name)), None)
+
+    def _marks_of(self, value: Any, depth: int) -> Iterator[Any]:
+        if value is None or isinstance(value, bool | int | float | str):
+            yield repr(value)
+        elif isinstance(value, torch.Tensor):
+            self._held.append(value)
+            yield id(value), version_of(value)
+        elif depth and isinstance(value, list | tuple | deque | set | Mapping):
+            yield len(value)
+            for item in value.values() if isinstance(value, Mapping) else value:
+                yield from self._marks_of(item, depth - 1)
+        elif depth and hasattr(value, "__dict__") and not callable(value):
+            yield from self._marks_of(vars(value), depth - 1)
+
+
+def version_of(tensor: torch.Tensor) -> int:
+    """It rises with each write. torch has no public name for it."""
+    return 0 if tensor.is_inference() else tensor._version
+
+
+def _attributes(module: torch.nn.Module) -> dict[str, Any]:
+    values = {name: value for name, value in vars(module).items() if name not in _OF_EVERY_MODULE}
+    # Weight normalization and pruning compute these anew for each call.
+    derived = {name.removesuffix("_v").removesuffix("_orig") for name in module._parameters}
+    return {name: value for name, value in (values | module._buffers).items() if name not in derived}

@@ -1,0 +1,239 @@
+"""Running `forward` on the frames, and noting each call of a module: what it takes and gives, and who reads that."""
+
+from __future__ import annotations
+
+import inspect
+import sys
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import contextmanager
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any
+
+import torch
+from torch.overrides import TorchFunctionMode
+from torch.utils._pytree import tree_leaves
+from torch.utils.flop_counter import FlopCounterMode, sdpa_flop_count
+from torch.utils.weak import WeakTensorKeyDictionary
+
+from stagecast.model.building import as_predictions, call_forward, forward_inputs
+from stagecast.model.calls import Arguments, hand_back, handled_by, intercepting
+from stagecast.model.found import ROOT
+from stagecast.model.nesting import Leaves, Nest, NotData, flatten, plain, rebuild
+from stagecast.model.state import Marks, version_of
+
+_LIBRARIES = (str(Path(torch.__file__).parent), str(Path(__file__).parent))
+
+
+@dataclass(eq=False)
+class Value:
+    """A tensor that a call took or gave."""
+
+    label: str
+    shape: list[int]
+    dtype: str
+    writer: Call | None = None  # the call beside this one that gave it
+    origin: Value | None = None  # the argument that it is, where a call only handed it on
+    readers: set[Call | None] = field(default_factory=set)  # calls beside the writer; None for the code around them
+
+
+@dataclass(eq=False)
+class Call:
+    path: str
+    parent: Call | None
+    frame: int
+    line: str  # of the user's code that made it
+    has_weights: bool
+    takes: Nest = None
+    reads: list[Value] = field(default_factory=list)
+    gives: Nest = None
+    writes: list[Value] = field(default_factory=list)
+    fills: str | None = None
+    used: set[int] = field(default_factory=set)  # places in `reads`
+    overwritten: set[int] = field(default_factory=set)
+    obstacle: str | None = None  # why no engine can stand for it
+    arithmetic: int = 0  # floating-point operations in products and convolutions
+    operators: int = 0
+    children: list[Call] = field(default_factory=list)
+
+
+class Survey:
+    def __init__(self, model: torch.nn.Module, is_sequence: bool = False, root_only: bool = False) -> None:
+        self.roots: list[Call] = []
+        self._model, self._is_sequence = model, is_sequence
+        modules = [] if root_only else list(model.named_modules())[1:]
+        self._paths = {module: path for path, module in modules}
+        self._settled = {module: Marks(module) for module in (model, *self._paths)}
+        self._has_run: set[torch.nn.Module] = set()
+        self._stack: list[Call] = []
+        self._written = WeakTensorKeyDictionary()  # to the values that it is, one for each level of calls
+        self._given = WeakTensorKeyDictionary()  # to the running calls that took it, with its place
+        self._watch = _Watch(self._note_use)
+        attention = {torch.ops.aten._scaled_dot_product_flash_attention_for_cpu: _attention_arithmetic}
+        self._counter = FlopCounterMode(display=False, custom_mapping=attention)
+
+    def run(self, sample: Mapping[str, Any]) -> None:
+        arguments: Any = forward_inputs(self._model, sample)
+
+        def forward() -> Any:
+            return as_predictions(call_forward(self._model, arguments))
+
+        with torch.no_grad(), intercepting(self._paths), handled_by(self._observe), self._counter, self._watch:
+            self._observe(self._model, arguments, forward)
+
+    def _observe(self, module: torch.nn.Module, arguments: Arguments, as_meant: Callable[[], Any]) -> Any:
+        if self._stack and module not in self._paths:
+            return as_meant()
+        with self._watch.paused():
+            call = self._begin(module)
+            taken = self._note_arguments(call, module, arguments)
+            versions = [version_of(tensor) for _, tensor in taken]
+        self._stack.append(call)
+        arithmetic, operators = self._counter.get_total_flops(), self._watch.count
+        try:
+            result = as_meant()
+            self._note_use(tree_leaves(plain(result)), is_handed_on=True)
+        finally:
+            self._stack.pop()
+        call.arithmetic = self._counter.get_total_flops() - arithmetic
+        call.operators = self._watch.count - operators
+        with self._watch.paused():
+            call.overwritten = {place for place, (_, each) in enumerate(taken) if version_of(each) != versions[place]}
+            self._note_state(call, module)
+            return result if call.takes is None else self._note_result(call, arguments, taken, result)
+
+    def _begin(self, module: torch.nn.Module) -> Call:
+        parent = self._stack[-1] if self._stack else None
+        line = _calling_line() if parent else _defining_line(module)
+        has_weights = next(module.parameters(), None) is not None
+        call = Call(
+            self._paths.get(module, ROOT), parent, parent.frame if parent else len(self.roots), line, has_weights
+        )
+        (parent.children if parent else self.roots).append(call)
+        if parent and (name := self._settled[module].first_change(Marks(module))):
+            call.obstacle = f"its attribute '{name}' is changed between its calls"
+        return call
+
+    def _note_arguments(self, call: Call, module: torch.nn.Module, arguments: Arguments) -> Leaves:
+        try:
+            call.takes, leaves = flatten(arguments)
+        except NotData as error:
+            call.obstacle = f"its argument {error}, which no engine can take"
+            return []
+        names = _parameter_names(module)
+        for place, (path, tensor) in enumerate(leaves):
+            position, dot, rest = path.partition(".")
+            value = _value_of(f"{names.get(position, position)}{dot}{rest}", tensor)
+            written = (each for each in reversed(self._written.get(tensor, [])) if each.writer.parent is call.parent)
+            value.origin = next(written, None)
+            call.reads.append(value)
+            self._given.setdefault(tensor, []).append((call, place))
+            for each in self._written.get(tensor, []):
+                each.readers.add(call if each.writer.parent is call.parent else self._reader_of(each))
+        return leaves
+
+    def _note_state(self, call: Call, module: torch.nn.Module) -> None:
+        """What a module stores in its first call is a cache, unless the frames are a sequence."""
+        marks = Marks(module)
+        is_lasting = self._is_sequence or (module in self._has_run and call.path != ROOT)
+        if is_lasting and (name := self._settled[module].first_change(marks)):
+            call.obstacle = f"it keeps state in '{name}'"
+        self._settled[module] = marks
+        self._has_run.add(module)
+
+    def _note_result(self, call: Call, arguments: Arguments, taken: Leaves, result: Any) -> Any:
+        call.fills = next((str(key) for key, each in arguments.items() if each is result and type(each) is dict), None)
+        try:
+            call.gives, leaves = flatten(result)
+            if call.parent and not _is_as_given(call, arguments, taken):
+                call.obstacle = "it changes a list or a dict that it is given"
+        except NotData as error:
+            call.obstacle = f"in its result, {error}, which no engine can give"
+            return result
+        places = {id(tensor): place for place, (_, tensor) in enumerate(taken)} if call.parent else {}
+        tensors = []
+        for path, tensor in leaves:
+            value = _value_of(path, tensor)
+            value.writer, place = call, places.get(id(tensor))
+            if place is not None:
+                value.origin = None if place in call.overwritten else call.reads[place]
+                # An engine's result is a new object, so whoever still holds the argument does not read the result.
+                tensor = tensor.detach()
+            call.writes.append(value)
+            tensors.append(tensor)
+            self._written.setdefault(tensor, []).append(value)
+        if all(new is old for new, (_, old) in zip(tensors, leaves, strict=True)):
+            return result
+        return hand_back(rebuild(call.gives, tensors), arguments, call.fills)
+
+    def _note_use(self, values: list[Any], is_handed_on: bool = False) -> None:
+        for tensor in (each for each in values if isinstance(each, torch.Tensor)):
+            for value in self._written.get(tensor, []):
+                value.readers.add(self._reader_of(value))
+            for call, place in [] if is_handed_on else self._given.get(tensor, []):
+                if call in self._stack:
+                    call.used.add(place)
+
+    def _reader_of(self, value: Value) -> Call | None:
+        assert value.writer
+        return next((call for call in self._stack if call.parent is value.writer.parent), None)
+
+
+class _Watch(TorchFunctionMode):
+    """It also sees a look at a tensor's shape."""
+
+    def __init__(self, note: Callable[[list[Any]], None]) -> None:
+        super().__init__()
+        self.count, self._note, self._is_paused = 0, note, False
+
+    @contextmanager
+    def paused(self) -> Iterator[None]:
+        self._is_paused = True
+        try:
+            yield
+        finally:
+            self._is_paused = False
+
+    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        result = func(*args, **(kwargs or {}))
+        if not self._is_paused:
+            self._note(tree_leaves((args, kwargs)))
+            self.count += isinstance(result, torch.Tensor)
+        return result
+
+
+def _is_as_given(call: Call, arguments: Arguments, taken: Leaves) -> bool:
+    """Whether the arguments hold what they did, but for the one that the call fills."""
+
+    def unfilled(nest: Nest, leaves: Leaves) -> Any:
+        parts = [part for key, part in zip(nest["keys"], nest["items"], strict=True) if str(key) != call.fills]
+        return parts, [id(tensor) for path, tensor in leaves if path.partition(".")[0] != call.fills]
+
+    return unfilled(*flatten(arguments)) == unfilled(call.takes, taken)
+
+
+def _value_of(label: str, tensor: torch.Tensor) -> Value:
+    return Value(label, list(tensor.shape), str(tensor.dtype))
+
+
+def _attention_arithmetic(query: Any, key: Any, value: Any, *_: Any, **__: Any) -> int:
+    """torch counts attention on a GPU only. The arguments are shapes."""
+    return sdpa_flop_count(query, (*query[:2], *key[2:]), (*query[:2], *value[2:]))
+
+
+def _parameter_names(module: torch.nn.Module) -> dict[str, str]:
+    parameters = inspect.signature(module.forward).parameters.values()
+    named = [each.name for each in parameters if each.kind in (each.POSITIONAL_ONLY, each.POSITIONAL_OR_KEYWORD)]
+    return {str(position): name for position, name in enumerate(named)}
+
+
+def _calling_line() -> str:
+    frame: Any = sys._getframe()
+    while frame.f_back and frame.f_code.co_filename.startswith(_LIBRARIES):
+        frame = frame.f_back
+    return f"{frame.f_code.co_filename}:{frame.f_lineno}"
+
+
+def _defining_line(module: torch.nn.Module) -> str:
+    code = getattr(inspect.unwrap(module.forward), "__code__", None)
+    return f"{code.co_filename}:{code.co_firstlineno}" if code else ""

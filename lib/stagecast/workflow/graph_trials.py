@@ -1,0 +1,98 @@
+"""Whether a found graph exports, equals PyTorch, and is one that TensorRT takes.
+
+Planning runs the graph's own `export` and `verify_export` jobs ahead of time, so that none is done twice.
+"""
+
+import re
+import tempfile
+from contextlib import suppress
+from pathlib import Path
+
+import onnx
+
+from stagecast.atomic import read_json, write_json
+from stagecast.errors import BackendError, ExportError, MissingPluginError
+from stagecast.hashing import file_hash
+from stagecast.model.config import Onnx, TensorRT, Verification
+from stagecast.runtime.backends.target import PORTABLE, RTX, installed_version, resolve_target
+from stagecast.runtime.backends.tensorrt_builder import parse_graph
+from stagecast.runtime.records import GraphRecord
+from stagecast.verify.gates import Gates
+from stagecast.verify.measurements import Measurements
+from stagecast.verify.verdict import judge_check
+from stagecast.workflow.job import Job
+from stagecast.workflow.paths import Work, graph_record
+from stagecast.workflow.recording import CALIBRATE, VERIFY
+from stagecast.workflow.steps.export import Export
+from stagecast.workflow.steps.verify_export import VerifyExport
+
+STEP, FILE = "trial", "reason.json"
+# The size of what these give depends on the values, so an engine with one would wait for the host.
+COUNTING_OPS = {"NonZero", "Unique", "NonMaxSuppression", "Compress"}
+
+
+class GraphTrials:
+    """`caveats` are the outputs that the model exempts from comparison."""
+
+    def __init__(self, job: Job, options: Onnx, caveats: dict[str, str]) -> None:
+        self._job, self._work, self._caveats = job, Work(job.model), caveats
+        self._export, self._verify = Export(onnx=options), VerifyExport(input_shapes={})
+        # TensorRT-RTX parses without a GPU, which planning does not have on a cluster.
+        parsing = TensorRT(package="tensorrt-rtx", gpu=PORTABLE) if installed_version(RTX) else TensorRT()
+        self._parser = resolve_target(parsing)
+
+    def objection(self, stage: str) -> str | None:
+        """To a stage whose files planning has written."""
+        work = self._work
+        files = [work.module(stage), work.declaration(stage), work.frames(CALIBRATE, stage), work.frames(VERIFY, stage)]
+        key = [stage, self._export, self._parser, self._caveats, [file_hash(file) for file in files]]
+
+        def write(folder: Path) -> bool:
+            write_json(folder / FILE, self._try(stage))
+            return True
+
+        with tempfile.TemporaryDirectory() as folder:
+            if not self._job.store.restore(STEP, key, Path(folder)):
+                self._job.store.produce(STEP, key, Path(folder), write)
+            return read_json(Path(folder, FILE))
+
+    def _try(self, stage: str) -> str | None:
+        work, graph = self._work, self._work.exported(stage)
+        planned = {"module": work.module(stage), "declaration": work.declaration(stage)}
+        exported = {"onnx": graph, "record": graph_record(graph)}
+        jobs = []
+        try:
+            inputs = planned | {"frames": work.frames(CALIBRATE, stage)}
+            jobs.append(self._job.run_ahead("export", stage, self._export, inputs, exported))
+            self._parse(graph)
+            inputs, checks = planned | exported | {"frames": work.frames(VERIFY, stage)}, work.export_checks(stage)
+            jobs.append(self._job.run_ahead("verify_export", stage, self._verify, inputs, {"checks": checks}))
+            reason = self._difference(Measurements.read(checks))
+        except (ExportError, BackendError) as error:
+            reason = _without_places(str(error), stage, graph)
+        for job in jobs if reason else ():
+            job.take_back()
+        return reason
+
+    def _parse(self, graph: Path) -> None:
+        nodes = onnx.load(graph, load_external_data=False).graph.node
+        if counting := next((node for node in nodes if node.op_type in COUNTING_OPS), None):
+            raise BackendError(f"the size of what its node '{counting.name}' gives depends on the values")
+        with suppress(MissingPluginError):  # the engine's own job has the plugins
+            parse_graph(graph, GraphRecord.read(graph_record(graph)).signature, self._parser)
+
+    def _difference(self, measured: Measurements) -> str | None:
+        for check in measured.checks:
+            judged = judge_check(check, Gates(Verification(), "fp32", self._caveats))
+            if judged.status == "failed":
+                problem = check.error or next(each for each in judged.findings if each.status == "failed")
+                return f"its export does not compute what it does: {problem}"
+        return None
+
+
+def _without_places(message: str, stage: str, graph: Path) -> str:
+    """The reason goes into a note about a module, whose stage and files are then gone."""
+    message = message.replace(f"stage '{stage}' does", "it does").replace(f"stage '{stage}': ", "")
+    message = message.replace(f"parse {graph}.\n ", "parse it:").replace(f"{graph}: ", "")
+    # Advice on stages does not apply, since the call stays in PyTorch by itself.
+    return re.sub(r", or move the call to a TorchStage|\. [^.]*TorchStage[^.]*", "", message)

@@ -52,7 +52,7 @@ def test_a_script_deploys_once_and_code_that_it_patched_is_noticed(project, monk
     assert f"verdict: {GOOD_VERDICT}" in python(project, SCRIPT.replace("PATCH", ""))
     before = attempts(monkeypatch)
     assert "export-layer" in before
-    assert "net is up to date" in python(project, SCRIPT.replace("PATCH", "# a comment"))
+    assert f"verdict: {GOOD_VERDICT}" in python(project, SCRIPT.replace("PATCH", "# a comment"))
     assert attempts(monkeypatch) == before
     output = python(project, SCRIPT.replace("PATCH", "helper.GAIN = 3"))
     assert "StagecastError" in output

@@ -1,7 +1,7 @@
 """`stagecast.deploy`: a live model and its samples become an ordinary project, in which the workflow runs."""
 
+import contextlib
 import pickle
-import subprocess
 import sys
 import tempfile
 from collections.abc import Iterable, Mapping, Sequence
@@ -13,7 +13,7 @@ import torch
 import yaml
 from pydantic import TypeAdapter
 
-from stagecast.cli.workflow import snakemake_command
+from stagecast.cli.workflow import run_quietly
 from stagecast.errors import ConfigError, DataError, StagecastError, describe
 from stagecast.model import stored
 from stagecast.model.building import build_model, has_forward
@@ -28,6 +28,8 @@ from stagecast.runtime.paths import REPORT, ModelPaths
 from stagecast.runtime.pipeline import StagedPipeline
 from stagecast.verify.reference import forward_predictor
 from stagecast.verify.reports import Report
+from stagecast.workflow.closing import Outcome, closing_text
+from stagecast.workflow.deployment import Deployment
 from stagecast.workflow.imports import is_own_code
 from stagecast.workflow.ledger import Ledger
 
@@ -156,9 +158,14 @@ def _import_folders() -> list[str]:
 
 def _run_workflow(project: Path, name: str) -> str:
     """Returns the text that ends a run."""
-    arguments = ["--cores", "all", "--quiet", "all", "--config", f"select=['{name}']", "--", "engines"]
-    result = subprocess.run([*snakemake_command(), *arguments], cwd=project, capture_output=True, text=True)
-    output = (result.stdout + result.stderr).strip()
-    if result.returncode:
-        raise StagecastError(output)
-    return output or f"{name} is up to date."
+    with contextlib.chdir(project):
+        deployment = Deployment({"select": [name]})
+        deployment.currency(name)  # so that it can tell this run's jobs from earlier ones
+    result = run_quietly(name, ["engines"], project, with_hooks=True)
+    with contextlib.chdir(project):
+        outcome = Outcome.of(deployment)
+        text = closing_text(deployment, outcome, project).strip()
+    if not result.returncode:
+        return text
+    is_explained = outcome.errors or any(each.report.failures for each in outcome.results)
+    raise StagecastError(text if is_explained else result.stdout.strip())

@@ -2,6 +2,7 @@
 
 import subprocess
 import sys
+from collections.abc import Sequence
 from pathlib import Path
 from typing import TYPE_CHECKING
 
@@ -40,18 +41,16 @@ def bring_up_to_date(model: str, *files: Path) -> None:
     from stagecast.workflow.job_record import read_records
 
     earlier = {record.attempt for record in read_records(model).values()}
-    arguments = [
-        "--cores",
-        "all",
-        "--quiet",
-        "all",
-        "--no-hooks",
-        "--config",
-        f"select=['{model}']",
-        "--",
-        *map(str, files),
-    ]
-    result = subprocess.run([*snakemake_command(), *arguments], capture_output=True, text=True)
+    result = run_quietly(model, files)
     if result.returncode:
         errors = [record.error for record in read_records(model).values() if record.attempt not in earlier]
-        raise StagecastError(next(filter(None, errors), None) or (result.stdout + result.stderr).strip())
+        raise StagecastError(next(filter(None, errors), None) or result.stdout.strip())
+
+
+def run_quietly(
+    model: str, targets: Sequence[str | Path], project: Path = Path(), with_hooks: bool = False
+) -> subprocess.CompletedProcess[str]:
+    """The hooks start the job server and write the overview."""
+    options = ["--cores", "all", "--quiet", "all", *([] if with_hooks else ["--no-hooks"])]
+    command = [*snakemake_command(), *options, "--config", f"select=['{model}']", "--", *map(str, targets)]
+    return subprocess.run(command, cwd=project, stdout=subprocess.PIPE, stderr=subprocess.STDOUT, text=True)

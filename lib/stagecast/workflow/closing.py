@@ -2,6 +2,7 @@
 
 from collections import defaultdict
 from dataclasses import dataclass
+from pathlib import Path
 
 from tabulate import tabulate
 
@@ -47,7 +48,7 @@ class Outcome:
         return outcome
 
 
-def closing_text(deployment: Deployment, outcome: Outcome) -> str:
+def closing_text(deployment: Deployment, outcome: Outcome, project: Path = Path()) -> str:
     results = outcome.results
     reports = [each.report for each in results]
     parts = [summary(reports)] if reports else []
@@ -59,7 +60,7 @@ def closing_text(deployment: Deployment, outcome: Outcome) -> str:
     suggestions = _sweep_suggestions(reports)
     parts += [f"These gates would hold for every checkpoint of {file}:\n\n{text}" for file, text in suggestions.items()]
     parts += [f"error: {message}" for message in outcome.errors.values()]
-    return "\n" + "\n\n".join([*parts, f"reports: {INDEX_PAGE}"])
+    return "\n" + "\n\n".join([*parts, f"reports: {project / INDEX_PAGE}"])
 
 
 def write_overview(deployment: Deployment, outcome: Outcome) -> None:

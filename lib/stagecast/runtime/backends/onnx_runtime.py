@@ -11,6 +11,8 @@ from stagecast.runtime.backends.runner import GraphRunner, Tensors
 from stagecast.runtime.backends.signature import Profile, Signature
 
 CUDA_PROVIDER = "CUDAExecutionProvider"
+# On the CPU it ends the process where an fp16 product follows a Transpose, as after a GRU with `batch_first`.
+CRASHING_OPTIMIZER = "MatmulTransposeFusion"
 
 
 class OnnxRunner(GraphRunner):
@@ -26,7 +28,9 @@ class OnnxRunner(GraphRunner):
         )
         options = session_options(optimize=not signature.is_quantized)  # its optimizer changes Q/DQ results
         try:
-            self._session = onnxruntime.InferenceSession(path, options, providers=[provider], enable_fallback=0)
+            self._session = onnxruntime.InferenceSession(
+                path, options, providers=[provider], enable_fallback=0, disabled_optimizers=[CRASHING_OPTIMIZER]
+            )
         except Exception as error:  # its exceptions share no base class
             raise BackendError(f"{label}: ONNX Runtime cannot load {path} on {self.device}: {error}") from error
         # Without the provider it only logs a warning, and runs on the CPU.

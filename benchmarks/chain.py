@@ -10,7 +10,7 @@ from stagecast import GraphStage
 class Chain(torch.nn.Module):
     def __init__(self, graphs: int, layers: int, width: int) -> None:
         super().__init__()
-        self.blocks = torch.nn.ModuleList(_block(layers, width) for _ in range(graphs))
+        self.blocks = torch.nn.ModuleList(Block(layers, width) for _ in range(graphs))
 
     def build_stages(self) -> list[GraphStage]:
         numbered = enumerate(self.blocks)
@@ -20,9 +20,15 @@ class Chain(torch.nn.Module):
         return reduce(lambda x, block: block(x), self.blocks, x0)
 
 
-def _block(layers: int, width: int) -> torch.nn.Sequential:
-    kinds = (lambda: torch.nn.Linear(width, width), lambda: torch.nn.LayerNorm(width), torch.nn.ReLU)
-    return torch.nn.Sequential(*(make() for _ in range(layers) for make in kinds))
+class Block(torch.nn.Module):
+    def __init__(self, layers: int, width: int) -> None:
+        super().__init__()
+        self.layers = torch.nn.ModuleList(torch.nn.Linear(width, width) for _ in range(layers))
+
+    def forward(self, x: torch.Tensor) -> torch.Tensor:
+        for layer in self.layers:
+            x = x + layer(x).tanh()
+        return x
 
 
 def samples(width: int) -> list[dict[str, torch.Tensor]]:

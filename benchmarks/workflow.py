@@ -58,9 +58,10 @@ class Project:
         shutil.copy(chain.__file__, self.folder)
         weights = self.folder / "chain.safetensors"
         safetensors.torch.save_file(chain.Chain(graphs, layers, width).state_dict(), weights)
-        settings = {
+        settings: dict[str, Any] = {
             "model": {"target": "chain:Chain", "args": {"graphs": graphs, "layers": layers, "width": width}},
             "data": {"target": "chain:samples", "args": {"width": width}},
+            "verification": {"tolerance": {"relative": 0.01}},  # release 0.1.0 needs one
         }
         if "checkpoints" not in config:
             settings["checkpoint"] = weights.name

@@ -104,3 +104,20 @@ def test_a_row_that_sees_no_key_gives_zeros_and_the_softmax_is_half(tmp_path, as
     (result,) = RangeProbe(converted.model).run(feeds_of(x)).outputs.values()
     torch.testing.assert_close(torch.from_numpy(result), module(x), atol=0.005, rtol=0)
     assert built(converted.model, tmp_path)
+
+
+def in_shifted_windows(logits):
+    """As Swin adds a position bias, and then a mask for each window."""
+    biased = logits + torch.arange(5.0)
+    return (biased.view(2, 2, 5, 5) + torch.eye(5).expand(2, 5, 5)).view(4, 5, 5)
+
+
+@pytest.mark.parametrize("adjust", [in_shifted_windows, lambda logits: logits / 8 + torch.eye(5)])
+def test_attention_that_a_model_writes_out_is_counted(adjust):
+    module = Function(lambda _, x: adjust(x @ x.transpose(1, 2)).softmax(dim=-1) @ x)
+    assert count_attention(import_graph(exported(module, torch.randn(4, 5, 8)))) == 1
+
+
+def test_a_softmax_of_a_linear_layer_is_no_attention():
+    module = Function(lambda self, x: self.gate(x).softmax(dim=-1) @ x, gate=torch.nn.Linear(8, 5))
+    assert count_attention(import_graph(exported(module, torch.randn(4, 5, 8)))) == 0

@@ -14,6 +14,10 @@ from torch.overrides import TorchFunctionMode
 
 from stagecast.graph.passes.graph import producer
 
+BEFORE_SOFTMAX = ("Add", "Where", "Mul", "Div", "Reshape", "Cast")
+AFTER_SOFTMAX = ("Reshape", "Cast")
+MOST_STEPS = 8  # from the product to the Softmax, so that the search does not follow a residual stream
+
 
 class FusableAttention(nn.Module):
     def __init__(self, attention: nn.MultiheadAttention) -> None:
@@ -115,11 +119,19 @@ def fuse_export_attention(root: nn.Module) -> None:
 
 
 def count_attention(graph: gs.Graph) -> int:
-    """How many attention layers TensorRT could fuse: a product, perhaps a mask, a Softmax and a product."""
+    """How many attention layers TensorRT could fuse: a product, any scales and masks, a Softmax and a product."""
+    softmaxes = (node for node in graph.nodes if node.op == "Softmax" and _are_logits(node.inputs[0]))
+    return sum(_is_multiplied(node.outputs[0]) for node in softmaxes)
 
-    def is_product(logits: gs.Tensor) -> bool:
-        masking = producer(logits, "Add", "Where")
-        return any(producer(each, "MatMul") for each in (masking.inputs if masking else [logits]))
 
-    softmaxes = (node for node in graph.nodes if node.op == "Softmax" and is_product(node.inputs[0]))
-    return sum(any(reader.op == "MatMul" for reader in node.outputs[0].outputs) for node in softmaxes)
+def _are_logits(tensor: gs.Tensor, steps_left: int = MOST_STEPS) -> bool:
+    """The product of two computed tensors, as a linear layer's is not."""
+    if product := producer(tensor, "MatMul"):
+        return not any(isinstance(each, gs.Constant) for each in product.inputs)
+    step = producer(tensor, *BEFORE_SOFTMAX) if steps_left else None
+    return step is not None and any(_are_logits(each, steps_left - 1) for each in step.inputs)
+
+
+def _is_multiplied(shares: gs.Tensor) -> bool:
+    passed_on = (reader.outputs[0] for reader in shares.outputs if reader.op in AFTER_SOFTMAX)
+    return any(reader.op == "MatMul" for reader in shares.outputs) or any(map(_is_multiplied, passed_on))

@@ -5,6 +5,7 @@ rule benchmark_variant:
         model=result(WORK.whole_model),
         graphs=for_each_graph(rules.precision.output.record),
         builds=for_each_graph(rules.engine.output.record),
+        tunings=tuning_if_asked,
         samples=result(WORK.frames("verify")),
         gate=result(DRAFT.gate),
     output:

@@ -4,6 +4,7 @@ rule measure_metric:
         model=result(WORK.whole_model),
         graphs=for_each_graph(rules.precision.output.record),
         builds=for_each_graph(rules.engine.output.record),
+        tunings=tuning_if_asked,
         choices=search_if_auto,
     output:
         checks=DRAFT.evaluation_checks,

@@ -6,6 +6,7 @@ rule verdict:
         model=result(WORK.whole_model),
         graphs=for_each_graph(rules.precision.output.record),
         builds=for_each_graph(rules.engine.output.record),
+        tunings=tuning_if_asked,
         export_checks=for_each_graph(rules.verify_export.output.checks),
         stage_checks=for_each_graph(rules.verify_stage.output.checks),
         pipeline_checks=result(rules.verify_pipeline.output.checks),

@@ -31,6 +31,7 @@ rule verify_pipeline:
         model=result(WORK.whole_model),
         graphs=for_each_graph(rules.precision.output.record),
         builds=for_each_graph(rules.engine.output.record),
+        tunings=tuning_if_asked,
         samples=result(WORK.frames("verify")),
     output:
         checks=DRAFT.pipeline_checks,

@@ -180,6 +180,7 @@ class TensorRT(Section):
     workspace_size: Annotated[ByteSize, Field(gt=0)] = ByteSize(4 << 30)
     plugin_libraries: list[str] = []
     cuda_graphs: bool = True
+    tune: bool = False
 
 
 class Quantization(Section):
@@ -212,7 +213,7 @@ class StageOptions(Section):
     input_shapes: dict[str, ShapeRange] = {}
     half_borders: list[str] | None = None
     channels_last: list[str] | None = None
-    accelerated: bool = False
+    accelerated: bool | None = None  # None leaves it to tuning, and without that to the engine
 
 
 class Tolerance(Section):

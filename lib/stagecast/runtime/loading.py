@@ -15,18 +15,19 @@ from stagecast.model.stages import Backend, graph_stages
 from stagecast.runtime.backends.gpus import visible_gpus
 from stagecast.runtime.backends.runner import usable_device
 from stagecast.runtime.backends.target import gpu_slug, installed_version
-from stagecast.runtime.paths import MANIFEST, VariantPaths
+from stagecast.runtime.paths import KERNELS, MANIFEST, VariantPaths
 from stagecast.runtime.pipeline import StagedPipeline
 from stagecast.runtime.records import Manifest
 from stagecast.runtime.runners import RunnerFactory
 from stagecast.runtime.standing import standing
+from stagecast.runtime.startup import start_up
 
 
 class PipelineCache:
     """A variant's pipelines, each made on first use. It never rereads a file, so it lives for one run."""
 
-    def __init__(self, paths: VariantPaths, manifest: Manifest) -> None:
-        self.paths, self.manifest = paths, manifest
+    def __init__(self, paths: VariantPaths, manifest: Manifest, warm_up: bool = True) -> None:
+        self.paths, self.manifest, self._warm_up = paths, manifest, warm_up
         self.project = (paths.folder / manifest.project).resolve()
         plugins = [self.project / Path(path).expanduser() for path in manifest.plugin_libraries]
         self.runner_factory = RunnerFactory(manifest.model, paths, manifest.target, plugins, manifest.cuda_graphs)
@@ -55,7 +56,10 @@ class PipelineCache:
         factory = self.runner_factory
         runners = {each.name: factory.in_pipeline(each, manifest.graphs[each.name], backend, device) for each in graphs}
         replays = manifest.cuda_graphs and backend is Backend.TENSORRT
-        return StagedPipeline(model, stages, runners, device, manifest.model, replays)
+        pipeline = StagedPipeline(model, stages, runners, device, manifest.model, replays)
+        if backend is Backend.TENSORRT:
+            start_up(pipeline, [self.paths.folder / name for name in manifest.files], self._warm_up)
+        return pipeline
 
 
 def load(
@@ -64,18 +68,20 @@ def load(
     device: torch.device | str | None = None,
     *,
     allow_failed: bool = False,
+    warm_up: bool = True,
 ) -> StagedPipeline:
     """Open `results/<model>/<precision>` as a callable from a sample to predictions on the host.
 
     `device` defaults to cuda for TensorRT and to cpu otherwise. Files that differ from the manifest are
-    refused, and so is a variant that has not passed verification, unless `allow_failed`.
+    refused, and so is a variant that has not passed verification, unless `allow_failed`. With `warm_up`, TensorRT
+    runs a tuned variant's recorded frame first, so that no frame of the caller's waits for kernels or CUDA graphs.
     """
     if backend not in list(Backend):
         raise BackendError(f"unknown backend '{backend}'. {choices(backend, Backend)}")
     backend = Backend(backend)
     device = usable_device(device or ("cuda" if backend is Backend.TENSORRT else "cpu"))
     paths = _choose_target(Path(variant), backend, device)
-    cache = PipelineCache(paths, Manifest.read(paths.manifest))
+    cache = PipelineCache(paths, Manifest.read(paths.manifest), warm_up)
     _check_files(cache, backend)
     if backend is not Backend.PYTORCH and not allow_failed:
         _check_verdict(cache, backend)
@@ -109,8 +115,8 @@ def _choose_target(variant: Path, backend: Backend, device: torch.device) -> Var
 
 def _check_files(cache: PipelineCache, backend: Backend) -> None:
     unused = {
-        Backend.PYTORCH: (".onnx", ".data", ".engine"),
-        Backend.ONNX: (".engine",),
+        Backend.PYTORCH: (".onnx", ".data", ".engine", KERNELS),
+        Backend.ONNX: (".engine", KERNELS),
         Backend.TENSORRT: (".onnx", ".data"),
     }
     for name, known in cache.manifest.files.items():

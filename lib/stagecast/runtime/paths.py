@@ -8,6 +8,7 @@ from stagecast.model.stages import Backend, artifact_path
 RESULTS = Path("results")
 INDEX_PAGE, SUMMARY = RESULTS / "index.html", RESULTS / "summary.csv"
 MANIFEST, REPORT = "manifest.json", "report.json"
+KERNELS, WARM_UP_FRAME = "kernels.zip", "warm_up.safetensors"
 
 
 @dataclass(frozen=True)

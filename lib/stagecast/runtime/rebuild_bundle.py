@@ -9,6 +9,7 @@ from stagecast.model.config import TensorRT
 from stagecast.runtime.backends.target import resolve_target
 from stagecast.runtime.backends.tensorrt_builder import build_engine
 from stagecast.runtime.bundle import engine_folder, open_bundle
+from stagecast.runtime.paths import KERNELS
 from stagecast.runtime.records import BuildRecord
 
 
@@ -20,7 +21,7 @@ def build(folder: Path, plugin_libraries: Sequence[Path] = ()) -> Path:
     plugins = [path.resolve() for path in plugin_libraries] or [folder / path for path in manifest.plugin_libraries]
     manifest.format_version = 2
     manifest.target, manifest.plugin_libraries = target, [str(path.resolve()) for path in plugins]
-    manifest.files = {name: known for name, known in manifest.files.items() if not name.endswith(".engine")}
+    manifest.files = {name: known for name, known in manifest.files.items() if not name.endswith((".engine", KERNELS))}
     engines = {
         stage: build_engine(
             paths.onnx(stage), each.signature, each.profile, target, bundle.tensorrt.workspace_size, plugins

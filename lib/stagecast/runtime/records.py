@@ -12,7 +12,7 @@ from pydantic import BaseModel, ConfigDict, ValidationError
 from stagecast.atomic import write_text
 from stagecast.errors import ArtifactError
 from stagecast.hashing import digest
-from stagecast.model.config import Factory, ShapeRange, StageOptions
+from stagecast.model.config import QUANTIZED, Factory, ShapeRange, StageOptions
 from stagecast.model.dependencies import Dependencies
 from stagecast.model.stages import Capacity
 from stagecast.runtime.backends.signature import Profile, Signature, resolve_profile
@@ -138,10 +138,23 @@ class BuildRecord(Record):
     engine: str | None = None  # its hash
 
 
+class Tuning(Record):
+    """What running a variant on its card decided and left."""
+
+    accelerated: list[str] = []
+    files: dict[str, str] = {}  # the hashes of those beside it, by name
+    notes: list[str] = []
+
+
 class DeployedGraph(BaseModel):
     graph: GraphRecord
     build: BuildRecord
     accelerated: bool
+
+    @property
+    def may_be_accelerated(self) -> bool:
+        """Unless config says so, a module replaces only an engine that it can be timed against, and not in 8 bits."""
+        return self.build.status == "built" and self.graph.precision not in QUANTIZED
 
 
 class Manifest(Record):

@@ -20,7 +20,7 @@ from stagecast.runtime.bundle import (
     trtexec_line,
     write_checksums,
 )
-from stagecast.runtime.paths import VariantPaths
+from stagecast.runtime.paths import WARM_UP_FRAME, VariantPaths
 from stagecast.runtime.records import Manifest, Plan
 from stagecast.verify.reports import Report
 from stagecast.verify.rounding import rounded_runs
@@ -61,7 +61,9 @@ def fill_bundle(
 
 def _copy_variant(variant: VariantPaths, folder: Path) -> Manifest:
     manifest, paths = Manifest.read(variant.manifest), VariantPaths(folder, variant.target)
-    names = {name: Path(name).name if name == manifest.weights else name for name in manifest.files}
+    # These serve every target, and the target's folder may be left behind.
+    shared = (Path(manifest.weights).name, WARM_UP_FRAME)
+    names = {name: Path(name).name if Path(name).name in shared else name for name in manifest.files}
     for old, new in names.items():
         copy_file(variant.folder / old, folder / new)
     manifest.project, manifest.weights = ".", names[manifest.weights]

@@ -11,7 +11,7 @@ from stagecast.hashing import file_hash
 
 LEDGER = ".stagecast-files"
 # Nobody edits these, so one that was altered is damaged, and is made again. A page or a table may hold someone's work.
-ARTIFACT_SUFFIXES = (".onnx", ".data", ".engine", ".safetensors")
+ARTIFACT_SUFFIXES = (".onnx", ".data", ".engine", ".safetensors", ".zip")
 ARTIFACT_NAMES = ("manifest.json", "report.json", "evaluation.json", "benchmark.json", "bundle.json", "SHA256SUMS")
 
 

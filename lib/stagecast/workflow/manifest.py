@@ -10,7 +10,7 @@ from pydantic import BaseModel
 
 from stagecast.hashing import file_hash
 from stagecast.runtime.paths import VariantPaths
-from stagecast.runtime.records import BuildRecord, DeployedGraph, GraphRecord, Manifest
+from stagecast.runtime.records import BuildRecord, DeployedGraph, GraphRecord, Manifest, Tuning
 from stagecast.workflow.paths import PROJECT
 from stagecast.workflow.planned import PlannedModel
 from stagecast.workflow.step import ConfiguredModel, Machine
@@ -28,26 +28,33 @@ class VariantInputs(Protocol):
     def graphs(self) -> list[Path]: ...
     @property
     def builds(self) -> list[Path]: ...
+    @property
+    def tunings(self) -> list[Path]: ...  # one, or none where the variant is not tuned
 
 
 class Assembly(BaseModel):
     """The settings that decide how a variant's stages run together."""
 
     machine: Machine
-    accelerated: list[str]
+    accelerated: dict[str, bool]  # of the stages for which config decides
+    is_tuned: bool
 
     @classmethod
     def of(cls, model: ConfiguredModel) -> Assembly:
-        accelerated = [name for name, options in model.config.stages.items() if options.accelerated]
-        return cls(machine=model.machine, accelerated=sorted(accelerated))
+        stages = sorted(model.config.stages.items())
+        accelerated = {name: options.accelerated for name, options in stages if options.accelerated is not None}
+        return cls(machine=model.machine, accelerated=accelerated, is_tuned=model.is_tuned)
 
     def manifest(self, job: Job, inputs: VariantInputs, paths: VariantPaths, weights: Path) -> Manifest:
         """For the variant as it lies, or will lie, at `paths`."""
         planned, graphs = PlannedModel.read(inputs.model), {}
         files = {os.path.relpath(weights, paths.folder): planned.weights}
+        tuning = read_tuning(inputs)
+        files |= {f"{paths.target}/{name}": content for name, content in tuning.files.items()}
         for graph, build in zip(inputs.graphs, inputs.builds, strict=True):
             stage = graph.name.removesuffix(".graph.json")
-            graphs[stage] = deployed = deployed_graph(graph, build, stage in self.accelerated)
+            is_accelerated = self.accelerated.get(stage, stage in tuning.accelerated)
+            graphs[stage] = deployed = deployed_graph(graph, build, is_accelerated)
             files |= deployed.graph.files
             if deployed.build.engine:
                 files[str(paths.engine(stage).relative_to(paths.folder))] = deployed.build.engine
@@ -67,6 +74,10 @@ class Assembly(BaseModel):
             planned=file_hash(inputs.model),
             provenance={},
         )
+
+
+def read_tuning(inputs: VariantInputs) -> Tuning:
+    return Tuning.read(inputs.tunings[0]) if inputs.tunings else Tuning()
 
 
 def deployed_graph(graph: Path, build: Path, accelerated: bool) -> DeployedGraph:

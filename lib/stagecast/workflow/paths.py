@@ -85,6 +85,10 @@ class VariantWork(VariantPaths):
         return self.target_folder / f"{stage}.checks.json"
 
     @property
+    def tuning(self) -> Path:
+        return self.target_folder / "tuning.json"
+
+    @property
     def pipeline_checks(self) -> Path:
         return self.target_folder / "pipeline" / "checks.json"
 

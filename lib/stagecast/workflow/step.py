@@ -94,6 +94,10 @@ class ConfiguredModel:
     def target(self) -> Target:
         return self.builder.target
 
+    @property
+    def is_tuned(self) -> bool:
+        return self.config.tensorrt.tune and not self.target.is_portable
+
     def variant(self, precision: str) -> VariantPaths:
         return VariantPaths.of(self.name, precision, self.target.name)
 

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import warnings
 from collections.abc import Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
@@ -65,6 +66,7 @@ class TensorRTRunner(GraphRunner):
             self.engine = library.check(self._runtime.deserialize_cuda_engine(path.read_bytes()), f"load {path}")
         self._specialize = specialize
         self._kernel_cache: Any = None
+        self._stored_kernels = b""
         self._runtime_configs: dict[bool, Any] = {}
         self._direct: _Bound | None = None
         self._scratch = torch.empty(0, dtype=torch.uint8, device=self.device)
@@ -81,6 +83,16 @@ class TensorRTRunner(GraphRunner):
     def layers(self) -> list[EngineLayer]:
         inspector = self._library.check(self.engine.create_engine_inspector(), "inspect the engine")
         return read_layers(inspector.get_engine_information(self._library.module.LayerInformationFormat.JSON))
+
+    def compiled_kernels(self) -> bytes:
+        """What TensorRT-RTX has compiled for this card so far. Standard TensorRT's kernels are in the engine."""
+        if not self._kernel_cache:
+            return b""
+        return bytes(self._library.check(self._kernel_cache.serialize(), f"save the kernels of {self.label}"))
+
+    def use_kernels(self, compiled: bytes) -> None:
+        """Before the first call."""
+        self._stored_kernels = compiled
 
     def _enqueue(self, inputs: Tensors) -> Tensors:
         bound, check = self._bound(), self._library.check
@@ -125,12 +137,20 @@ class TensorRTRunner(GraphRunner):
                 strategy = trt.DynamicShapesKernelSpecializationStrategy
                 # Never LAZY: compiling in the background has crashed release 1.5.
                 config.dynamic_shapes_kernel_specialization_strategy = strategy.EAGER if specialize else strategy.NONE
-                self._kernel_cache = self._kernel_cache or check(config.create_runtime_cache(), "create a kernel cache")
+                self._kernel_cache = self._kernel_cache or self._new_kernel_cache(config)
                 check(config.set_runtime_cache(self._kernel_cache), "share its kernel cache")
                 self._runtime_configs[specialize] = config
             options = self._runtime_configs[specialize]
         context = check(self.engine.create_execution_context(options), f"prepare {self.label} to run")
         return _Bound(context, (self._library, self._runtime, self.engine, self._kernel_cache, options))
+
+    def _new_kernel_cache(self, config: Any) -> Any:
+        cache = self._library.check(config.create_runtime_cache(), "create a kernel cache")
+        stored, self._stored_kernels = self._stored_kernels, b""
+        if stored and not cache.deserialize(stored):
+            warnings.warn(f"{self.label}: its kernels do not fit this driver, and are compiled again.", stacklevel=2)
+            self._library.check(cache.reset(), "empty the kernel cache")
+        return cache
 
     def _resize(self, bound: _Bound, inputs: Tensors) -> None:
         context = bound.context

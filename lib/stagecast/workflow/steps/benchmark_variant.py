@@ -22,6 +22,7 @@ class BenchmarkVariant(Step):
         model: Path
         graphs: list[Path]
         builds: list[Path]
+        tunings: list[Path]
         samples: Path
         gate: Path
 

@@ -22,6 +22,7 @@ class MeasureMetric(Step):
         model: Path
         graphs: list[Path]
         builds: list[Path]
+        tunings: list[Path]
         choices: list[Path]  # only for `auto`, whose search has used some of the frames
 
     class Outputs(NamedTuple):

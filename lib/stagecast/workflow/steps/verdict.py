@@ -6,13 +6,13 @@ from typing import Any, NamedTuple, Self
 from stagecast.hashing import text_hash
 from stagecast.model.config import Verification
 from stagecast.provenance import git_commit, package_version
-from stagecast.runtime.paths import VariantPaths
+from stagecast.runtime.paths import KERNELS, WARM_UP_FRAME, VariantPaths
 from stagecast.runtime.records import Manifest, Plan
-from stagecast.verify.measurements import PIPELINE, Measurements
+from stagecast.verify.measurements import PIPELINE, Measurements, Role
 from stagecast.verify.reports import Report
 from stagecast.verify.verdict import judge
 from stagecast.workflow.job import Job
-from stagecast.workflow.manifest import Assembly
+from stagecast.workflow.manifest import Assembly, read_tuning
 from stagecast.workflow.paths import PROJECT, Work
 from stagecast.workflow.step import ConfiguredModel, Step, Wildcards
 
@@ -29,6 +29,7 @@ class Verdict(Step):
         model: Path
         graphs: list[Path]
         builds: list[Path]
+        tunings: list[Path]
         export_checks: list[Path]
         stage_checks: list[Path]
         pipeline_checks: Path
@@ -51,7 +52,11 @@ class Verdict(Step):
             stage: Measurements.read(export).joined(Measurements.read(shipped))
             for stage, export, shipped in zip(plan.graphs, inputs.export_checks, inputs.stage_checks, strict=True)
         }
+        for stage, each in measured.items():
+            if not manifest.graphs[stage].accelerated:  # its module was measured in case tuning chose it
+                each.checks = [check for check in each.checks if check.role is not Role.ACCELERATED]
         measured[PIPELINE] = Measurements.read(inputs.pipeline_checks)
+        measured[PIPELINE].notes += read_tuning(inputs).notes
         _publish(job, variant, manifest, judge(plan, manifest, measured, self.verification))
 
     def _provenance(self, plan: Plan) -> dict[str, Any]:
@@ -81,4 +86,5 @@ def _publish(job: Job, variant: VariantPaths, manifest: Manifest, report: Report
     for path, text in texts.items():
         ledger.write_text(path, text)
     # What a renamed stage left behind must not lie beside a report that did not check it.
-    ledger.remove_leftovers([*variant.folder.glob("*.onnx*"), *variant.target_folder.glob("*.engine")])
+    tuned = [variant.target_folder / name for name in (KERNELS, WARM_UP_FRAME)]
+    ledger.remove_leftovers([*variant.folder.glob("*.onnx*"), *variant.target_folder.glob("*.engine"), *tuned])

@@ -19,6 +19,7 @@ class VerifyPipeline(Step):
         model: Path
         graphs: list[Path]
         builds: list[Path]
+        tunings: list[Path]
         samples: Path
 
     class Outputs(NamedTuple):

@@ -15,7 +15,7 @@ from stagecast.workflow.step import ConfiguredModel, Machine, Step, Wildcards
 class VerifyStage(Step):
     machine: Machine
     scenarios: list[Scenario] | None
-    accelerated: bool
+    accelerated: bool | None  # None where tuning decides
     in_fp16: TrialSettings | None  # an engine that config forces to 8 bits is timed beside this one
 
     class Inputs(NamedTuple):
@@ -38,6 +38,8 @@ class VerifyStage(Step):
             half = PrecisionSettings(name="fp16", keep_fp32=config.stage(stage).keep_fp32)
             in_fp16 = TrialSettings(precision=half, engine=EngineSettings.of(model, stage))
         scenarios, accelerated = config.verification.scenarios, config.stage(stage).accelerated
+        if not model.is_tuned:
+            accelerated = bool(accelerated)
         return cls(machine=model.machine, scenarios=scenarios, accelerated=accelerated, in_fp16=in_fp16)
 
     def run(self, job: Job, inputs: Inputs, outputs: Outputs) -> None:
@@ -49,8 +51,10 @@ class VerifyStage(Step):
 
             paths = Work(job.model).variant(job.wildcards["precision"], job.wildcards["target"])
             factory = RunnerFactory(job.model, paths, machine.target, machine.plugin_libraries, machine.cuda_graphs)
-            deployed = deployed_graph(inputs.graph, inputs.build, self.accelerated)
+            deployed = deployed_graph(inputs.graph, inputs.build, bool(self.accelerated))
             stage = planned_graph(job, inputs.module, inputs.declaration)
+            if self.accelerated is None and stage.accelerated is not None:
+                deployed.accelerated = deployed.may_be_accelerated
             verifier = StageVerifier(stage, deployed, factory, recorded_inputs(inputs.frames))
             measured = verifier.measure(self.scenarios)
             if self.in_fp16 and deployed.graph.signature.is_quantized and verifier.engine:

@@ -1,0 +1,43 @@
+"""What spares `load` and the first frames their compiling: a variant's compiled kernels, and a frame to warm up on."""
+
+import zipfile
+from collections.abc import Iterable, Mapping
+from pathlib import Path
+
+import safetensors.torch
+
+from stagecast.runtime.backends.tensorrt_runner import TensorRTRunner
+from stagecast.runtime.backends.triton_cache import install_kernels
+from stagecast.runtime.paths import KERNELS, WARM_UP_FRAME
+from stagecast.runtime.pipeline import StagedPipeline
+
+_TRITON, _TENSORRT = "triton/", "tensorrt/"
+
+
+def write_kernels(path: Path, pipeline: StagedPipeline, triton_files: Mapping[str, bytes]) -> None:
+    entries = {_TRITON + name: content for name, content in triton_files.items()}
+    entries |= {_TENSORRT + stage: engine.compiled_kernels() for stage, engine in _engines(pipeline).items()}
+    with zipfile.ZipFile(path, "w") as archive:
+        for name, content in entries.items():
+            archive.writestr(zipfile.ZipInfo(name), content, zipfile.ZIP_DEFLATED)  # a ZipInfo has a fixed date
+
+
+def start_up(pipeline: StagedPipeline, files: Iterable[Path], warm_up: bool) -> None:
+    """`files` are the variant's. One that was not tuned has neither kernels nor a frame."""
+    by_name = {path.name: path for path in files}
+    if KERNELS in by_name:
+        _read_kernels(by_name[KERNELS], pipeline)
+    if warm_up and WARM_UP_FRAME in by_name:
+        pipeline.warm_up(safetensors.torch.load_file(by_name[WARM_UP_FRAME]))
+
+
+def _read_kernels(path: Path, pipeline: StagedPipeline) -> None:
+    with zipfile.ZipFile(path) as archive:
+        entries = {name: archive.read(name) for name in archive.namelist()}
+    install_kernels({name: content for name, content in entries.items() if name.startswith(_TRITON)})
+    for stage, engine in _engines(pipeline).items():
+        engine.use_kernels(entries.get(_TENSORRT + stage, b""))
+
+
+def _engines(pipeline: StagedPipeline) -> dict[str, TensorRTRunner]:
+    return {stage: runner for stage, runner in pipeline.runners.items() if isinstance(runner, TensorRTRunner)}

@@ -1,5 +1,6 @@
 """What is timed: the shipped configs, deployed by the workflow, and the frames that they are given."""
 
+import os
 import subprocess
 import sys
 from dataclasses import dataclass, field
@@ -81,24 +82,33 @@ def _thinned(points: torch.Tensor) -> list[torch.Tensor]:
     return [points[draws < share] for share in SHARES]
 
 
-def deploy(names: list[str], frames: Frames, work: Path) -> None:
-    """Run the workflow on the cases' configs, in fp16. It fails if verification does."""
-    (work / "config" / "models").mkdir(parents=True, exist_ok=True)
+def deploy(names: list[str], frames: Frames, work: Path, tune: bool) -> None:
+    configs = {}
     for name in names:
         case = CASES[name]
-        config = read_yaml(packaged_project() / config_file(case.config))
+        configs[name] = config = read_yaml(packaged_project() / config_file(case.config))
         config["model"]["args"] |= case.args
-        config["precisions"] = ["fp16"]
+        config["tensorrt"] = config.get("tensorrt", {}) | {"tune": tune}
         if case.stages is not None:
             config["stages"] = case.stages
-        config.setdefault("verification", {})["scenarios"] = [
-            {"ref": {"backend": "pytorch"}, "test": {"backend": "tensorrt"}}
-        ]
         if frames.are_real:
             config["data"] = {"format": "bin", "path": str(frames.sweeps.resolve())}
-        (work / config_file(name)).write_text(yaml.safe_dump(config))
-    command = [sys.executable, "-m", "stagecast", "run", "--cores", "all", "--quiet", "all", "--config"]
-    subprocess.run([*command, f"select={','.join(names)}", "jobs_per_gpu=6", "--", "engines"], cwd=work, check=True)
+    run_workflow(configs, work)
+
+
+def run_workflow(configs: dict[str, dict[str, Any]], work: Path, check: bool = True) -> None:
+    """Deploy in fp16, and verify on TensorRT. With `check`, it fails if verification does."""
+    (work / "config" / "models").mkdir(parents=True, exist_ok=True)
+    scenarios = [{"ref": {"backend": "pytorch"}, "test": {"backend": "tensorrt"}}]
+    for name, config in configs.items():
+        verification = config.get("verification", {}) | {"scenarios": scenarios}
+        text = yaml.safe_dump(config | {"precisions": ["fp16"], "verification": verification})
+        (work / config_file(name)).write_text(text)
+    command = [sys.executable, "-m", "stagecast", "run", "--cores", "all", "--quiet", "all"]
+    command += ["--config", f"select={','.join(configs)}", "jobs_per_gpu=10", "--", "engines"]
+    # A config may name code of these benchmarks.
+    paths = [str(Path(__file__).resolve().parents[1]), *filter(None, [os.environ.get("PYTHONPATH")])]
+    subprocess.run(command, cwd=work, check=check, env=os.environ | {"PYTHONPATH": os.pathsep.join(paths)})
 
 
 def variant_of(name: str, work: Path) -> Path:

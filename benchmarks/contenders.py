@@ -13,11 +13,15 @@ import torch
 import stagecast
 from benchmarks.cases import CASES, variant_of
 from benchmarks.engines import CUDA
+from stagecast.runtime.paths import MANIFEST, VariantPaths
 from stagecast.runtime.pipeline import StagedPipeline
+from stagecast.runtime.records import Manifest
 from stagecast.runtime.timing import elapsed_ms, time_stages
+from stagecast.workflow.tuner import open_pipeline
 
 Step = tuple[str, Callable[[Any], Any]]
 BASELINES = ("plain", "spconv_triton", "torch_compile")  # each is a function of the families that have it
+ENGINES = "stagecast_engines"  # the deployment with every graph on its engine
 
 
 @dataclass(frozen=True)
@@ -36,15 +40,22 @@ def engine_folder(name: str, case: str, work: Path) -> Path:
     return work / "baselines" / case / name
 
 
+def of_pipeline(pipeline: StagedPipeline) -> Contender:
+    return Contender(
+        pipeline.model,
+        lambda points: pipeline({"points": points}),
+        lambda points: time_stages(pipeline, {"points": points}, 30),
+        pipeline,
+    )
+
+
 def open_contender(name: str, case: str, work: Path, points: torch.Tensor, compile_mode: str) -> Contender:
     if name == "stagecast":
-        pipeline = stagecast.load(variant_of(case, work))
-        return Contender(
-            pipeline.model,
-            lambda points: pipeline({"points": points}),
-            lambda points: time_stages(pipeline, {"points": points}, 30),
-            pipeline,
-        )
+        return of_pipeline(stagecast.load(variant_of(case, work)))
+    if name == ENGINES:
+        variant = variant_of(case, work)
+        (manifest,) = variant.glob(f"*/{MANIFEST}")
+        return of_pipeline(open_pipeline(VariantPaths(variant, manifest.parent.name), Manifest.read(manifest), ()))
     model, family = stagecast.load(variant_of(case, work), "pytorch", "cuda").model, family_of(case)
     steps = (
         family.torch_compile(model, compile_mode)

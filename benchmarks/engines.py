@@ -1,6 +1,6 @@
 """Engines outside a pipeline: the plain export of a stage, and an engine's own time and floor."""
 
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -13,10 +13,20 @@ from stagecast.runtime.backends.signature import Profile, Signature, resolve_pro
 from stagecast.runtime.backends.target import resolve_target
 from stagecast.runtime.backends.tensorrt_builder import build_engine
 from stagecast.runtime.backends.tensorrt_runner import TensorRTRunner
-from stagecast.runtime.timing import device_ms
+from stagecast.runtime.timing import device_ms, summarize, time_frames
 
 Tensors = Mapping[str, torch.Tensor]
 CUDA = torch.device("cuda")
+ROUNDS, CALLS = 4, 250
+
+
+def race(contenders: Mapping[str, Callable[[Any], Any]], frames: Sequence[Any]) -> dict[str, dict[str, float]]:
+    """The contenders take turns, so that a change in the machine's speed reaches them all."""
+    times: dict[str, list[float]] = {name: [] for name in contenders}
+    for _ in range(ROUNDS):
+        for name, predict in contenders.items():
+            times[name] += time_frames(predict, frames, CUDA, CALLS, seconds=0.5)
+    return {name: summarize(each) for name, each in times.items()}
 
 
 def profile_of(stage: GraphStage, inputs: Tensors) -> Profile:

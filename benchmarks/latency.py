@@ -13,11 +13,10 @@ from tabulate import tabulate
 import stagecast
 from benchmarks import memory
 from benchmarks.cases import CASES, Frames, deploy, variant_of
-from benchmarks.contenders import BASELINES, Contender, engine_folder, family_of, open_contender
-from benchmarks.engines import CUDA, kernel_times
+from benchmarks.contenders import BASELINES, ENGINES, Contender, engine_folder, family_of, of_pipeline, open_contender
+from benchmarks.engines import CUDA, kernel_times, race
 from stagecast.model.config import Verification
 from stagecast.runtime.backends.pytorch import true_fp32
-from stagecast.runtime.timing import summarize, time_frames
 from stagecast.verify.comparison import Comparison, Frame, rounded_references
 from stagecast.verify.gates import Gates
 from stagecast.verify.measurements import Role
@@ -26,18 +25,12 @@ from stagecast.verify.reference import forward_predictor
 from stagecast.verify.reports import Report
 from stagecast.verify.task import build_task, recognized_task
 
-ROUNDS, CALLS = 4, 250
 TENFOLD = "ten times the points"
 Results = dict[str, dict[str, Any]]
 
 
-def race(contenders: dict[str, Contender], clouds: list[torch.Tensor]) -> dict[str, dict[str, float]]:
-    """The contenders take turns, so that a change in the machine's speed reaches them all."""
-    times: dict[str, list[float]] = {name: [] for name in contenders}
-    for _ in range(ROUNDS):
-        for name, contender in contenders.items():
-            times[name] += time_frames(contender.predict, clouds, CUDA, CALLS, seconds=0.5)
-    return {name: summarize(each) for name, each in times.items()}
+def race_all(contenders: dict[str, Contender], clouds: list[torch.Tensor]) -> dict[str, dict[str, float]]:
+    return race({name: contender.predict for name, contender in contenders.items()}, clouds)
 
 
 def disagreements(contender: Contender, clouds: list[torch.Tensor], report: Report, reference: Any) -> list[str]:
@@ -54,7 +47,9 @@ def disagreements(contender: Contender, clouds: list[torch.Tensor], report: Repo
 
 
 def baselines_of(case: str, options: argparse.Namespace) -> list[str]:
-    return [name for name in options.against if hasattr(family_of(case), name) and not CASES[case].engines_only]
+    if CASES[case].engines_only:
+        return []
+    return [name for name in options.against if name == ENGINES or hasattr(family_of(case), name)]
 
 
 def compile_modes(case: str, options: argparse.Namespace) -> list[str]:
@@ -89,11 +84,11 @@ def run_case(case: str, frames: Frames, options: argparse.Namespace) -> Results:
     if "torch_compile" in names:
         modes = compile_modes(case, options)
         compiled = {mode: opened("torch_compile", compile_mode=mode) for mode in modes}
-        by_mode = race(compiled, clouds)
+        by_mode = race_all(compiled, clouds)
         mode = min(by_mode, key=lambda name: by_mode[name]["median_ms"])
         contenders["torch_compile"] = compiled[mode]
 
-    results: Results = dict(race(contenders, clouds))
+    results: Results = dict(race_all(contenders, clouds))
     report = Report.read(variant_of(case, work) / "report.json")
     with true_fp32():
         model = stagecast.load(variant_of(case, work), "pytorch", "cuda").model
@@ -109,14 +104,17 @@ def run_case(case: str, frames: Frames, options: argparse.Namespace) -> Results:
     ours = contenders["stagecast"]
     results["stagecast"] |= {"engines_ms": engine_times(ours.pipeline), "target": report.target}
     for label, others in frames.others().items() if CASES[case].other_frames else ():
-        for name, timing in race(contenders, [cloud.cuda() for cloud in others]).items():
+        for name, timing in race_all(contenders, [cloud.cuda() for cloud in others]).items():
             results[name]["on"][label] = timing
 
     if hasattr(family, "without_nms"):
-        contenders["stagecast"] = opened("stagecast", compile_mode="")  # the first has NMS in its CUDA graphs
+        # The first pipelines have NMS in their CUDA graphs.
+        contenders["stagecast"] = of_pipeline(stagecast.load(variant_of(case, work), warm_up=False))
+        if ENGINES in contenders:
+            contenders[ENGINES] = opened(ENGINES, compile_mode="")
         for contender in contenders.values():
             family.without_nms(contender.model)
-        for name, timing in race(contenders, clouds).items():
+        for name, timing in race_all(contenders, clouds).items():
             results[name]["on"]["without NMS"] = timing
     options.profiles[case] = partial(kernel_times, partial(ours.predict, clouds[0]))
     return results
@@ -162,18 +160,19 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--json", type=Path, help="write {model: {contender: {median_ms, p99_ms, ...}}} here")
     parser.add_argument("--models", nargs="+", choices=CASES, default=list(CASES))
-    parser.add_argument("--against", nargs="*", choices=BASELINES, default=BASELINES)
+    parser.add_argument("--against", nargs="*", choices=[*BASELINES, ENGINES], default=BASELINES)
     parser.add_argument("--compile-modes", nargs="+", default=["reduce-overhead", "max-autotune"])
     parser.add_argument("--data", type=Path, default=Path("../shared/data"), help="real frames; else simulated")
     parser.add_argument("--work", type=Path, default=Path(".stagecast/benchmark"))
     parser.add_argument("--no-memory", action="store_true")
+    parser.add_argument("--tune", action="store_true", help="deploy with tensorrt.tune")
     options = parser.parse_args()
     if not torch.cuda.is_available():
         parser.exit(1, "This benchmark needs a GPU.\n")
     options.profiles = {}
 
     frames = Frames(options.data)
-    deploy(options.models, frames, options.work)
+    deploy(options.models, frames, options.work, options.tune)
     shutil.rmtree(options.work / "baselines", ignore_errors=True)
     prepare(frames, options)
     torch.backends.cudnn.benchmark = True

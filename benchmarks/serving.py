@@ -2,7 +2,6 @@
 
 import argparse
 import json
-import time
 from functools import partial
 from pathlib import Path
 
@@ -12,24 +11,10 @@ import torch
 import stagecast
 from benchmarks.cases import CASES, Frames, deploy, variant_of
 from benchmarks.engines import CUDA
+from benchmarks.first_frames import first_frames, of_many_sizes
 from benchmarks.memory import used_mib
 from stagecast.runtime.pipeline import StagedPipeline
-from stagecast.runtime.timing import elapsed_ms, summarize, time_frames
-
-SHARES = (1.0, 0.7, 0.5, 0.35, 0.2, 0.1, 0.05)
-
-
-def of_many_sizes(cloud: torch.Tensor) -> list[torch.Tensor]:
-    return [cloud[: int(len(cloud) * share)] for share in SHARES]
-
-
-def first_frames(pipeline: StagedPipeline, cloud: torch.Tensor) -> dict[str, float]:
-    """After `warm_up` on the whole cloud: its next call, and the slowest first call of a smaller one."""
-    start = time.perf_counter()
-    pipeline.warm_up({"points": cloud.numpy()})
-    seconds = time.perf_counter() - start
-    times = [elapsed_ms(partial(pipeline, {"points": each.numpy()}), CUDA) for each in of_many_sizes(cloud)]
-    return {"warm_up_s": seconds, "first_frame_ms": times[0], "first_of_another_size_ms": max(times[1:])}
+from stagecast.runtime.timing import summarize, time_frames
 
 
 def by_source(pipeline: StagedPipeline, clouds: list[torch.Tensor]) -> dict[str, float]:
@@ -77,14 +62,16 @@ def main() -> None:
     parser.add_argument("--frames", type=int, default=10_000)
     parser.add_argument("--data", type=Path, default=Path("../shared/data"), help="real frames; else simulated")
     parser.add_argument("--work", type=Path, default=Path(".stagecast/benchmark"))
+    parser.add_argument("--tune", action="store_true", help="deploy with tensorrt.tune")
     options = parser.parse_args()
     if not torch.cuda.is_available():
         parser.exit(1, "This benchmark needs a GPU.\n")
     frames, variant = Frames(options.data), variant_of(options.model, options.work)
-    deploy([options.model], frames, options.work)
+    deploy([options.model], frames, options.work, options.tune)
     clouds = frames.main()
+    results = first_frames(variant, frames)
     with stagecast.load(variant) as pipeline:
-        results = first_frames(pipeline, clouds[0]) | by_source(pipeline, clouds)
+        results |= by_source(pipeline, clouds)
     results |= growth(variant, clouds[0], options.loads, options.frames)
     print(json.dumps(results, indent=1))
 

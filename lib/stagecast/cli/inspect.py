@@ -21,7 +21,7 @@ def inspect(model: str) -> Iterator[str]:
             ends = profile[tensor].model_dump().values() if tensor in profile else ()
             rows.append([tensor, graph.input_types[tensor].removeprefix("torch."), *map(_shape, (shape, *ends))])
         precisions = dict.fromkeys(config.stage_precision(name, each) for each in config.precisions)
-        accelerated = "; its accelerated module runs on a GPU" * config.stage(name).accelerated
+        accelerated = "; its accelerated module runs on a GPU" if config.stage(name).accelerated else ""
         yield f"\n{name}: {', '.join(precisions)}{accelerated}"
         yield tabulate(rows, ["input", "type", "shape", "min", "opt", "max"], disable_numparse=True)
         yield f"outputs: {', '.join(graph.outputs)}"

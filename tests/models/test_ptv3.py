@@ -83,7 +83,7 @@ def test_a_deployed_demo_gives_the_models_labels_at_any_size(project):
     for precision in ("fp16", "int8", "fp8"):
         assert_good(report := project.report(DEMO, precision))
         assert (report.fallbacks, report.caveats) == ([], {})
-        assert report.checks[-1].metric.drop <= 0.01
+        assert max(check.metric.drop for check in report.checks if check.metric) <= 0.01
     model, scene = shipped_model(DEMO), SCENES[0]["points"]
     pipeline = project.load("tensorrt" if HAS_GPU else "onnx", DEMO)
     sizes = (0, 1, model.window - 1, model.window, model.window + 1)

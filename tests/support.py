@@ -43,8 +43,8 @@ from stagecast.verify.reports import Report
 from stagecast.verify.task import Task
 from stagecast.workflow.deployment import Deployment
 from stagecast.workflow.job import Job
-from stagecast.workflow.launch import Request
 from stagecast.workflow.paths import Work, graph_record
+from stagecast.workflow.request import Request
 from stagecast.workflow.shipping import GraphShipper
 
 ROOT = Path(__file__).resolve().parents[1]

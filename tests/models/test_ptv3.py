@@ -5,7 +5,7 @@ from stagecast.lidar.simulator import SimulatedScenes
 from stagecast.model.stages import graph_stages
 from stagecast.models.ptv3 import PTv3
 from stagecast.runtime.backends.pytorch import AcceleratedRunner, TorchRunner
-from stagecast.verify.tasks.segmentation_metric import SegmentationMetric
+from stagecast.verify.segmentation_metric import SegmentationMetric
 from tests.models.detection import shipped_model
 from tests.support import DEVICE, HAS_GPU, assert_good, on_both, with_statistics
 

@@ -7,7 +7,7 @@ from stagecast.model.config import Verification
 from stagecast.verify.gates import Gates
 from stagecast.verify.measurements import Check, MetricDrop, Role
 from stagecast.verify.metric import MeanMetric, PairedMetric
-from stagecast.verify.tasks.segmentation_metric import SegmentationMetric
+from stagecast.verify.segmentation_metric import SegmentationMetric
 from tests.verify.devkit import CLASSES, devkit_boxes, devkit_values, random_frames
 
 

@@ -12,7 +12,7 @@ from stagecast.model.config import Factory
 from stagecast.verify.measurements import Figure, Gate
 from stagecast.verify.metric import Metric
 from stagecast.verify.picture import Picture
-from stagecast.verify.tasks.segmentation_metric import SegmentationMetric
+from stagecast.verify.segmentation_metric import SegmentationMetric
 
 Predictions = Mapping[str, Any]
 

@@ -17,9 +17,9 @@ from stagecast.runtime.paths import INDEX_PAGE, RESULTS, SUMMARY, VariantPaths
 from stagecast.runtime.records import Plan
 from stagecast.workflow.currency import Currency
 from stagecast.workflow.job_record import read_records
-from stagecast.workflow.launch import SITE_KEY
 from stagecast.workflow.ledger import Ledger
 from stagecast.workflow.paths import HASH_MEMO, PROJECT, Work
+from stagecast.workflow.request import SITE_KEY
 from stagecast.workflow.step import ConfiguredModel
 from stagecast.workflow.validation import check_against_plan
 

@@ -21,10 +21,10 @@ from stagecast.verify.measurements import Measurements
 from stagecast.workflow.gpu_lock import own_gpu
 from stagecast.workflow.imports import is_own_code
 from stagecast.workflow.job_record import JobRecord, read_record
-from stagecast.workflow.launch import Request
 from stagecast.workflow.ledger import Ledger
 from stagecast.workflow.paths import HASH_MEMO, PROJECT, Work
 from stagecast.workflow.released import files_of_first_release
+from stagecast.workflow.request import Request
 from stagecast.workflow.step import Step, step_type
 from stagecast.workflow.store import Store
 from stagecast.workflow.watcher import ANYWHERE, Watcher

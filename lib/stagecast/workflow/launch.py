@@ -7,31 +7,9 @@ import json
 import os
 import socket
 import sys
-from typing import Any, NamedTuple
+from typing import Any
 
-SERVER_VARIABLE = "STAGECAST_JOB_SERVER"
-SITE_KEY = "stagecast_site"  # in Snakemake's `config`: what jobs must know of the machine, and changes no result
-
-
-class Request(NamedTuple):
-    step: str
-    wildcards: dict[str, str]
-    settings: str  # as JSON
-    inputs: dict[str, list[str]]
-    outputs: dict[str, list[str]]
-    log: str
-    site: dict[str, Any]
-
-    @classmethod
-    def of(cls, snakemake: Any, step: str) -> "Request":
-        def named(files: Any) -> dict[str, list[str]]:
-            return {
-                name: [str(each)] if isinstance(each, str) else list(map(str, each)) for name, each in files.items()
-            }
-
-        wildcards, settings = dict(snakemake.wildcards.items()), snakemake.params.settings
-        inputs, outputs = named(snakemake.input), named(snakemake.output)
-        return cls(step, wildcards, settings, inputs, outputs, str(snakemake.log[0]), snakemake.config[SITE_KEY])
+from stagecast.workflow.request import SERVER_VARIABLE, Request
 
 
 def launch(snakemake: Any, step: str) -> None:

@@ -20,7 +20,7 @@ from contextlib import suppress
 from pathlib import Path
 
 from stagecast.runtime.backends.gpus import is_driver_started
-from stagecast.workflow.launch import SERVER_VARIABLE, Request
+from stagecast.workflow.request import SERVER_VARIABLE, Request
 
 # Jobs wait for the first group. The rest is imported while the model is planned.
 FIRST = ("stagecast.workflow.supervisor", "torch", "stagecast.workflow.planner")

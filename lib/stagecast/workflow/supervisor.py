@@ -10,7 +10,7 @@ import threading
 from contextlib import suppress
 
 from stagecast.workflow.job import Job, run_job
-from stagecast.workflow.launch import Request
+from stagecast.workflow.request import Request
 
 
 def supervise(request: Request, caller: socket.socket | None = None) -> bool:

@@ -8,10 +8,10 @@ from torch.nn import functional
 
 from stagecast.verify.metric import Metric
 from stagecast.verify.picture import Picture, Stroke, class_colour
+from stagecast.verify.segmentation_metric import SegmentationMetric
 from stagecast.verify.task import Predictions
 from stagecast.verify.tasks.class_scores import ClassScores
 from stagecast.verify.tasks.images import image_of, picture_of, with_mask
-from stagecast.verify.tasks.segmentation_metric import SegmentationMetric
 
 VOID = 255  # the usual mark of a pixel that is not scored
 LEGEND_LENGTH = 8

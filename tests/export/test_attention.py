@@ -44,7 +44,7 @@ def test_the_rewritten_layer_computes_the_same(layer, call):
 
 
 def test_a_transformer_layer_exports_a_bare_product_softmax_product():
-    module, x = nn.TransformerEncoderLayer(8, 2, 16, batch_first=True), torch.randn(2, 5, 8)
+    module, x = nn.TransformerEncoderLayer(16, 2, 16, batch_first=True), torch.randn(2, 5, 16)
     model = exported(module, x, dynamo=True)
     assert_computes(model, module, x)
     writers = {output: node for node in model.graph.node for output in node.output}

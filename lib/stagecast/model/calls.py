@@ -22,8 +22,9 @@ _handler: ContextVar[Handler | None] = ContextVar("handler", default=None)
 def intercept(modules: Iterable[torch.nn.Module]) -> None:
     """Outside `handled_by` these modules behave as before."""
     for module in modules:
-        if not hasattr(type(module), "is_intercepted") and not isinstance(module, torch.jit.ScriptModule):
-            module.__class__ = _intercepted(type(module))
+        kind: Any = type(module)
+        if not hasattr(kind, "is_intercepted") and not isinstance(module, torch.jit.ScriptModule):
+            module.__class__ = _intercepted(kind)
 
 
 @contextmanager

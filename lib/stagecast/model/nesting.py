@@ -119,13 +119,14 @@ def _filled(kind: Any, keys: list[Any] | None, items: list[Any]) -> Any:
     if keys is None:
         return kind(*items) if hasattr(kind, "_fields") else kind(items)
     entries = dict(zip(keys, items, strict=True))
-    return kind(**entries) if dataclasses.is_dataclass(kind) else kind(entries)
+    return kind(entries) if kind in (dict, OrderedDict) else kind(**entries)
 
 
 def _name_of(kind: type) -> str:
     return f"{kind.__module__}:{kind.__qualname__}"
 
 
+@cache
 def _type_named(name: str) -> Any:
     """A nest is read from files, so it may name only a container."""
     module, _, path = name.partition(":")
@@ -136,7 +137,6 @@ def _type_named(name: str) -> Any:
     return kind
 
 
-@cache
 def _is_importable(kind: type) -> bool:
     try:
         return _type_named(_name_of(kind)) is kind

@@ -30,7 +30,7 @@ class GraphOutputs(Task):
 
     def unpadded(self, outputs: Predictions, inputs: Predictions) -> dict[str, torch.Tensor]:
         counts: dict[int | str, int] = {
-            axis: int(inputs[each.count]) for axis, each in self._capacities.items() if each.count in inputs
+            axis: int(inputs[str(each.count)]) for axis, each in self._capacities.items() if each.count in inputs
         }
         return {
             name: tensor[tuple(slice(counts.get(axis)) for axis in self._signature.outputs[name].shape[: tensor.ndim])]

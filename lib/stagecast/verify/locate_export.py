@@ -18,9 +18,10 @@ from stagecast.errors import StagecastError
 from stagecast.graph.export.exporter import export_stage
 from stagecast.graph.files import save_model
 from stagecast.model.config import Onnx
+from stagecast.model.samples import copied
 from stagecast.model.stages import GraphStage
 from stagecast.runtime.backends.signature import Signature
-from stagecast.verify.comparison import Frame, fresh
+from stagecast.verify.comparison import Frame
 from stagecast.verify.export_checks import ExportVerifier
 
 
@@ -80,7 +81,7 @@ def _inner_calls(call: _Call) -> Iterator[_Call]:
     hooks = [module.register_forward_pre_hook(enter, with_kwargs=True) for module in inner]
     hooks += [module.register_forward_hook(leave) for module in inner]
     try:
-        call(*fresh(call.inputs).values())
+        call(*copied(call.inputs).values())
     finally:
         for hook in hooks:
             hook.remove()
@@ -89,7 +90,7 @@ def _inner_calls(call: _Call) -> Iterator[_Call]:
 
 def _call_differs(call: _Call, options: Onnx) -> bool:
     with suppress(StagecastError):  # what does not export alone cannot be blamed
-        outputs = [f"output_{place}" for place in range(len(call(*fresh(call.inputs).values())))]
+        outputs = [f"output_{place}" for place in range(len(call(*copied(call.inputs).values())))]
         return _differs(GraphStage("part", call, list(call.inputs), outputs), call.inputs, options)
     return False
 
@@ -99,4 +100,4 @@ def _differs(stage: GraphStage, inputs: dict[str, torch.Tensor], options: Onnx) 
     with tempfile.TemporaryDirectory() as folder:
         signature = Signature.of(model)
         save_model(model, path := Path(folder, "part.onnx"))
-        return not ExportVerifier(stage, path, signature, {}).holds_on(Frame("these inputs", lambda: fresh(inputs)))
+        return not ExportVerifier(stage, path, signature, {}).holds_on(Frame("these inputs", lambda: copied(inputs)))

@@ -23,8 +23,7 @@ from stagecast.verify.verdict import judge_check
 from stagecast.workflow.job import Job
 from stagecast.workflow.paths import Work, graph_record
 from stagecast.workflow.recording import CALIBRATE, VERIFY
-from stagecast.workflow.steps.export import Export
-from stagecast.workflow.steps.verify_export import VerifyExport
+from stagecast.workflow.step import step_type
 
 STEP, FILE = "trial", "reason.json"
 # The size of what these give depends on the values, so an engine with one would wait for the host.
@@ -36,7 +35,8 @@ class GraphTrials:
 
     def __init__(self, job: Job, options: Onnx, caveats: dict[str, str]) -> None:
         self._job, self._work, self._caveats = job, Work(job.model), caveats
-        self._export, self._verify = Export(onnx=options), VerifyExport(input_shapes={})
+        self._export = step_type("export").model_validate({"onnx": options})
+        self._verify = step_type("verify_export").model_validate({"input_shapes": {}})
         # TensorRT-RTX parses without a GPU, which planning does not have on a cluster.
         parsing = TensorRT(package="tensorrt-rtx", gpu=PORTABLE) if installed_version(RTX) else TensorRT()
         self._parser = resolve_target(parsing)

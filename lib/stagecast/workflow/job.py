@@ -108,8 +108,8 @@ class Job:
 
     def take_back(self) -> None:
         """Remove what this job wrote in the work folder, and its record."""
-        for name in (*self.record.files, self.record.path):
-            Path(name).unlink(missing_ok=True)
+        for path in [*map(Path, self.record.files), self.record.path]:
+            path.unlink(missing_ok=True)
 
     def record_failure(self, cause: str, details: str) -> None:
         place = "/".join(self.wildcards[name] for name in ("model", "precision", "stage") if name in self.wildcards)

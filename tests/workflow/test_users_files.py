@@ -17,7 +17,7 @@ from stagecast.errors import ArtifactError
 from stagecast.hashing import file_hash
 from stagecast.runtime.backends.onnx_runtime import OnnxRunner
 from stagecast.runtime.bundle import open_bundle
-from stagecast.runtime.rebuild_bundle import build
+from stagecast.cli.build import build
 from stagecast.verify.bundle_checks import check_against_bundle, verify
 from stagecast.verify.measurements import Measurements
 from stagecast.verify.verdict import judge

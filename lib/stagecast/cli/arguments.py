@@ -109,7 +109,7 @@ def debug(arguments: argparse.Namespace) -> None:
 
 
 def build(arguments: argparse.Namespace) -> None:
-    from stagecast.runtime.rebuild_bundle import build
+    from stagecast.cli.build import build
 
     print(f"built {build(arguments.bundle, arguments.plugin_library)}")
 

@@ -1,15 +1,22 @@
 """Half precision keeps each channel's variation, whatever the unit of an output or the size of a coordinate."""
 
 import numpy as np
+import onnx
 import pytest
 import torch
 from torch import nn
 from torch.nn import functional
 
+from stagecast.graph.export.exporter import export_stage
 from stagecast.graph.precision.convert import convert_precision
 from stagecast.graph.precision.probe import RangeProbe
+from stagecast.graph.tf32 import safe_from_tf32
+from stagecast.model.config import Onnx
+from stagecast.runtime.backends.signature import Signature
+from stagecast.runtime.backends.target import RTX, Target
+from stagecast.runtime.records import GraphRecord
 from tests.export.engines import built
-from tests.support import Function, assert_computes, exported, feeds_of, operators
+from tests.support import Function, assert_computes, exported, feeds_of, operators, stage_of
 
 # A network, its input's shape, and the axis of its channels.
 NETWORKS = {
@@ -119,17 +126,25 @@ PRODUCTS = {
 }
 
 
+def for_tensorrt_rtx(module, inputs, folder):
+    model, rewrites = export_stage(*stage_of(module, *inputs), Onnx(dynamo=False))
+    onnx.save(model, folder / "shipped.onnx")
+    record = GraphRecord(signature=Signature.of(model), rewrites=rewrites)
+    with safe_from_tf32(folder / "shipped.onnx", record, Target(package=RTX, version="", gpu="")) as source:
+        return onnx.load(source)
+
+
 @pytest.mark.parametrize("name", PRODUCTS)
 def test_a_product_on_coordinates_cannot_reach_the_tensor_cores(name, tmp_path):
     function, *shapes = PRODUCTS[name]
     module, inputs = Function(lambda self, x, y: function(x, y)), [torch.randn(shape) for shape in shapes]
-    model = exported(module, *inputs)
+    model = for_tensorrt_rtx(module, inputs, tmp_path)
     assert not {"MatMul", "Gemm", "Einsum"} & set(operators(model))
     assert_computes(model, module, *inputs, tolerance=1e-5)
     assert built(model, tmp_path)
 
 
-def test_learned_layers_and_long_products_stay_products():
+def test_learned_layers_and_long_products_stay_products(tmp_path):
     module = Function(lambda self, x, y: self.last(self.first(x) @ y), first=nn.Linear(3, 16), last=nn.Linear(8, 3))
-    model = exported(module, torch.randn(50, 3), torch.randn(16, 8))
+    model = for_tensorrt_rtx(module, [torch.randn(50, 3), torch.randn(16, 8)], tmp_path)
     assert "ReduceSum" not in operators(model)

@@ -10,9 +10,9 @@ import pytest
 import torch
 
 import stagecast
+from stagecast.cli.build import build
 from stagecast.runtime.backends.onnx_runtime import OnnxRunner
 from stagecast.runtime.bundle import open_bundle
-from stagecast.cli.build import build
 from stagecast.verify.bundle_checks import check_against_bundle
 from stagecast.verify.gates import Gates
 from stagecast.verify.reports import Report

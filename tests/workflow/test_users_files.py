@@ -9,6 +9,7 @@ import pytest
 import torch
 
 import stagecast
+from stagecast.cli.build import build
 from stagecast.cli.debug import debug
 from stagecast.cli.inspect import inspect, placement
 from stagecast.cli.predict import predict
@@ -17,7 +18,6 @@ from stagecast.errors import ArtifactError
 from stagecast.hashing import file_hash
 from stagecast.runtime.backends.onnx_runtime import OnnxRunner
 from stagecast.runtime.bundle import open_bundle
-from stagecast.cli.build import build
 from stagecast.verify.bundle_checks import check_against_bundle, verify
 from stagecast.verify.measurements import Measurements
 from stagecast.verify.verdict import judge

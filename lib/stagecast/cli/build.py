@@ -4,6 +4,7 @@ from collections.abc import Sequence
 from pathlib import Path
 
 from stagecast.atomic import replacing
+from stagecast.graph.tf32 import safe_from_tf32
 from stagecast.hashing import file_hash
 from stagecast.model.config import TensorRT
 from stagecast.runtime.backends.target import resolve_target
@@ -22,13 +23,12 @@ def build(folder: Path, plugin_libraries: Sequence[Path] = ()) -> Path:
     manifest.format_version = 2
     manifest.target, manifest.plugin_libraries = target, [str(path.resolve()) for path in plugins]
     manifest.files = {name: known for name, known in manifest.files.items() if not name.endswith((".engine", KERNELS))}
-    engines = {
-        stage: build_engine(
-            paths.onnx(stage), each.signature, each.profile, target, bundle.tensorrt.workspace_size, plugins
-        )
-        for stage, each in bundle.graphs.items()
-        if manifest.graphs[stage].build.status != "fallback"
-    }
+    engines = {}
+    for stage, each in bundle.graphs.items():
+        if manifest.graphs[stage].build.status != "fallback":
+            with safe_from_tf32(paths.onnx(stage), manifest.graphs[stage].graph, target) as source:
+                workspace = bundle.tensorrt.workspace_size
+                engines[stage] = build_engine(source, each.signature, each.profile, target, workspace, plugins)
     for stage, engine in engines.items():
         with replacing(paths.engine(stage)) as partial:
             partial.write_bytes(engine)

@@ -13,6 +13,7 @@ from stagecast.cli.workflow import bring_up_to_date, current_plan
 from stagecast.errors import ConfigError, choices
 from stagecast.graph.files import save_model
 from stagecast.graph.passes.names import modules_of
+from stagecast.graph.tf32 import safe_from_tf32
 from stagecast.model.config import ModelConfig
 from stagecast.model.project import config_file
 from stagecast.model.stages import GraphStage, graph_stages
@@ -55,7 +56,8 @@ def debug(model: str, precision: str, backend: str) -> Iterator[str]:
 
         def in_tensorrt(label: str, path: Path, signature: Signature, stage: str = stage) -> GraphRunner:
             profile = graphs[stage].profile(config.stage(stage).input_shapes)
-            path.with_suffix(".engine").write_bytes(build_engine(path, signature, profile, target))
+            with safe_from_tf32(path, GraphRecord.read(graph_record(variant.onnx(stage))), target) as source:
+                path.with_suffix(".engine").write_bytes(build_engine(source, signature, profile, target))
             return TensorRTRunner(label, path.with_suffix(".engine"), signature, profile, target, replay=False)
 
         reference = _instrumented(onnx.load(work.exported(stage)), [], ProbeRunner)

@@ -53,7 +53,7 @@ def reference_folder(bundle: Path, stage: str, side: str) -> Path:
 
 
 def trtexec_line(stage: str, signature: Signature, profile: Profile, options: TensorRT) -> str:
-    words = ["trtexec", f"--onnx={stage}.onnx", f"--saveEngine={stage}.engine", "--stronglyTyped"]
+    words = ["trtexec", f"--onnx={stage}.onnx", f"--saveEngine={stage}.engine", "--stronglyTyped", "--noTF32"]
     words.append(f"--memPoolSize=workspace:{max(options.workspace_size >> 20, 1)}M")
     ranges = {name: limits for name, limits in profile.items() if name in signature.inputs}
     for end in ("min", "opt", "max") if ranges else ():

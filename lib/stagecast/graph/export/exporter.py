@@ -22,8 +22,10 @@ from stagecast.graph.export.plain_copy import plain_copy
 from stagecast.graph.export.source_lines import users_line
 from stagecast.graph.export.templates import Cache, traced_graph
 from stagecast.graph.export.validity import refuse_invalid, refuse_random
+from stagecast.graph.passes.expand_short_products import short_products
 from stagecast.graph.passes.graph import export_graph, import_graph
 from stagecast.graph.passes.rewrites import FOLDING, SPEED, apply_rewrites
+from stagecast.graph.tf32 import EXPANSION
 from stagecast.model.config import Onnx
 from stagecast.model.stages import GraphStage
 
@@ -74,6 +76,7 @@ def export_stage(
     refuse_invalid(stage.name, graph)
     if options.rewrites:
         fired += apply_rewrites(graph, SPEED)
+    fired += Counter({EXPANSION: len(short_products(graph))})
     # The graph's name and notes would carry the exporter's paths into the file.
     graph.name, graph.doc_string = stage.name, ""
     return export_graph(graph), fired

@@ -28,13 +28,15 @@ class _Equation(NamedTuple):
 
 
 def expand_short_products(graph: gs.Graph) -> int:
-    count = 0
-    for node in list(graph.nodes):
-        equation = _equation(node)
-        if equation and _is_on_coordinates(node, equation):
-            _expand(graph, node, equation)
-            count += 1
-    return count
+    products = short_products(graph)
+    for node, equation in products:
+        _expand(graph, node, equation)
+    return len(products)
+
+
+def short_products(graph: gs.Graph) -> list[tuple[gs.Node, _Equation]]:
+    products = [(node, equation) for node in graph.nodes if (equation := _equation(node))]
+    return [(node, equation) for node, equation in products if _is_on_coordinates(node, equation)]
 
 
 def _equation(node: gs.Node) -> _Equation | None:

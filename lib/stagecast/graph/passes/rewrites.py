@@ -5,7 +5,6 @@ from collections.abc import Callable, Sequence
 
 import onnx_graphsurgeon as gs
 
-from stagecast.graph.passes.expand_short_products import expand_short_products
 from stagecast.graph.passes.fold_batchnorm import fold_batchnorm
 from stagecast.graph.passes.fold_weights import fold_weights
 from stagecast.graph.passes.graph import has_subgraph, refresh
@@ -27,7 +26,6 @@ FOLDING: tuple[Rewrite, ...] = (
     fold_batchnorm,
     narrow_inputs,
     cast_bytes_first,
-    expand_short_products,
     remove_redundant,
 )
 SPEED: tuple[Rewrite, ...] = (

@@ -5,6 +5,7 @@ from pathlib import Path
 from typing import NamedTuple, Self
 
 from stagecast.errors import BackendError, MissingPluginError
+from stagecast.graph.tf32 import safe_from_tf32
 from stagecast.hashing import file_hash
 from stagecast.model.stages import Backend, artifact_path
 from stagecast.runtime.backends.gpus import visible_gpus
@@ -51,17 +52,12 @@ class Engine(Step):
         record.write(outputs.record)
 
     def _build(self, job: Job, inputs: Inputs, profile: Profile, folder: Path) -> str:
-        settings, signature = self.engine, GraphRecord.read(inputs.record).signature
-        timings = job.store.root / "timing" / f"{settings.target.name}.cache"
-        engine = build_engine(
-            inputs.onnx,
-            signature,
-            profile,
-            settings.target,
-            settings.workspace_size,
-            settings.plugin_libraries,
-            timings,
-        )
+        settings, graph = self.engine, GraphRecord.read(inputs.record)
+        target, timings = settings.target, job.store.root / "timing" / f"{settings.target.name}.cache"
+        with safe_from_tf32(inputs.onnx, graph, target) as source:
+            engine = build_engine(
+                source, graph.signature, profile, target, settings.workspace_size, settings.plugin_libraries, timings
+            )
         path = artifact_path(folder, job.stage, Backend.TENSORRT)
         path.write_bytes(engine)
         return file_hash(path)

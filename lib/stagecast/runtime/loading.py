@@ -2,9 +2,11 @@
 
 from __future__ import annotations
 
+import copy
 import warnings
 from collections.abc import Sequence
 from pathlib import Path
+from typing import Any
 
 import torch
 
@@ -35,10 +37,26 @@ class PipelineCache:
         plugins = [self.project / Path(path).expanduser() for path in manifest.plugin_libraries]
         self.runner_factory = RunnerFactory(manifest.model, paths, manifest.target, plugins, manifest.cuda_graphs)
         self._pipelines: dict[tuple[Backend, torch.device], StagedPipeline] = {}
+        self._state: dict[str, Any] = {}
 
     def model(self, device: torch.device) -> torch.nn.Module:
-        """A new copy each time, so that no state passes from a reference to what it checks."""
-        return build_model(self.manifest.factory, self.project, self.paths.folder / self.manifest.weights).to(device)
+        """A new one each time, so that no state passes from a reference to what it checks.
+
+        On the CPU they share the parameters' memory.
+        """
+        factory, weights = self.manifest.factory, self.paths.folder / self.manifest.weights
+        if device.type != "cpu":
+            return build_model(factory, self.project, weights).to(device)
+        model = build_model(factory, self.project, None if self._state else weights)
+        parameters = dict(model.named_parameters(remove_duplicate=False))
+        if not self._state:
+            state = model.state_dict()
+            self._state = {name: value if name in parameters else copy.deepcopy(value) for name, value in state.items()}
+            return model
+        for name in parameters.keys() & self._state.keys():
+            parameters[name].data = self._state[name]
+        model.load_state_dict(self._state)
+        return model
 
     def get(self, backend: Backend, device: torch.device | str) -> StagedPipeline:
         key = (backend, usable_device(device))

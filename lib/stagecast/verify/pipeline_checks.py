@@ -1,5 +1,6 @@
 """The whole pipeline, as `load` runs it, against the model's plain forward pass."""
 
+import gc
 from collections.abc import Callable, Mapping, Sequence
 from functools import cache, partial
 from pathlib import Path
@@ -132,7 +133,7 @@ class PipelineVerifier:
     def _check_backend(self, role: Role, ref: Endpoint, test: Endpoint, frames: list[Frame]) -> None:
         precision = computed_precision(self._precision, test.backend, self._pipelines.manifest.target)
         check = self._new_check(role, ref, test, precision)
-        open_test = partial(self._pipelines.get, test.backend, test.device)
+        open_test = cache(lambda: self._pipelines.open(test.backend, usable_device(test.device)))
         if self._is_sequence:
             frames = frames * 2  # the second time shows that `reset` forgets the first
         elif test.backend is Backend.TENSORRT:
@@ -141,6 +142,8 @@ class PipelineVerifier:
         self._compare(check, ref, open_test, frames)
         if test.backend is Backend.TENSORRT and not check.error:
             check.notes.append(_capture_note(open_test()))
+        open_test.cache_clear()
+        gc.collect()  # its memory is needed for the next backend
 
     def _compare(
         self, check: Check, ref: Endpoint, open_test: Callable[[], StagedPipeline], frames: list[Frame]

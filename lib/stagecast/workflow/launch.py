@@ -11,16 +11,23 @@ from typing import Any
 
 from stagecast.workflow.request import SERVER_VARIABLE, Request
 
+LARGE_GRAPH_BYTES = 64 << 20
+
 
 def launch(snakemake: Any, step: str) -> None:
     request = Request.of(snakemake, step)
-    succeeded = _ask_server(request)
+    succeeded = None if _is_large_build(request) else _ask_server(request)
     if succeeded is None:
         from stagecast.workflow.supervisor import supervise
 
         succeeded = supervise(request)
     if not succeeded:
         sys.exit(1)
+
+
+def _is_large_build(request: Request) -> bool:
+    """It needs no torch, whose memory it would have from the server on top of TensorRT's."""
+    return request.step == "engine" and os.stat(request.inputs["onnx"][0]).st_size > LARGE_GRAPH_BYTES  # noqa: PTH116
 
 
 def _ask_server(request: Request) -> bool | None:

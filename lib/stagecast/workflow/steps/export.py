@@ -1,5 +1,6 @@
 """A stage's module to fp32 ONNX."""
 
+import gc
 from pathlib import Path
 from typing import NamedTuple, Self
 
@@ -41,5 +42,7 @@ class Export(Step):
         trace_key = [job.stage, self, borders, module.factory, module.code, module.program]
         stage = planned_graph(job, inputs.module, inputs.declaration)
         model, rewrites = export_stage(stage, example, self.onnx, job.store, trace_key)
+        del stage  # writing and checking the graph take twice its size
+        gc.collect()
         record = GraphRecord(signature=Signature.of(model), weights=module.weights, rewrites=rewrites)
         write_graph(model, record, outputs.onnx)

@@ -2,6 +2,8 @@
 
 import json
 import shutil
+import subprocess
+import sys
 import xml.etree.ElementTree as ElementTree
 from concurrent.futures import ThreadPoolExecutor
 from functools import partial
@@ -30,6 +32,7 @@ from stagecast.workflow.watcher import ANYWHERE, Watcher
 from tests.lidar import bags
 from tests.lidar.test_bags import clouds, drive, photo, rows
 from tests.lidar.test_nuscenes import generate
+from tests.lidar.test_readers import save_ply
 from tests.support import assert_good
 
 DEMO = "centerpoint_demo"
@@ -53,6 +56,19 @@ class Finder(torch.nn.Module):
 def prepare(image):
     return image.resize((32, 24))
 '''
+UNWATCHED = """
+from pathlib import Path
+from stagecast.model.config import Source
+from stagecast.model.samples import open_source
+from stagecast.workflow.watcher import Watcher
+
+watcher = Watcher(Path())
+with watcher.active(), watcher.watching("data"):
+    open_source(Source(format="rosbag", path="a"), Path())[0]
+    open_source(Source(format="ply", path="a.ply"), Path())[0]
+found = watcher.dependencies("data")
+print([name for name in found.files if name.endswith((".db3", ".ply"))], found.unwatched)
+"""
 
 
 def messages_in(path):
@@ -84,6 +100,14 @@ def test_a_changed_bag_is_noticed(project, storage, file):
     assert changes_after(lambda: BagFrames(path)[0], change) == [file]
 
 
+def test_no_reader_makes_a_model_be_planned_on_every_run(project):
+    """In a new process, where the readers' libraries are first imported while they are watched."""
+    bags.write_bag(Path("a"), clouds(), "sqlite")
+    save_ply("binary")(Path("a.ply"), np.pad(rows(), [(0, 0), (0, 1)]))
+    result = subprocess.run([sys.executable, "-c", UNWATCHED], capture_output=True, text=True)
+    assert result.stdout == "['a.ply', 'a/a.db3'] []\n", result.stderr
+
+
 def test_a_database_that_apsw_opens_is_noticed(project):
     project.write("notes.db", "")
     assert changes_after(lambda: apsw.Connection("notes.db").close(), lambda: project.write("notes.db", "other")) == [
@@ -100,7 +124,6 @@ def test_the_demo_deploys_on_a_bag_and_predict_marks_its_boxes(project):
     bags.write_bag(Path("drive"), records, "sqlite")
     data = {"format": "rosbag", "path": "drive/", "sequence": True}
     assert_good(project.use_shipped(DEMO, precisions=["fp16"], data=data, onnx={"dynamo": False}).deploy(DEMO))
-    assert not [record.again for record in read_records(DEMO).values() if record.again]
 
     bags.write_bag(Path("old"), [*records, ("/rear", 0, bags.cloud(0, np.zeros((0, 4))))], "ros1")
     with pytest.raises(StagecastError, match=r"/points, /rear\. Name one in --topic"):

@@ -306,6 +306,11 @@ MISTAKES = {
         "message 0 of /points is stamped 0.000 s before",
     ),
     "dropped images": (lambda: drive() + camera([0, 100, 3900]), FRONT, "no image on /front/image_raw .* 0.200 s away"),
+    "no stamps": (
+        lambda: [(topic, 9 * i, message) for i, (topic, _, message) in enumerate(camera([-bags.START // 10**6] * 2))],
+        FRONT,
+        "the stamps on /front/image_raw are all 0",
+    ),
     "no calibration": (lambda: drive() + camera([0])[:1], FRONT, "has no /front/camera_info"),
     "not calibrated": (
         lambda: [*drive(1), *camera([0]), ("/front/camera_info", 2, bags.camera_info(0, np.zeros((3, 3)), (0, 0)))],

@@ -20,6 +20,9 @@ from stagecast.workflow.paths import PROJECT
 SAMPLE, BAG, OWN = "safetensors", "rosbag", "the model's loader"
 FORMATS = {f".{kind}": kind for kind in ("bin", "pcd", "ply", "npy", "npz", SAMPLE)}
 FORMATS |= dict.fromkeys((".bag", ".mcap", ".db3"), BAG) | dict.fromkeys(image_folder.SUFFIXES, IMAGES)
+# Formats that are told by something in their folder.
+FOLDERS = {"*/sample_data.json": "nuscenes", "velodyne": "kitti", "training/velodyne": "kitti"}
+FOLDERS |= {"*.db3.zstd": BAG, "*.mcap.zstd": BAG}
 # What describes the model, and so holds for files of any format.
 MODEL_OPTIONS = ("features", "model_intensity_max")
 SWEEP_OPTIONS = ("sweeps", "own_vehicle")
@@ -87,8 +90,7 @@ def _find(path: Path, source: Source) -> list[tuple[Path, str]]:
 
 
 def _folder_format(path: Path) -> str | None:
-    marks = {"metadata.yaml": BAG, "*/sample_data.json": "nuscenes", "velodyne": "kitti", "training/velodyne": "kitti"}
-    return next((kind for pattern, kind in marks.items() if any(path.glob(pattern))), None)
+    return next((kind for pattern, kind in FOLDERS.items() if any(path.glob(pattern))), None)
 
 
 def _open(

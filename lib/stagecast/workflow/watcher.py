@@ -40,7 +40,7 @@ _TOOLS = (
 # Packages whose native code opens files only through Python, or through the readers that the hooks wrap.
 _WATCHABLE = {"torch", "functorch", "numpy", "scipy", "sklearn", "PIL", "safetensors", "yaml", "_yaml", "lzf", "triton"}
 _WATCHABLE |= {"ml_dtypes", "onnx", "google", "pydantic_core", "markupsafe", "regex", "psutil", "spconv", "cumm"}
-_WATCHABLE |= {"apsw", "lz4", "backports", "shapely"}
+_WATCHABLE |= {"apsw", "lz4", "backports", "shapely", "charset_normalizer"}
 
 
 @dataclass
@@ -193,8 +193,9 @@ def _packages(modules: Iterable[str]) -> dict[str, str]:
 def _unwatchable(named: set[str], imported: set[str]) -> set[str]:
     """The packages with native code of which we do not know what it reads."""
     loaded = [name for name in list(sys.modules) if name in imported or name.partition(".")[0] in named]
-    files = {name: str(getattr(sys.modules[name], "__dict__", {}).get("__file__")) for name in loaded}
-    native = {name.partition(".")[0] for name, file in files.items() if file.endswith(tuple(EXTENSION_SUFFIXES))}
+    # By their specs, since Cython also lists some of SciPy's modules under their last names alone.
+    specs = filter(None, (getattr(sys.modules[name], "__dict__", {}).get("__spec__") for name in loaded))
+    native = {spec.name.partition(".")[0] for spec in specs if str(spec.origin).endswith(tuple(EXTENSION_SUFFIXES))}
     # OpenCV loads its native part under the name of its package.
     native |= {"cv2"} & set(loaded)
     return native - _WATCHABLE - sys.stdlib_module_names

@@ -1,5 +1,6 @@
 """A camera's two topics: its images and its calibration."""
 
+import re
 from pathlib import PurePosixPath
 from typing import Any
 
@@ -20,7 +21,7 @@ class CameraTopics:
         self.images = bag.topic(images, IMAGES, KEY)
         self._info = bag.topic(info or _info_beside(bag, self.images.name), CAMERA_INFO, KEY)
         # image_proc's name for images without distortion, which the projection matrix describes.
-        self._is_rectified = any("rect" in part.split("_") for part in self.images.name.split("/"))
+        self._is_rectified = bool(re.search(r"[/_]rect", self.images.name))
 
     def match(self, stamp: int, log_time: int, max_offset: float) -> int:
         """The image whose stamp is nearest."""
@@ -31,6 +32,11 @@ class CameraTopics:
             raise NotRecordedError(
                 f"{self.images.path} has no image on {self.images.name} for the frame at {stamp / SECOND:.3f} s: "
                 f"{nearest}. Raise data.args.max_offset from {max_offset}, or check the sensors' clocks."
+            )
+        if stamp == 0 and index + 1 < len(self.images) and self.images.stamp(index + 1) == 0:
+            raise DataError(
+                f"{self.images.path}: the stamps on {self.images.name} are all 0, so no image can be matched to a "
+                "frame. Have its driver fill them in, or leave it out of `cameras`."
             )
         return index
 

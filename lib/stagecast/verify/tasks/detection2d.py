@@ -17,6 +17,7 @@ from stagecast.verify.tasks.images import image_of, picture_of
 
 # Without suppression, a query that sees no object still has a box.
 QUERY_THRESHOLD = 0.3
+MOST_NAMED = 10  # in a picture; more names would hide the boxes
 
 
 def _query_scores(predictions: Mapping[str, Any]) -> str | None:
@@ -80,8 +81,9 @@ class Detection2D(Detection):
         if picture := super().draw(sample, predictions, test):
             found = Boxes.of(self.decode(predictions))
             corners = in_pixels(found.boxes, (picture.width, picture.height))[:, :2].clip(0).round(1)
-            for (left, top), label, score in zip(corners, found.labels.tolist(), found.scores, strict=True):
-                words = f"{self.class_name(label)} {score:.0%}"
+            for place in np.argsort(-found.scores)[:MOST_NAMED][::-1]:  # the best lies on top
+                (left, top), label = corners[place], int(found.labels[place])
+                words = f"{self.class_name(label)} {found.scores[place]:.0%}"
                 picture.texts.append(Text(words=words, left=left, top=top, colour=class_colour(label)))
         return picture
 

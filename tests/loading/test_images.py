@@ -28,7 +28,7 @@ LABELLED = {
         {"id": 2, "image_id": 7, "category_id": 1, "bbox": [1.5, 2, 3, 4], "iscrowd": 0},
         {"id": 3, "image_id": 7, "category_id": 1, "bbox": [0, 0, 99, 9], "iscrowd": 1},
     ],
-    "categories": [{"id": 9, "name": "boat"}, {"id": 1, "name": "person"}],
+    "categories": [{"id": 9, "name": "boat "}, {"id": 1, "name": "person"}],
 }
 
 

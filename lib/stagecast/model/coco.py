@@ -5,7 +5,7 @@ from pathlib import Path
 from typing import Annotated, Any
 
 import torch
-from pydantic import BaseModel, Field, FiniteFloat, ValidationError
+from pydantic import BaseModel, Field, FiniteFloat, StringConstraints, ValidationError
 
 from stagecast.errors import DataError
 
@@ -29,7 +29,7 @@ class _Annotation(BaseModel):
 
 class _Category(BaseModel):
     id: Annotated[int, Field(ge=0, lt=100_000)]
-    name: str
+    name: Annotated[str, StringConstraints(strip_whitespace=True)]
 
 
 class _Content(BaseModel):

@@ -216,6 +216,7 @@ def test_a_split_recording_is_one_and_a_pause_starts_a_scene(tmp_path):
     frames = BagFrames(tmp_path, sweeps=3, fixed_frame="lidar")
     assert frames.scenes.tolist() == [0, 0, 0, 0, 1, 1]
     assert [len(frame["points"]) // 12 for frame in frames] == [1, 2, 3, 3, 1, 2]
+    assert frames.notes == ["pauses cut the recording into 2 scenes, and no sweep crosses one"]
     write_bag(tmp_path / "another drive", clouds(), "ros1")
     with pytest.raises(DataError, match="overlap in time"):
         BagFrames(tmp_path)
@@ -308,7 +309,7 @@ MISTAKES = {
     "dropped images": (lambda: drive() + camera([0, 100, 3900]), FRONT, "no image on /front/image_raw .* 0.200 s away"),
     "no stamps": (
         lambda: [(topic, 9 * i, message) for i, (topic, _, message) in enumerate(camera([-bags.START // 10**6] * 2))],
-        FRONT,
+        FRONT | {"sensor": "camera"},
         "the stamps on /front/image_raw are all 0",
     ),
     "no calibration": (lambda: drive() + camera([0])[:1], FRONT, "has no /front/camera_info"),

@@ -7,7 +7,7 @@ from contextlib import ExitStack
 from functools import cache, cached_property
 from itertools import islice, pairwise
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 from rosbags import rosbag1
@@ -118,6 +118,34 @@ class Topic:
                 f"{len(times):,} were found. Repair it with `ros2 bag reindex` or `mcap recover`."
             )
         return times
+
+
+class Reading(NamedTuple):
+    """One message of a sensor."""
+
+    topic: Topic
+    place: int
+    message: Any
+
+    @classmethod
+    def of(cls, topic: Topic, place: int) -> "Reading":
+        return cls(topic, place, topic.message(place))
+
+    @property
+    def log_time(self) -> int:
+        return int(self.topic.log_times[self.place])
+
+    @property
+    def stamp(self) -> int:
+        return stamp_of(self.message)
+
+    @property
+    def frame(self) -> str:
+        return frame_of(self.message)
+
+    @property
+    def origin(self) -> str:
+        return self.topic.origin(self.place)
 
 
 def stamp_of(message: Any) -> int:

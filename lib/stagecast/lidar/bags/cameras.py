@@ -2,12 +2,11 @@
 
 import re
 from pathlib import PurePosixPath
-from typing import Any
 
 import numpy as np
 
 from stagecast.errors import DataError, choices
-from stagecast.lidar.bags.bag import SECOND, Bag
+from stagecast.lidar.bags.bag import SECOND, Bag, Reading
 from stagecast.lidar.bags.images import IMAGES, message_image
 from stagecast.lidar.bags.transforms import NotRecordedError
 from stagecast.lidar.cameras import Camera
@@ -23,9 +22,10 @@ class CameraTopics:
         # image_proc's name for images without distortion, which the projection matrix describes.
         self._is_rectified = bool(re.search(r"[/_]rect", self.images.name))
 
-    def match(self, stamp: int, log_time: int, max_offset: float) -> int:
+    def match(self, lead: Reading, max_offset: float) -> Reading:
         """The image whose stamp is nearest."""
-        index = self.images.nearest(stamp, log_time)
+        stamp = lead.stamp
+        index = self.images.nearest(stamp, lead.log_time)
         offset = np.inf if index is None else abs(self.images.stamp(index) - stamp) / SECOND
         if index is None or offset > max_offset:
             nearest = "none was recorded near it" if index is None else f"the nearest is {offset:.3f} s away"
@@ -38,17 +38,18 @@ class CameraTopics:
                 f"{self.images.path}: the stamps on {self.images.name} are all 0, so no image can be matched to a "
                 "frame. Have its driver fill them in, or leave it out of `cameras`."
             )
-        return index
+        return Reading.of(self.images, index)
 
-    def camera(self, index: int, message: Any, pose: np.ndarray) -> Camera:
+    def camera(self, image: Reading, pose: np.ndarray) -> Camera:
         """With the latest calibration, or else the first: a latched one is recorded once."""
-        place = self._info.log_times.searchsorted(self.images.log_times[index], side="right")
+        place = self._info.log_times.searchsorted(image.log_time, side="right")
         info = self._info.message(max(int(place) - 1, 0))
         camera, projection = (info.K, info.P) if hasattr(info, "K") else (info.k, info.p)  # ROS 1 has capitals
         is_projected = self._is_rectified and projection[0]
         intrinsics = projection.reshape(3, 4)[:, :3] if is_projected else camera.reshape(3, 3)
-        origin = self.images.origin(index)
-        return Camera(origin, message_image(message, origin), intrinsics, (info.width, info.height), pose)
+        return Camera(
+            image.origin, message_image(image.message, image.origin), intrinsics, (info.width, info.height), pose
+        )
 
 
 def _info_beside(bag: Bag, images: str) -> str:

@@ -13,9 +13,8 @@ from rosbags.interfaces import Connection, Nodetype
 from rosbags.rosbag2 import StoragePlugin, Writer
 
 from stagecast.lidar import pictures
-from stagecast.lidar.bags.bag import frame_of, message_types
+from stagecast.lidar.bags.bag import Reading, message_types
 from stagecast.lidar.bags.clouds import CLOUD
-from stagecast.lidar.bags.frames import Reading
 from stagecast.lidar.bags.images import message_image
 from stagecast.lidar.detection import Detection3D
 from stagecast.lidar.segmentation import PointSegmentation
@@ -43,7 +42,7 @@ class MarkerWriter:
         stamp = _message(
             "builtin_interfaces/msg/Time", lead.message.header.stamp.sec, lead.message.header.stamp.nanosec
         )
-        header = _message("std_msgs/msg/Header", stamp, frame_of(lead.message))
+        header = _message("std_msgs/msg/Header", stamp, lead.frame)
         is_cloud = lead.topic.kind == CLOUD
         if is_cloud and isinstance(task, Detection3D):
             self._write_array(lead, header, _boxes(header, task, predictions))

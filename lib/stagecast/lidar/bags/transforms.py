@@ -9,14 +9,10 @@ import numpy as np
 from scipy.spatial.transform import Rotation
 
 from stagecast.errors import DataError
-from stagecast.lidar.bags.bag import LONGEST_LATENCY, SECOND, TRANSFORMS, Bag, Topic, frame_of, stamp_of
+from stagecast.lidar.bags.bag import SECOND, TRANSFORMS, Bag, Topic, frame_of, stamp_of
 from stagecast.lidar.sweeps import pose_matrix
 
-# The frames that REP 105 fixes to the ground. `odom` never jumps, as `map` may.
-FIXED_FRAMES = ("odom", "map", "world")
 LONGEST_GAP = SECOND  # between two poses that are interpolated
-# How far around a span of log times /tf is read. The narrow one usually does, and is far quicker.
-MARGINS = (SECOND // 5, LONGEST_LATENCY + LONGEST_GAP)
 
 
 class NotRecordedError(DataError):
@@ -104,15 +100,6 @@ class Transforms:
         later = [message for time, message in reversed(self._static) if time > last]
         static = later + [message for time, message in self._static if time <= last]
         return Tree(self._bag, _links(static), _links(message for _, message in moving))
-
-    def fixed_frame(self, frame: str, log_times: np.ndarray) -> str | None:
-        """The nearest frame above a sensor's that does not move with the vehicle."""
-        middle = int(log_times[len(log_times) // 2])
-        for margin in MARGINS:
-            for name in self.tree(middle, middle, margin).ancestors(frame):
-                if name.rpartition("/")[2] in FIXED_FRAMES:
-                    return name
-        return None
 
 
 def _topic(bag: Bag, name: str) -> Topic | None:

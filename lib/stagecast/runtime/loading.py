@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import warnings
+from collections.abc import Sequence
 from pathlib import Path
 
 import torch
@@ -10,23 +11,26 @@ import torch
 from stagecast.errors import ArtifactError, BackendError, choices
 from stagecast.hashing import file_hash
 from stagecast.model.building import build_model
+from stagecast.model.chain import Chain, flat_model
 from stagecast.model.declaration import rebuild_stages
-from stagecast.model.stages import Backend, graph_stages
+from stagecast.model.stages import Backend, GraphStage, Stage, graph_stages
 from stagecast.runtime.backends.gpus import visible_gpus
 from stagecast.runtime.backends.runner import usable_device
 from stagecast.runtime.backends.target import gpu_slug, installed_version
-from stagecast.runtime.paths import MANIFEST, VariantPaths
+from stagecast.runtime.found_pipelines import open_pipeline
+from stagecast.runtime.paths import KERNELS, MANIFEST, VariantPaths
 from stagecast.runtime.pipeline import StagedPipeline
-from stagecast.runtime.records import Manifest
+from stagecast.runtime.records import GraphPlan, Manifest
 from stagecast.runtime.runners import RunnerFactory
 from stagecast.runtime.standing import standing
+from stagecast.runtime.startup import start_up
 
 
 class PipelineCache:
     """A variant's pipelines, each made on first use. It never rereads a file, so it lives for one run."""
 
-    def __init__(self, paths: VariantPaths, manifest: Manifest) -> None:
-        self.paths, self.manifest = paths, manifest
+    def __init__(self, paths: VariantPaths, manifest: Manifest, warm_up: bool = True) -> None:
+        self.paths, self.manifest, self._warm_up = paths, manifest, warm_up
         self.project = (paths.folder / manifest.project).resolve()
         plugins = [self.project / Path(path).expanduser() for path in manifest.plugin_libraries]
         self.runner_factory = RunnerFactory(manifest.model, paths, manifest.target, plugins, manifest.cuda_graphs)
@@ -39,23 +43,46 @@ class PipelineCache:
     def get(self, backend: Backend, device: torch.device | str) -> StagedPipeline:
         key = (backend, usable_device(device))
         if key not in self._pipelines:
-            self._pipelines[key] = self._build(*key)
+            self._pipelines[key] = self.open(*key)
         return self._pipelines[key]
 
-    def _build(self, backend: Backend, device: torch.device) -> StagedPipeline:
+    def open(self, backend: Backend, device: torch.device) -> StagedPipeline:
+        """A new one, which shares no state with another."""
         manifest = self.manifest
         if backend is Backend.TENSORRT and device.type != "cuda":
             raise BackendError(f"TensorRT runs only on a CUDA device, not on '{device}'.")
-        model = self.model(device)
-        signature = next(iter(manifest.graphs.values())).graph.signature
-        stages = rebuild_stages(model, manifest.stage_options, (list(signature.inputs), list(signature.outputs)))
+        model, stages = self._model_and_stages(backend, device)
         graphs = graph_stages(stages)
         if [graph.name for graph in graphs] != list(manifest.graphs):
             raise ArtifactError(f"the model's graphs are not those of {self.paths.manifest}. Deploy it again.")
         factory = self.runner_factory
         runners = {each.name: factory.in_pipeline(each, manifest.graphs[each.name], backend, device) for each in graphs}
         replays = manifest.cuda_graphs and backend is Backend.TENSORRT
-        return StagedPipeline(model, stages, runners, device, manifest.model, replays)
+        pipeline = open_pipeline(model, stages, runners, device, manifest.model, replays, manifest.is_sequence)
+        if backend is Backend.TENSORRT:
+            start_up(pipeline, [self.paths.folder / name for name in manifest.files], self._warm_up)
+        return pipeline
+
+    def _model_and_stages(self, backend: Backend, device: torch.device) -> tuple[torch.nn.Module, Sequence[Stage]]:
+        manifest = self.manifest
+        name, first = next(iter(manifest.graphs.items()))
+        if manifest.only_graph and not manifest.needs_model(backend):
+            return torch.nn.Module(), [_without_module(name, manifest.only_graph)]
+        model, signature = self.model(device), first.graph.signature
+        found = manifest.found or {name: flat_model(list(signature.inputs), list(signature.outputs))}
+        return model, rebuild_stages(model, manifest.stage_options, found)
+
+
+def _without_module(name: str, graph: GraphPlan) -> GraphStage:
+    return GraphStage(
+        name,
+        Chain(None, graph.found) if graph.found else torch.nn.Module(),
+        list(graph.inputs),
+        graph.outputs,
+        output_fields=list(graph.output_fields.items()),
+        onnx_dynamic_axes=graph.dynamic_axes,
+        capacities=graph.capacities,
+    )
 
 
 def load(
@@ -64,22 +91,26 @@ def load(
     device: torch.device | str | None = None,
     *,
     allow_failed: bool = False,
+    warm_up: bool = True,
 ) -> StagedPipeline:
     """Open `results/<model>/<precision>` as a callable from a sample to predictions on the host.
 
     `device` defaults to cuda for TensorRT and to cpu otherwise. Files that differ from the manifest are
-    refused, and so is a variant that has not passed verification, unless `allow_failed`.
+    refused, and so is a variant that has not passed verification, unless `allow_failed`. With `warm_up`, TensorRT
+    runs a tuned variant's recorded frame first, so that no frame of the caller's waits for kernels or CUDA graphs.
     """
     if backend not in list(Backend):
         raise BackendError(f"unknown backend '{backend}'. {choices(backend, Backend)}")
     backend = Backend(backend)
     device = usable_device(device or ("cuda" if backend is Backend.TENSORRT else "cpu"))
     paths = _choose_target(Path(variant), backend, device)
-    cache = PipelineCache(paths, Manifest.read(paths.manifest))
+    cache = PipelineCache(paths, Manifest.read(paths.manifest), warm_up)
     _check_files(cache, backend)
     if backend is not Backend.PYTORCH and not allow_failed:
         _check_verdict(cache, backend)
-    if changed := cache.manifest.code.changes(cache.project) + cache.manifest.checkpoint.changes(cache.project):
+    is_on_its_own = cache.manifest.project == "." and not cache.manifest.needs_model(backend)  # a bundle's engine
+    changed = cache.manifest.code.changes(cache.project) + cache.manifest.checkpoint.changes(cache.project)
+    if changed and not is_on_its_own:
         warnings.warn(f"{variant} was verified before a change to {', '.join(changed)}. Deploy it again.", stacklevel=2)
     return cache.get(backend, device)
 
@@ -109,11 +140,13 @@ def _choose_target(variant: Path, backend: Backend, device: torch.device) -> Var
 
 def _check_files(cache: PipelineCache, backend: Backend) -> None:
     unused = {
-        Backend.PYTORCH: (".onnx", ".data", ".engine"),
-        Backend.ONNX: (".engine",),
+        Backend.PYTORCH: (".onnx", ".data", ".engine", KERNELS),
+        Backend.ONNX: (".engine", KERNELS),
         Backend.TENSORRT: (".onnx", ".data"),
     }
     for name, known in cache.manifest.files.items():
+        if name == cache.manifest.weights and not cache.manifest.needs_model(backend):
+            continue
         path = cache.paths.folder / name
         if not name.endswith(unused[backend]) and file_hash(path) != known:
             problem = "differs from the file in" if path.exists() else "is missing, though listed in"

@@ -11,7 +11,7 @@ from stagecast.hashing import file_hash
 
 LEDGER = ".stagecast-files"
 # Nobody edits these, so one that was altered is damaged, and is made again. A page or a table may hold someone's work.
-ARTIFACT_SUFFIXES = (".onnx", ".data", ".engine", ".safetensors")
+ARTIFACT_SUFFIXES = (".onnx", ".data", ".engine", ".safetensors", ".zip")
 ARTIFACT_NAMES = ("manifest.json", "report.json", "evaluation.json", "benchmark.json", "bundle.json", "SHA256SUMS")
 
 
@@ -56,6 +56,12 @@ class Ledger:
     def link(self, source: Path, path: Path) -> None:
         self.claim(path, file_hash(source))
         link_file(source, path)
+
+    def keep(self, path: Path) -> bool:
+        """Whether the file is there as it was written. It then counts as written in this run too."""
+        if is_whole := self._is_as_written(path):
+            self.written.append(path)
+        return is_whole
 
     def claim(self, path: Path, content: str) -> None:
         """The line is written before the file is, so that an interruption leaves no file unaccounted for."""

@@ -114,7 +114,7 @@ def measure_footprint(project: Project) -> Figures:
 def time_resnet(project: Project) -> Figures:
     """Export and fp16, which is what Olive does too."""
     _use_resnet(project)
-    command = [*RUN, "--config", "override={precisions: [fp16]}", "--", "onnx"]
+    command = [*RUN, "onnx"]
     return {"ResNet-18 to fp16 ONNX, cold": project.seconds(command), "ResNet-18, cached": project.seconds(command, 3)}
 
 
@@ -146,7 +146,7 @@ def time_olive(project: Project, olive: Path) -> Figures:
 def _use_resnet(project: Project) -> None:
     from huggingface_hub import hf_hub_download
 
-    shutil.copytree(project.checkout / "examples/resnet18", project.folder, dirs_exist_ok=True)
+    shutil.copytree(Path(__file__).with_name("resnet18"), project.folder, dirs_exist_ok=True)
     hf_hub_download("timm/resnet18.a1_in1k", "model.safetensors", local_dir=project.folder / "weights")
 
 

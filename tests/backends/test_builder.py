@@ -12,12 +12,15 @@ from torch import nn
 from stagecast.errors import BackendError, ConfigError
 from stagecast.hashing import file_hash
 from stagecast.model.config import TensorRT
+from stagecast.runtime.backends.onnx_runtime import OnnxRunner
 from stagecast.runtime.backends.signature import Signature
 from stagecast.runtime.backends.target import RTX, resolve_target
 from stagecast.runtime.backends.tensorrt_library import library_for
 from stagecast.runtime.records import GraphRecord
+from stagecast.workflow.paths import Work
 from tests.export.engines import built
-from tests.support import HAS_GPU, Function, assert_good, exported, on_both, run_onnx
+from tests.nets import tokens
+from tests.support import HAS_GPU, Function, exported, on_both, run_onnx
 
 
 @on_both
@@ -116,14 +119,14 @@ def test_standard_tensorrt_cannot_be_portable():
 
 
 def test_weights_over_2_gib_work_and_their_file_counts_in_the_key(project):
-    report = project.use("Huge", "tokens", precisions=["fp32"]).deploy()
-    assert_good(report)
-    data, engine = (
-        Path("results/net/fp32/model.onnx.data"),
-        Path("results/net/fp32", report.target, "model.engine"),
-    )
+    project.use("Huge", "tokens", precisions=["fp32"], graphs=["."])
+    work = Work("net").variant("fp32", resolve_target(TensorRT()).name)
+    project.make(work.build_record("model"))
+    data, engine = work.folder / "model.onnx.data", work.engine("model")
     assert data.stat().st_size > 2**31
     # The engine's key holds the graph's record, and that holds the hash of the weights' file.
     assert GraphRecord.read(Path("results/net/work/fp32/model.graph.json")).files[data.name] == file_hash(data)
     assert engine.stat().st_size > 2**31
+    signature = GraphRecord.read(work.folder / "model.graph.json").signature
+    assert OnnxRunner("net/model", work.onnx("model"), signature, "cpu")(tokens()[0])["output"].isfinite().all()
     subprocess.run(["rm", "-r", "results", ".stagecast"], check=True)

@@ -83,7 +83,7 @@ def test_a_models_identity_is_its_weights_its_attributes_and_its_code():
         ({"samples": []}, "samples is empty"),
         ({"samples": {"x": torch.ones(1)}}, "Give a list of them"),
         ({"samples": [torch.ones(1)]}, "expected a mapping"),
-        ({"samples": [{"x": [object()]}]}, "'x.0' is a object"),
+        ({"samples": [{"x": [object()]}]}, "'x.0' is of type object"),
         ({"precisions": ["fp61"]}, "Did you mean 'fp16'"),
         ({"checkpoint": "a.pt"}, "leave out `checkpoint`"),
         ({"name": "../up"}, "cannot be a file name"),

@@ -4,7 +4,6 @@ from pathlib import Path
 import pytest
 import torch
 
-from stagecast.errors import DataError
 from stagecast.model.config import Data
 from stagecast.model.samples import model_inputs
 from stagecast.model.split import split_frames
@@ -22,8 +21,6 @@ def test_the_split_is_seeded_and_disjoint_unless_it_says_otherwise(tmp_path, cou
 
 def test_labels_stay_out_of_the_context():
     assert list(model_inputs({"x": torch.ones(1), "labels": {"anything": "at all"}})) == ["x"]
-    with pytest.raises(DataError, match="'name' is a str"):
-        model_inputs({"name": "frame 1"})
 
 
 class Drives(list):

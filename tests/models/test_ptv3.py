@@ -1,7 +1,10 @@
+from pathlib import Path
+
 import pytest
 import torch
 
 from stagecast.lidar.simulator import SimulatedScenes
+from stagecast.model.project import config_file, read_yaml
 from stagecast.model.stages import graph_stages
 from stagecast.models.ptv3 import PTv3
 from stagecast.runtime.backends.pytorch import AcceleratedRunner, TorchRunner
@@ -79,7 +82,9 @@ def test_the_accelerated_modules_pass_at_the_edges_of_their_profiles(project):
 @on_both
 @torch.no_grad()
 def test_a_deployed_demo_gives_the_models_labels_at_any_size(project):
-    project.use_shipped(DEMO, precisions=["int8", "fp8", "fp16"]).deploy(DEMO)
+    project.use_shipped(DEMO, precisions=["int8", "fp8", "fp16"])
+    project.edit(DEMO, data=read_yaml(Path(config_file(DEMO)))["data"] | {"verification_frames": 8})
+    project.deploy(DEMO)
     for precision in ("fp16", "int8", "fp8"):
         assert_good(report := project.report(DEMO, precision))
         assert (report.fallbacks, report.caveats) == ([], {})

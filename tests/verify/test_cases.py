@@ -61,6 +61,7 @@ def without_epsilon():
 
 def test_an_export_that_is_wrong_only_on_edge_inputs_fails_under_any_tolerance_and_debug_names_its_module(project):
     use(project, "Epsilon", "positive_rows", "fp16", verification={"tolerance": 1e9}, onnx={"dynamo": False})
+    project.edit(graphs=["."])
     faulty = without_epsilon()
     with (
         mock.patch.object(exporter, "export_stage", faulty),
@@ -92,7 +93,10 @@ def test_adaptive_pooling_is_right_at_every_size(project):
 @pytest.mark.parametrize("dynamo", [False, True])
 def test_a_branch_on_values_is_not_baked_in(project, dynamo):
     with pytest.raises(ExportError, match=r"cases.py:\d+\n.*x.abs\(\).max\(\) > 10"):
-        use(project, "ValueBranch", onnx={"dynamo": dynamo}).deploy()
+        use(project, "ValueBranch", onnx={"dynamo": dynamo}, graphs=["."]).deploy()
+    assert_good(use(project, "ValueBranch", onnx={"dynamo": dynamo}).deploy())
+    x, model = 100 * torch.randn(25, 8), project.load("pytorch", precision="fp32").model
+    torch.testing.assert_close(output_for(project, x), model(x), atol=1e-3, rtol=1e-3)
 
 
 @on_both
@@ -110,9 +114,11 @@ def test_a_branch_on_a_size_inside_the_profile_fails(project):
 
 
 def test_float64_arithmetic_is_never_narrowed(project):
-    report = use(project, "TimeLags", "times").deploy()
+    report = use(project, "TimeLags", "times", graphs=["."]).deploy()
     assert report.verdict == "failed"
     assert "float64" in report.failures[0]
+    assert_good(report := use(project, "TimeLags", "times").deploy())
+    assert any("forward stays in PyTorch" in note and "float64" in note for note in report.notes)
 
 
 def test_tiny_scores_that_disagree_fail_with_their_scale_and_top_agreement(project):

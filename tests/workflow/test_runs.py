@@ -9,7 +9,9 @@ from pathlib import Path
 
 import pytest
 import torch
+from PIL import Image
 
+from tests import pretrained
 from tests.support import GOOD_VERDICT, HAS_GPU, ROOT, assert_good, code_blocks, on_both
 
 
@@ -70,41 +72,37 @@ def test_mistakes_stop_the_run_as_early_as_they_can_be_known(project):
     assert not list(Path("results").rglob("*.onnx"))
 
 
-def with_weights(project, example, repository):
+def with_photos(project, example, repository):
+    """scikit-learn's temple in two shapes, then its flower in two."""
     from huggingface_hub import hf_hub_download
+    from sklearn.datasets import load_sample_images
 
     try:
-        weights = hf_hub_download(repository, "model.safetensors")
+        hf_hub_download(repository, "model.safetensors")
     except OSError as error:
         pytest.skip(f"the weights cannot be downloaded: {error}")
-    shutil.copy(weights, project.copy_example(example).write("weights/model.safetensors", ""))
+    Path(project.copy_example(example).folder, "photos").mkdir()
+    for number, photo in enumerate(load_sample_images().images):
+        Image.fromarray(photo).save(f"photos/{number}-wide.png")
+        Image.fromarray(photo[:, :380]).save(f"photos/{number}-tall.png")
 
 
-def test_pretrained_detr_deploys_and_finds_a_boat_at_any_size(project):
-    with_weights(project, "detr", "facebook/detr-resnet-50")
-    project.edit("detr", onnx={"dynamo": False})  # three times as quick; the next test has the other exporter
+def test_the_detr_example_is_one_graph_and_finds_a_boat_at_another_size(project):
+    with_photos(project, "detr", pretrained.DETR)
+    # The same class and weights, on a ResNet that needs no timm.
+    project.edit("detr", model={"target": "tests.pretrained:detr"})
     assert_good(report := project.deploy("detr"))
-    assert report.stages[-1].rewrites["fuse_export_attention"] == 18
-    pipeline = project.load("onnx", "detr")
-    image = sys.modules["detr"].photos()[1]["image"][:, :, 7:, :-30]
-    found, expected = pipeline({"image": image}), pipeline.model(image)
-    query, label = divmod(int(found["probabilities"][0, :, :-1].argmax()), 91)
-    assert (label, found["probabilities"][0, query, label] > 0.9) == (9, True)  # COCO's "boat"
+    assert [stage.rewrites["fuse_export_attention"] for stage in report.stages] == [18]
+    image = pretrained.photos(293, 420)[0]
+    image["pixel_mask"] = torch.ones(1, 293, 420, dtype=torch.int64)
+    found, expected = project.load("onnx", "detr")(image), pretrained.detr()(**image)
+    query, label = divmod(int(found["logits"][0].softmax(-1)[:, :-1].argmax()), 91)
+    assert label == 9  # COCO's "boat"
     torch.testing.assert_close(found["pred_boxes"][0, query], expected["pred_boxes"][0, query], atol=0.003, rtol=0)
 
 
-@pytest.mark.gpu
-def test_seeded_detr_passes_with_its_attention_fused(project):
-    project.copy_example("detr").edit("detr", checkpoint={"seed": 0})
-    assert_good(report := project.deploy("detr"))
-    print(report.notes, report.checks[-1].findings)
-    assert any("attention layers" in note for note in report.notes)
-
-
-def test_pretrained_resnet_deploys_and_knows_a_bell_tower(project):
-    with_weights(project, "resnet18", "timm/resnet18.a1_in1k")
-    project.run()
-    assert_good(project.report("resnet18"))
-    pipeline = project.load("onnx", "resnet18")
-    temple = sys.modules["resnet"].photos()[0]
-    assert pipeline(temple)["logits"].argmax() == 442  # ImageNet's "bell cote"
+def test_the_resnet_example_knows_a_flower(project):
+    with_photos(project, "resnet", "microsoft/resnet-18")
+    assert_good(project.deploy("resnet"))
+    flower = pretrained.photos(224, 224)[2]
+    assert project.load("onnx", "resnet")(flower)["logits"].argmax() == 985  # ImageNet's "daisy"

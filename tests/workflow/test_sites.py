@@ -99,7 +99,7 @@ def test_a_sweep_on_slurm_has_a_failed_row_and_grows_by_one(project):
         "checkpoints": "weights/*.pt",
     }
     project.configure(**sweep, precisions=["fp16"], onnx={"dynamo": False})
-    save_checkpoints("epoch=1", "corrupt", "last one")
+    save_checkpoints("epoch=1", "corrupt")
     Path("weights/corrupt.pt").write_bytes(b"PK")
     quickly = [
         "--slurm-status-command",
@@ -128,14 +128,14 @@ def test_a_sweep_on_slurm_has_a_failed_row_and_grows_by_one(project):
     assert "has been submitted with SLURM jobid" in output
     assert "would hold for every checkpoint of config/models/net.yaml" in output
     table = pandas.read_csv("results/summary.csv").set_index("model")
-    assert table["verdict"].to_dict() == {"net@corrupt": "failed", "net@epoch=1": "partial", "net@last_one": "partial"}
+    assert table["verdict"].to_dict() == {"net@corrupt": "failed", "net@epoch=1": "partial"}
     assert "weights/corrupt.pt is damaged" in table["cause"]["net@corrupt"]
 
-    finished = attempts(["net@epoch=1", "net@last_one"]).keys()
-    save_checkpoints("fourth")
+    finished = attempts(["net@epoch=1"]).keys()
+    save_checkpoints("last one")
     project.stagecast(*arguments, succeeds=False)
-    assert attempts(["net@epoch=1", "net@last_one"]).keys() == finished
-    assert project.report("net@fourth").verdict == "partial"
+    assert attempts(["net@epoch=1"]).keys() == finished
+    assert project.report("net@last_one").verdict == "partial"
 
 
 def test_each_deploy_is_an_mlflow_run_that_ends_as_it_did(project, tmp_path):

@@ -23,7 +23,7 @@ from stagecast.runtime.backends.tensorrt_builder import build_engine
 from stagecast.runtime.backends.tensorrt_runner import TensorRTRunner
 from stagecast.runtime.records import GraphPlan, GraphRecord
 from stagecast.verify.export_checks import ExportVerifier
-from stagecast.verify.localize import Departure, exposed, first_departure
+from stagecast.verify.localize import Departure, exposed, first_departure, half_modules_before
 from stagecast.verify.locate_export import locate_in_export
 from stagecast.verify.probe_runner import ProbeRunner
 from stagecast.workflow.currency import Currency
@@ -71,13 +71,13 @@ def debug(model: str, precision: str, backend: str) -> Iterator[str]:
             first, largest = first_departure(shipped, expected, actual, record.precision)
             if first:
                 yield f"{stage}: {test.executed_by} first leaves the reference at {_describe(first)}"
-                yield _advice(model, stage, first, record)
+                yield _advice(model, stage, first, record, shipped)
                 break
         else:
             yield f"{stage}: the export equals PyTorch, and no node leaves it on {test.executed_by}"
             if largest and largest.error and record.precision != "fp32":
                 yield f"  The most rounding is added by {_describe(largest)}"
-                yield _advice(model, stage, largest, record)
+                yield _advice(model, stage, largest, record, shipped)
 
 
 def _fault_in_export(stage: GraphStage, work: Work, planned: GraphPlan, config: ModelConfig) -> str | None:
@@ -111,9 +111,16 @@ def _describe(departure: Departure) -> str:
     )
 
 
-def _advice(model: str, stage: str, departure: Departure, record: GraphRecord) -> str:
-    if record.precision == "fp32" or any(departure.node in names for names in record.islands.values()):
-        return "  That node is in fp32 already, so precision is not the cause."
+def _advice(model: str, stage: str, departure: Departure, record: GraphRecord, shipped: onnx.ModelProto) -> str:
+    in_fp32 = {name for names in record.islands.values() for name in names}
+    if record.precision == "fp32" or departure.node in in_fp32:
+        sources = [] if record.precision == "fp32" else half_modules_before(shipped, departure.node, in_fp32)
+        if not sources:
+            return "  That node is in fp32 already, so precision is not the cause."
+        return (
+            "  That node is in fp32 already, and magnifies the rounding before it. To keep that in fp32 too, put this "
+            f"in {config_file(model)}:\n\nstages:\n  {stage}: {{keep_fp32: {json.dumps(sources)}}}\n"
+        )
     pattern = json.dumps(departure.module or departure.node)
     quantized = (layer.name for layer in record.layers if not layer.reason)
     if layer := next((name for name in quantized if departure.node.startswith(name)), None):

@@ -17,6 +17,7 @@ from stagecast.model.config import ModelConfig
 from stagecast.model.frames import notes_of, origin_of
 from stagecast.model.project import read_model
 from stagecast.model.samples import Sample, model_inputs
+from stagecast.model.split import Part
 from stagecast.model.stages import Backend
 from stagecast.report.templating import render
 from stagecast.runtime.backends.gpus import visible_gpus
@@ -67,8 +68,11 @@ class _Predictor:
     def run(self, recording: Recording) -> Iterator[str]:
         frames: Any = recording.frames
         markers, marker_file = None, self._output / f"{recording.name}.markers.mcap"
+        starts = {run[0] for run in Part(frames, list(range(len(frames)))).runs()} if self._config.data.sequence else ()
         with ExitStack() as stack:
             for index, name in enumerate(recording.names()):
+                if index in starts:
+                    self._pipeline.reset()
                 with _naming_options():
                     sample = frames[index]
                 origin = origin_of(frames, index)

@@ -1,6 +1,5 @@
 """Choosing which of a model's calls become graphs: the whole model, or else its modules from the top down."""
 
-import inspect
 import re
 from collections import defaultdict
 from collections.abc import Collection, Iterator, Sequence
@@ -9,7 +8,7 @@ from dataclasses import dataclass
 import torch
 
 from stagecast.errors import ConfigError, ExportError, choices
-from stagecast.model.chain import found_in, found_stage
+from stagecast.model.chain import found_in
 from stagecast.model.config import WHOLE_MODEL_PATH
 from stagecast.model.found import ROOT, WHOLE_MODEL, FoundGraph, Link
 from stagecast.model.nesting import describe_difference, holds_numbers
@@ -91,26 +90,23 @@ class Finder:
             return
         total = max(sum(root.arithmetic for root in self._roots), 1)
         yield f"{sum(call.arithmetic for call in inside) / total:.1%} of the arithmetic runs in engines"
-        groups: dict[tuple[str, str], list[Call]] = defaultdict(list)
+        groups: dict[str, list[Call]] = defaultdict(list)
         for call in _walk(self._roots, stop=inside):
-            if call in self._too_small:
-                groups[TOO_SMALL, ""].append(call)
-            elif reason := self._reasons.get((call.path,)):
-                groups[reason, "" if "\n  at " in reason else f" (at {call.line})"].append(call)
-            else:
-                groups["config's `graphs` leaves it out" if self._by_hand else "it writes to its input", ""].append(
-                    call
-                )
-        for (reason, line), calls in groups.items():
+            groups[self._reason_for(call)].append(call)
+        for reason, calls in groups.items():
             own = sum(call.arithmetic - sum(child.arithmetic for child in call.children) for call in calls)
             if own or any(call.children for call in calls):
-                yield f"{_listed(calls)} in PyTorch, with {own / total:.1%} of the arithmetic{line}: {_brief(reason)}"
+                share = f"{own / total:.1%} of the arithmetic"
+                yield f"{_listed(calls)} in PyTorch, with {share}: {_with_line(reason, calls[0])}"
 
-    def _stage(self, name: str, candidate: Candidate) -> GraphStage:
-        graph = candidate.graph
-        if graph.is_whole_model:
-            graph.parameters = list(inspect.signature(self._model.forward).parameters)
-        return found_stage(self._model, name, graph, onnx_dynamic_axes=candidate.dynamic_axes())
+    def _reason_for(self, call: Call) -> str:
+        if call in self._too_small:
+            return TOO_SMALL
+        if (call.path,) in self._reasons:
+            return self._reasons[call.path,]
+        if self._by_hand is not None:
+            return "config's `graphs` leaves it out"
+        return "it writes to its input" if call.overwritten else "it has no layer"
 
     def _leave_out_the_small(self) -> None:
         """Where all are small, the largest are kept."""
@@ -235,7 +231,8 @@ def _listed(calls: Sequence[Call]) -> str:
     return f"{', '.join(paths[:2])}{others} {'stays' if len(paths) == 1 else 'stay'}"
 
 
-def _brief(reason: str) -> str:
-    """An export's error, as its first line and the user's."""
+def _with_line(reason: str, call: Call) -> str:
+    """An export's error has the line at which it failed. Other reasons get that of the call."""
     first, *rest = reason.splitlines()
-    return " ".join([first, *(f"({line.strip()})" for line in rest if line.startswith("  at "))])
+    place = next((line.strip() for line in rest if line.startswith("  at ")), f"at {call.line}")
+    return first if reason == TOO_SMALL else f"{first.rstrip('.')} ({place})"

@@ -22,7 +22,7 @@ class NotData(TypeError):
     """A value that no nest can hold."""
 
     def __init__(self, value: object, path: str) -> None:
-        super().__init__(f"'{path}' is a {type(value).__name__}" if path else f"it is a {type(value).__name__}")
+        super().__init__(f"{repr(path) if path else 'the value'} is of type {type(value).__name__}")
 
 
 def flatten(value: Any) -> tuple[Nest, Leaves]:

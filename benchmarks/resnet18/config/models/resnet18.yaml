@@ -2,4 +2,4 @@
 model: {target: "resnet:ResNet18"}
 checkpoint: weights/model.safetensors
 data: {target: "resnet:photos"}
-precisions: [fp32, fp16]
+precisions: [fp16]

@@ -17,6 +17,8 @@ from stagecast.verify.tasks.images import image_of, picture_of
 
 # Without suppression, a query that sees no object still has a box.
 QUERY_THRESHOLD = 0.3
+# A side counts as at least this share of the frame's largest coordinate: one pixel is a tenth of a distant box.
+SMALL_BOX = 0.05
 MOST_NAMED = 10  # in a picture; more names would hide the boxes
 
 
@@ -68,7 +70,8 @@ class Detection2D(Detection):
 
     def shifts(self, first: np.ndarray, second: np.ndarray) -> dict[str, np.ndarray]:
         """As shares of the reference box's width and height."""
-        sizes, gap = np.maximum(first[:, 2:] - first[:, :2], 1e-30), second - first
+        least = max(SMALL_BOX * first.max(initial=0), 1e-30)
+        sizes, gap = np.maximum(first[:, 2:] - first[:, :2], least), second - first
         return {
             "center": (np.abs(gap[:, :2] + gap[:, 2:]) / 2 / sizes).max(axis=1),
             "size": (np.abs(gap[:, 2:] - gap[:, :2]) / sizes).max(axis=1),

@@ -59,8 +59,8 @@ def test_a_script_deploys_once_and_code_that_it_patched_is_noticed(project, monk
     assert "its code on disk is not the code that made them" in output
 
 
-def test_the_manuals_example_runs_as_a_notebook_would_run_it(project):
-    (example,) = code_blocks("docs/finding.md", "python")
+def test_the_readmes_example_runs_as_a_notebook_would_run_it(project):
+    example = code_blocks("README.md", "python")[0]
     output = python(project, f"exec(compile({example!r}, '<cell 1>', 'exec'))")
     assert f"{GOOD_VERDICT} torch.Size([1, 8, 30, 30])" in output
 

@@ -21,10 +21,9 @@ def test_it_recurses_through_lists_and_tuples():
     }
 
 
-@pytest.mark.parametrize("container", [{"a": t(1.0)}, {1.0}, "text", None])
-def test_other_containers_are_refused(container):
-    with pytest.raises(DeclarationError, match=r"'output\[0\]' is a \w+, which cannot be compared"):
-        compare([container], [container])
+def test_other_containers_are_refused():
+    with pytest.raises(DeclarationError, match=r"'output\[0\]' is a set, which cannot be compared"):
+        compare([{1.0}], [{1.0}])
 
 
 @pytest.mark.parametrize(
@@ -39,6 +38,9 @@ def test_other_containers_are_refused(container):
         (t([NAN]), t([NAN]), "the reference itself is NaN"),
         ([t(1.0)], [t(1.0), t(1.0)], "2 items"),
         ([t(1.0)], t([1.0]), "one tensor"),
+        ({"a": t(1.0)}, {"b": t(1.0)}, "the entries b"),
+        ("car", "bus", "'bus', but the reference has 'car'"),
+        (None, t(1.0), "but the reference has None"),
     ],
 )
 def test_faults_that_no_tolerance_excuses(reference, test, fault):

@@ -32,7 +32,7 @@ def test_the_demo_deploys_with_snakemake_in_a_copy_of_the_repository(project):
     assert re.search(f"fp16 +{GOOD_VERDICT} +pillar_encoder", first.stderr)
     assert HAS_GPU or "not run: the engines were built but not executed" in first.stderr
     print(first.stderr.rpartition("checked (largest")[2])
-    snippet = code_blocks("README.md", "python")[0]
+    snippet = code_blocks("README.md", "python")[1]
     assert ", 9])" in subprocess.check_output([sys.executable, "-c", snippet], text=True)
     assert "Nothing to be done" in subprocess.run(command, capture_output=True, text=True).stderr
 

@@ -1,5 +1,6 @@
 """Choosing which of a model's calls become graphs: the whole model, or else its modules from the top down."""
 
+import inspect
 import re
 from collections import defaultdict
 from collections.abc import Collection, Iterator, Sequence
@@ -8,7 +9,7 @@ from dataclasses import dataclass
 import torch
 
 from stagecast.errors import ConfigError, ExportError, choices
-from stagecast.model.chain import found_in
+from stagecast.model.chain import found_in, found_stage
 from stagecast.model.config import WHOLE_MODEL_PATH
 from stagecast.model.found import ROOT, WHOLE_MODEL, FoundGraph, Link
 from stagecast.model.nesting import describe_difference, holds_numbers
@@ -107,6 +108,12 @@ class Finder:
         if self._by_hand is not None:
             return "config's `graphs` leaves it out"
         return "it writes to its input" if call.overwritten else "it has no layer"
+
+    def _stage(self, name: str, candidate: Candidate) -> GraphStage:
+        graph = candidate.graph
+        if graph.is_whole_model:
+            graph.parameters = list(inspect.signature(self._model.forward).parameters)
+        return found_stage(self._model, name, graph, onnx_dynamic_axes=candidate.dynamic_axes())
 
     def _leave_out_the_small(self) -> None:
         """Where all are small, the largest are kept."""

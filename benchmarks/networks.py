@@ -75,7 +75,7 @@ def measure(name: str, options: argparse.Namespace, turns: Turns) -> dict[str, A
         half.load_state_dict(safetensors.torch.load_file(next(variant.glob("*/weights.safetensors"))))
         torch.backends.cudnn.enabled = False  # spares the reference cuDNN's search
         with true_fp32():
-            reference = logits_of(pipeline.model(frames[0])).cpu()
+            reference = logits_of(stagecast.load(variant, "pytorch", "cuda").model(frames[0])).cpu()
         torch.backends.cudnn.enabled = True
     finally:
         turns.all_ready.wait()

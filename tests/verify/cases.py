@@ -71,12 +71,13 @@ class SizeBranch(OnRows):
         return self.net(x / 10 if x.shape[0] > 100 else x)
 
 
-class TimeLags(nn.Linear):
+class TimeLags(nn.Module):
     def __init__(self):
-        super().__init__(1, 4)
+        super().__init__()
+        self.net = nn.Linear(1, 4)
 
     def forward(self, stamps, now):
-        return super().forward((now - stamps).float()[:, None])
+        return self.net((now - stamps).float()[:, None])
 
 
 class ReversedChannels(OnRows):

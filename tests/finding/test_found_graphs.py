@@ -13,6 +13,7 @@ from stagecast.cli.inspect import inspect
 from stagecast.errors import ConfigError, InputError
 from stagecast.model.building import build_model
 from stagecast.model.config import Factory
+from stagecast.runtime.records import GraphRecord
 from stagecast.workflow.paths import Work
 from tests.finding import habits
 from tests.support import HAS_GPU, assert_good, operators
@@ -55,6 +56,7 @@ def original(name):
 def test_ordinary_code_is_one_graph(project, model, samples, args):
     assert_good(report := use(project, model, samples, args, onnx={"dynamo": True}).deploy())
     assert graphs_of(report) == ["model"]
+    assert GraphRecord.read(Path("results/net/work/fp16/model.graph.json")).signature.waits_for_host == (model == "Gru")
     if args:
         assert set(operators(onnx.load("results/net/fp16/model.onnx"))) == {"Cast", "Conv"}
 

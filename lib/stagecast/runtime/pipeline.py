@@ -268,7 +268,7 @@ class StagedPipeline:
 
     def _obstacle(self, step: Step, context: StageContext) -> str | None:
         if step.name in self.runners and not self.runners[step.name].capturable:
-            return "runs on a backend that a CUDA graph cannot record"
+            return "has a backend, a loop or a plugin that a CUDA graph cannot record"
         mode = torch.cuda.get_sync_debug_mode()
         with warnings.catch_warnings(record=True, action="always") as caught:
             torch.cuda.set_sync_debug_mode("warn")

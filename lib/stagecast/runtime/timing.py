@@ -14,6 +14,8 @@ from stagecast.runtime.backends.cuda_graphs import Replayer
 from stagecast.runtime.backends.runner import GraphRunner
 from stagecast.runtime.pipeline import StagedPipeline
 
+REPEATS = 100
+
 
 def elapsed_ms(work: Callable[[], Any], device: torch.device) -> float:
     wait = partial(torch.cuda.synchronize, device) if device.type == "cuda" else lambda: None
@@ -24,7 +26,7 @@ def elapsed_ms(work: Callable[[], Any], device: torch.device) -> float:
     return (time.perf_counter() - start) * 1e3
 
 
-def device_ms(work: Callable[[], Any], repeats: int = 100) -> float:
+def device_ms(work: Callable[[], Any], repeats: int = REPEATS) -> float:
     """Median time on the device, as a CUDA graph, so that Python's share does not count."""
     replay = partial(Replayer(torch.device("cuda")), lambda _: work(), {})
     for _ in range(5):
@@ -40,7 +42,10 @@ def device_ms(work: Callable[[], Any], repeats: int = 100) -> float:
 
 def engine_ms(runner: GraphRunner, inputs: Mapping[str, torch.Tensor]) -> float:
     feeds = runner.prepare(inputs)
-    return device_ms(lambda: runner.execute(feeds))
+    execute = partial(runner.execute, feeds)
+    if runner.capturable:
+        return device_ms(execute)
+    return statistics.median(elapsed_ms(execute, runner.device) for _ in range(REPEATS))
 
 
 def summarize(times: Sequence[float]) -> dict[str, float]:

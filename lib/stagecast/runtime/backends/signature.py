@@ -17,6 +17,7 @@ T = TypeVar("T")
 Profile = dict[str, ShapeRange]
 # An axis that only the frames bound may grow or shrink by this factor.
 HEADROOM = 2
+HOST_CONTROLLED_OPS = {"GRU", "LSTM", "RNN", "Loop", "Scan", "If", "NonZero"}
 
 
 class Border(BaseModel):
@@ -38,6 +39,7 @@ class Signature(BaseModel):
     inputs: dict[str, Border]
     outputs: dict[str, Border]
     is_quantized: bool = False
+    waits_for_host: bool = False  # its engine cannot then be part of a CUDA graph
 
     @classmethod
     def of(cls, model: onnx.ModelProto, channels_last: Collection[str] = ()) -> Signature:
@@ -58,6 +60,8 @@ class Signature(BaseModel):
             inputs={value.name: border(value) for value in model.graph.input},
             outputs={value.name: border(value) for value in model.graph.output},
             is_quantized=any(node.op_type == "DequantizeLinear" for node in model.graph.node),
+            # A plugin may read a count on the host, as a strided sparse convolution does.
+            waits_for_host=any(node.domain or node.op_type in HOST_CONTROLLED_OPS for node in model.graph.node),
         )
 
 

@@ -71,7 +71,8 @@ class TensorRTRunner(GraphRunner):
         self._direct: _Bound | None = None
         self._scratch = torch.empty(0, dtype=torch.uint8, device=self.device)
         self._stream = torch.cuda.Stream(self.device)
-        self._replayer: Replayer[Tensors] | None = Replayer(self.device) if replay else None
+        self.capturable = not signature.waits_for_host
+        self._replayer: Replayer[Tensors] | None = Replayer(self.device) if replay and self.capturable else None
         self._key = object()  # among a recording's resources, where the runner itself would make a cycle
         self.executed_by = f"{target.package} {target.version} on {torch.cuda.get_device_name(self.device)}"
 

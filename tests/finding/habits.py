@@ -254,3 +254,22 @@ class Streaming(nn.Module):
 
     def assemble_predictions(self, fields):
         return {"state": fields["state"]}
+
+
+SCRIPTED = torch.jit.CompilationUnit("def doubled(x):\n    return x + x\n")
+
+
+class Hazards(nn.Module):
+    """A scripted function reads one layer's result, and another's input is overwritten right after its call."""
+
+    def __init__(self):
+        super().__init__()
+        self.first, self.second, self.third, self.fourth = layer(), layer(), layer(), layer()
+
+    def forward(self, x):
+        x = x[x[:, 0] > -100]
+        early = self.first(x)
+        hidden = self.second(early) + SCRIPTED.doubled(early)
+        late = self.third(hidden)
+        hidden.zero_()
+        return self.fourth(late).cpu().numpy()

@@ -152,6 +152,11 @@ def test_a_branch_that_no_frame_took_is_an_error_and_config_can_avoid_it(project
     torch.testing.assert_close(project.load(BACKEND)({"x": x})["output"], expected, atol=0.1, rtol=0.01)
 
 
+def test_what_forward_does_between_two_calls_is_kept(project):
+    assert_good(report := use(project, "Hazards").deploy())
+    assert graphs_of(report) == ["first", "second", "third+fourth"]
+
+
 def test_a_module_whose_attributes_are_set_from_outside_is_no_graph(project):
     assert_good(report := use(project, "SetsAttributes").deploy())
     assert graphs_of(report) == ["block.net"]

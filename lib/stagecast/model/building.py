@@ -6,6 +6,7 @@ from contextlib import AbstractContextManager, nullcontext
 from pathlib import Path
 from typing import Any
 
+import numpy as np
 import torch
 from torch.nn.modules.batchnorm import _BatchNorm
 
@@ -89,7 +90,7 @@ def call_forward(model: torch.nn.Module, inputs: Mapping[str, Any]) -> Any:
 
 def as_predictions(returned: Any) -> Any:
     """What `forward` returned, in the same nesting. A bare tensor, and those of a flat tuple, get names."""
-    if isinstance(returned, torch.Tensor):
+    if isinstance(returned, torch.Tensor | np.ndarray):
         return {"output": returned}
     result = plain(returned)
     if isinstance(result, tuple | list) and result and all(isinstance(each, torch.Tensor) for each in result):

@@ -112,7 +112,10 @@ class Finder:
     def _stage(self, name: str, candidate: Candidate) -> GraphStage:
         graph = candidate.graph
         if graph.is_whole_model:
-            graph.parameters = list(inspect.signature(self._model.forward).parameters)
+            parameters = inspect.signature(self._model.forward).parameters.values()
+            graph.parameters = [
+                each.name for each in parameters if each.kind not in (each.VAR_POSITIONAL, each.VAR_KEYWORD)
+            ]
         return found_stage(self._model, name, graph, onnx_dynamic_axes=candidate.dynamic_axes())
 
     def _leave_out_the_small(self) -> None:

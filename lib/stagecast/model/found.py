@@ -24,7 +24,7 @@ class FoundGraph(BaseModel):
     links: list[Link]
     inputs: list[str]  # those of the arguments that are read
     outputs: list[str]
-    parameters: list[str] = []  # of the whole model's `forward`: a sample may bring none that the frames lacked
+    parameters: list[str] | None = None  # those that the whole model's `forward` names; if it names none, it takes any
 
     @property
     def is_whole_model(self) -> bool:

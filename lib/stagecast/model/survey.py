@@ -12,6 +12,7 @@ from typing import Any
 
 import torch
 from torch.overrides import TorchFunctionMode
+from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves
 from torch.utils.flop_counter import FlopCounterMode, sdpa_flop_count
 from torch.utils.weak import WeakTensorKeyDictionary
@@ -78,8 +79,9 @@ class Survey:
         def forward() -> Any:
             return as_predictions(call_forward(self._model, arguments))
 
-        with torch.no_grad(), intercepting(self._paths), handled_by(self._observe), self._counter, self._watch:
-            self._observe(self._model, arguments, forward)
+        with torch.no_grad(), intercepting(self._paths), handled_by(self._observe):  # noqa: SIM117
+            with self._counter, _ScriptWatch(self._watch), self._watch:
+                self._observe(self._model, arguments, forward)
 
     def _observe(self, module: torch.nn.Module, arguments: Arguments, as_meant: Callable[[], Any]) -> Any:
         if self._stack and module not in self._paths:
@@ -196,10 +198,25 @@ class _Watch(TorchFunctionMode):
 
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         result = func(*args, **(kwargs or {}))
+        self.note(args, kwargs)
+        self.count += isinstance(result, torch.Tensor) and not self._is_paused
+        return result
+
+    def note(self, args: Any, kwargs: Any) -> None:
         if not self._is_paused:
             self._note(tree_leaves((args, kwargs)))
-            self.count += isinstance(result, torch.Tensor)
-        return result
+
+
+class _ScriptWatch(TorchDispatchMode):
+    """The operators of a TorchScript function pass no TorchFunctionMode."""
+
+    def __init__(self, watch: _Watch) -> None:
+        super().__init__()
+        self._watch = watch
+
+    def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        self._watch.note(args, kwargs)
+        return func(*args, **(kwargs or {}))
 
 
 def _is_as_given(call: Call, arguments: Arguments, taken: Leaves) -> bool:

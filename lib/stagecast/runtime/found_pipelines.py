@@ -49,7 +49,9 @@ class WholeModelPipeline(StagedPipeline):
             raise self._error(str(error)) from None
         if nest != link.takes:
             raise self._error(describe_difference(link.takes, nest))
-        if extra := [name for name in self._found.parameters if name in inputs and name not in link.takes["keys"]]:
+        named = self._found.parameters
+        taken = [] if named is None else [name for name in inputs if name in named or not named]
+        if extra := [name for name in taken if name not in link.takes["keys"]]:
             raise self._error(f"no frame had '{extra[0]}'")
         return dict(zip(link.reads, (tensor for _, tensor in leaves), strict=True))
 

@@ -27,6 +27,7 @@ class _Run:
     name: str
     graph: FoundGraph
     tensors: dict[str, torch.Tensor] = field(default_factory=dict)
+    copies: dict[str, torch.Tensor] = field(default_factory=dict)  # of earlier calls' inputs, as they were then
     calls_done: int = 0
 
     def error(self, problem: str) -> InputError:
@@ -80,6 +81,9 @@ class StandIns:
         link = self._take(run, path, nest, tensors)
         if run.calls_done == len(run.graph.links):
             self._execute(run)
+        else:  # forward may write to an input before the last call comes
+            given = [name for name in run.graph.inputs if name in run.tensors and name not in run.copies]
+            run.copies |= {name: run.tensors[name].clone() for name in given}
         results = (run.tensors[slot] if slot in run.tensors else _Pending.of(run, slot) for slot in link.writes)
         return hand_back(rebuild(link.gives, results), arguments, link.fills)
 
@@ -113,7 +117,8 @@ class StandIns:
         return link
 
     def _execute(self, run: _Run) -> None:
+        tensors = run.tensors | run.copies
         with handled_by(None):  # the runner may be the modules themselves
-            outputs = self._runners[run.name]({name: run.tensors[name] for name in run.graph.inputs})
+            outputs = self._runners[run.name]({name: tensors[name] for name in run.graph.inputs})
         # A runner reuses its buffers, and the model may call it again while it holds these.
         run.tensors |= {name: tensor.clone() for name, tensor in outputs.items()}

@@ -95,7 +95,8 @@ class PipelineVerifier:
 
     def check_import(self, saved_file: Path) -> Check:
         # The other framework may have run in half precision.
-        check = pipeline_check(Role.IMPORT, saved_file, self._pytorch, "fp16", self._task)
+        on_cpu = Endpoint(backend=Backend.PYTORCH, device="cpu")
+        check = pipeline_check(Role.IMPORT, saved_file, on_cpu, "fp16", self._task)
         with recording_errors(check):
             content = torch.load(saved_file, map_location="cpu", weights_only=True)
             by_place = content if isinstance(content, Mapping) else dict(enumerate(content))
@@ -104,7 +105,8 @@ class PipelineVerifier:
                 places = list(self._frames)
                 raise DataError(f"{saved_file} has predictions for none of the verification frames, {places}.")
             # Another framework numbers its proposals in its own way, so only what it saved is used.
-            wanted, forward = next(iter(saved.values())).keys(), self._new_reference()
+            wanted = next(iter(saved.values())).keys()
+            forward = reference_predictor(self._pipelines, on_cpu, self._names)
 
             def predict(sample: dict[str, torch.Tensor]) -> dict[str, Any]:
                 return {name: value for name, value in forward(sample).items() if name in wanted}

@@ -26,6 +26,14 @@ def test_help_imports_nothing_heavy():
     assert not {"torch", "numpy", "pydantic", "snakemake"} & set(result.stderr.split())
 
 
+def test_a_path_that_cannot_be_written_is_named_without_a_traceback(project):
+    project.write("notes.txt", "mine")
+    assert (
+        project.stagecast("init", "notes.txt", succeeds=False) == "error: notes.txt/config/models: Not a directory.\n"
+    )
+    assert Path("notes.txt").read_text() == "mine"
+
+
 @on_both
 def test_doctor_says_what_runs_here(project):
     output = " ".join(project.stagecast("doctor", "--selftest").split())

@@ -1,5 +1,6 @@
 """Models that declare nothing, and are deployed as they are."""
 
+import os
 import re
 import shutil
 from pathlib import Path
@@ -10,10 +11,11 @@ import torch
 
 import stagecast
 from stagecast.cli.inspect import inspect
-from stagecast.errors import ConfigError, InputError
+from stagecast.errors import ArtifactError, ConfigError, InputError
 from stagecast.model.building import build_model
 from stagecast.model.config import Factory
 from stagecast.runtime.records import GraphRecord
+from stagecast.verify.sequences import growth_note
 from stagecast.workflow.paths import Work
 from tests.finding import habits
 from tests.support import HAS_GPU, assert_good, operators
@@ -138,14 +140,12 @@ def test_modules_that_fill_a_dict_are_one_graph_without_the_entries_that_they_pa
     assert [each.name for each in onnx.load("results/net/fp16/stages.0+1.onnx").graph.input] == ["batch.points"]
 
 
-@pytest.mark.parametrize(("value", "problem"), [(1000, "in no frame did"), (-1000, "stays inside the engine")])
-def test_a_branch_that_no_frame_took_is_an_error_and_config_can_avoid_it(project, value, problem):
+@pytest.mark.parametrize("value", [1000, -1000])
+def test_a_branch_that_no_frame_took_is_an_error_and_config_can_avoid_it(project, value):
     assert graphs_of(use(project, "Branches").deploy()) == ["first+second"]
     x = habits.rows()[0]["x"]
     x[0, 0] = value
-    with pytest.raises(
-        InputError, match=f"first\\+second: the engine was not built for this call: .*({problem}|inside)"
-    ):
+    with pytest.raises(InputError, match=r"first\+second: the engine was not built for this call: .*stays inside"):
         project.load(BACKEND)({"x": x})
     assert graphs_of(use(project, "Branches", graphs=["first", "second"]).deploy()) == ["first", "second"]
     expected = original("Branches")(x)
@@ -185,9 +185,9 @@ def test_state_in_attributes_is_verified_along_the_sequence(project):
         pipeline.reset()
 
 
-def test_an_error_that_builds_up_in_the_state_is_shown(project):
-    report = use(project, "Tracker", args={"decay": 3}, data={"args": {"count": 12}, "sequence": True}).deploy()
-    assert any("along the sequence" in note for note in report.notes)
+def test_an_error_that_builds_up_is_called_so():
+    assert "it GROWS" in growth_note("onnx/cpu", [1e-4 * 2**frame for frame in range(8)])
+    assert "too few frames" in growth_note("onnx/cpu", [1e-4, 1])
 
 
 def test_a_declared_pipeline_carries_entries_and_a_fault_in_them_is_located(project):
@@ -201,3 +201,12 @@ def test_a_declared_pipeline_carries_entries_and_a_fault_in_them_is_located(proj
     assert "The fault is in build_stages()" in failure
     with pytest.raises(ConfigError, match="carried_entries"):
         use(project, "Streaming", data=data | {"sequence": False}).deploy()
+
+
+def test_a_report_that_was_cut_off_is_explained_and_made_again(project):
+    report = use(project, "TaskList", "images").deploy()
+    os.truncate(Path("results/net/fp16", report.target, "report.json"), 100)
+    with pytest.raises(ArtifactError, match=r"report\.json is damaged"):
+        project.load(BACKEND)
+    assert_good(project.deploy())
+    assert project.load(BACKEND)

@@ -54,3 +54,16 @@ def test_a_source_without_scenes_is_one_sequence():
     assert (split.verify.indices, split.calibrate.indices) == ([*range(8)], [8, 9, 10, 11])
     split = split_frames(Data(**source, calibrate=source, sequence=True), Path(), quantization_frames=6)
     assert (split.calibrate.indices, split.quantize.indices) == ([0, 1, 2, 3], [4, 5])
+
+
+class PlainFrames:
+    def __len__(self):
+        return 3
+
+    def __getitem__(self, index):
+        return {"x": torch.full((2,), index)}
+
+
+def test_a_class_with_only_a_length_and_items_is_a_source(tmp_path):
+    split = split_frames(Data(target=f"{__name__}:PlainFrames"), tmp_path)
+    assert sorted(int(sample["x"][0]) for sample in (*split.calibrate, *split.verify)) == [0, 1, 2]

@@ -2,7 +2,9 @@ import contextlib
 
 import pytest
 
+from tests.pretrained import use_pretrained
 from tests.support import Project
+from tests.verify.general_faults import drop_a_bias, stage_judge
 from tests.verify.mutations import MUTATIONS, deploy_demos, report_with
 
 
@@ -24,3 +26,13 @@ def test_the_shipped_config_catches_the_fault_and_names_its_stage(demos, monkeyp
 
 def test_honest_fp16_raises_no_alarm_on_other_scenes(project):
     assert [report.failures for report in deploy_demos(project, seed=77, frames=8)] == [[], []]
+
+
+def test_trained_dinov2_needs_no_tolerance_and_faults_in_it_are_caught(project):
+    report = use_pretrained(project, "dinov2", tensorrt={"gpu": "portable"}).deploy("dinov2")
+    assert (report.verdict, report.failures) == ("partial", [])
+    (stage,) = report.stages
+    assert stage.rewrites["fuse_export_attention"] == 12
+    assert not [name for names in stage.islands.values() for name in names if "Softmax" in name]
+    with stage_judge("dinov2", "model") as holds:
+        assert not holds(drop_a_bias)

@@ -214,3 +214,7 @@ def main() -> None:
         arguments.handler(arguments)
     except StagecastError as error:
         sys.exit(f"error: {error}")
+    except OSError as error:
+        if not error.filename:
+            raise
+        sys.exit(f"error: {error.filename}: {error.strerror}.")

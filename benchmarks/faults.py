@@ -4,6 +4,7 @@ import argparse
 import contextlib
 import tempfile
 from collections import defaultdict
+from collections.abc import Callable
 from functools import partial
 from pathlib import Path
 
@@ -14,7 +15,7 @@ from stagecast.verify.reports import Report
 from tests.pretrained import DATA, use_pretrained
 from tests.support import Project
 from tests.verify.general_faults import FAULTS, PTV3, UNITS, compared_in, stage_judge
-from tests.verify.mutations import DENSE, MUTATIONS, deploy_demos, report_with
+from tests.verify.mutations import DENSE, MUTATIONS, Mutation, deploy_demos, report_with
 
 LOOSE_GATE = 10.0  # autoware-ml's for CenterPoint in fp16, on the last graph's raw outputs
 
@@ -49,7 +50,8 @@ def survey_units(project: Project) -> None:
         with stage_judge(model, stage) as holds:
             for label, unit in ({"as it is": (1, 0)} | UNITS).items():
                 with compared_in(*unit):
-                    missed = [name for name, change in changes.items() if holds(change)]
+                    passing = [name for name, change in changes.items() if holds(change)]
+                    missed = [name for name in passing if _passes_whole(project, model, stage, changes[name])]
                     _print_row(f"{model}/{stage}, {label}", "holds" if holds() else "FAILS", len(changes), missed)
 
 
@@ -57,8 +59,18 @@ def survey_pretrained(project: Project, name: str) -> None:
     for label, unit in ({"as it is": None} | UNITS).items():
         report = use_pretrained(project, name, unit, tensorrt={"gpu": "portable"}).deploy(name)
         with stage_judge(name, "model") as holds:
-            missed = [fault.__name__ for fault in FAULTS[name] if holds(fault)]
+            passing = [fault for fault in FAULTS[name] if holds(fault)]
+        missed = [fault.__name__ for fault in passing if _passes_whole(project, name, "model", fault)]
         _print_row(f"{name}, {label}", " ".join([report.verdict, *report.failures]), len(FAULTS[name]), missed)
+
+
+def _passes_whole(project: Project, model: str, stage: str, change: Callable[..., None]) -> bool:
+    """A fault that its stage's checks let through still meets the gates on the predictions."""
+    report = report_with(project, Mutation(model, stage, change))
+    for check in (each for each in report.checks if each.role is Role.BACKEND and report.verdict != "failed"):
+        print(" ", check.subject, *check.findings, sep="; ")
+    project.deploy(model)
+    return report.verdict != "failed"
 
 
 def _print_row(subject: str, honest: str, planted: int, missed: list[str]) -> None:

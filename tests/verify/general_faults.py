@@ -158,7 +158,7 @@ def stage_judge(model, stage):
             if change:
                 plant(paths.onnx(stage), change)
             checks = verifier.measure(None).checks
-            assert not any("onnxruntime" in (check.error or "") for check in checks), "the planted graph is invalid"
+            assert not any("cannot load" in (check.error or "") for check in checks), "the planted graph is invalid"
             return all(judge_check(check, gates).status != "failed" for check in checks)
 
         yield holds

@@ -9,7 +9,7 @@ import torch
 
 from stagecast.model.coco import IMAGE_SIZE
 from stagecast.verify.picture import BLUE, ORANGE, Picture, Stroke, Text, class_colour
-from stagecast.verify.task import Predictions
+from stagecast.verify.task import Matched, Predictions
 from stagecast.verify.tasks.box_matching import Boxes
 from stagecast.verify.tasks.coco_metric import CocoMetric, overlaps
 from stagecast.verify.tasks.detection import BOX_GATES, BOX_KEYS, Detection
@@ -52,16 +52,31 @@ class Detection2D(Detection):
     def recognizes(cls, sample: Predictions, predictions: Predictions) -> bool:
         return cls._are_boxes(predictions) or _query_scores(predictions) is not None
 
-    def decode(self, predictions: Predictions) -> Predictions:
+    def match(self, sample: Predictions, reference: Predictions, test: Predictions) -> Matched:
+        are_queries = _query_scores(reference) and _query_scores(test)
+        if not are_queries or reference["pred_boxes"].shape != test["pred_boxes"].shape:
+            return super().match(sample, reference, test)
+        # A query that only one side keeps has a score on the other too, which says more than that it was lost.
+        queries = torch.cat([self.decode(side)["proposals"].cpu() for side in (reference, test)]).unique()
+        matched = super().match(sample, self.decode(reference, queries), self.decode(test, queries))
+        return replace(matched, reference=reference, test=test)
+
+    def decode(self, predictions: Predictions, queries: torch.Tensor | None = None) -> Predictions:
+        """By default, the queries above the threshold."""
         key = _query_scores(predictions)
         if key is None:
             return predictions
-        self.selection = replace(self.selection, score_threshold=self.selection.score_threshold or QUERY_THRESHOLD)
+        # A query whose two best classes change places is its own rival.
+        self.selection = replace(
+            self.selection,
+            score_threshold=self.selection.score_threshold or QUERY_THRESHOLD,
+            rival_distance=self.selection.rival_distance or self.match_distance,
+        )
         shares = predictions[key][0].float()
         scores, labels = (shares.softmax(dim=1) if key == "logits" else shares)[:, :-1].max(dim=1)
         centers, sizes = predictions["pred_boxes"][0].float().chunk(2, dim=1)
         # A NaN is kept, so that it is found.
-        kept = (~(scores <= self.selection.score_threshold)).nonzero()[:, 0]
+        kept = (~(scores <= self.selection.score_threshold)).nonzero()[:, 0] if queries is None else queries
         boxes = torch.cat([centers - sizes / 2, centers + sizes / 2], dim=1)
         return {"boxes": boxes[kept], "scores": scores[kept], "labels": labels[kept], "proposals": kept}
 

@@ -67,8 +67,6 @@ def survey_pretrained(project: Project, name: str) -> None:
 def _passes_whole(project: Project, model: str, stage: str, change: Callable[..., None]) -> bool:
     """A fault that its stage's checks let through still meets the gates on the predictions."""
     report = report_with(project, Mutation(model, stage, change))
-    for check in (each for each in report.checks if each.role is Role.BACKEND and report.verdict != "failed"):
-        print(" ", check.subject, *check.findings, sep="; ")
     project.deploy(model)
     return report.verdict != "failed"
 

@@ -130,7 +130,8 @@ _OF_ALL = [
     zero_a_channel,
 ]
 FAULTS = {
-    PTV3: _OF_ALL,
+    # Its features are so large that this epsilon moves them no more than rounding does.
+    PTV3: [fault for fault in _OF_ALL if fault is not pass_a_momentum_as_epsilon],
     "dinov2": [*_OF_ALL, scale_the_input, swap_red_and_blue],
     "distilbert": [*_OF_ALL, bake_in_a_size],
     "detr": [*_OF_ALL, scale_the_input, swap_red_and_blue, pad_on_one_side, leak_a_relu],

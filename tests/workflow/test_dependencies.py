@@ -256,9 +256,9 @@ def test_one_process_does_not_run_one_projects_code_for_another(project, tmp_pat
     (tmp_path / "other").mkdir()
     monkeypatch.chdir(tmp_path / "other")
     start(other := Project(Path.cwd()), "return 3").deploy()
-    assert other.load("onnx", precision="fp32").model.factor == 3
+    assert other.load("pytorch", precision="fp32").model.factor == 3
     with pytest.raises(StagecastError, match="under the same name"):
-        stagecast.load(project.folder / "results/net/fp32", "onnx")
+        stagecast.load(project.folder / "results/net/fp32", "pytorch")
 
 
 def test_a_run_that_names_no_target_deploys(deployed):

@@ -7,7 +7,7 @@ EXTRAS ?= dev,$(shell nvidia-smi -L >/dev/null 2>&1 && echo gpu || echo cpu)
 TORCH ?= torch==2.13.0
 INSTALLED := .venv/.installed
 
-.PHONY: install engines test lint
+.PHONY: install engines test test-slow lint
 
 install: $(INSTALLED)
 
@@ -27,7 +27,10 @@ engines: install
 	$(BIN)/snakemake --cores $(CORES) engines
 
 test: install
-	$(BIN)/python -m pytest --numprocesses 2 --dist worksteal
+	$(BIN)/python -m pytest --numprocesses 2 --dist worksteal -m 'not slow'
+
+test-slow: install
+	$(BIN)/python -m pytest --numprocesses 2 --dist worksteal -m slow
 
 lint: install
 	$(BIN)/ruff check .

@@ -33,6 +33,7 @@ def test_commands_parse_config_is_valid_and_links_lead_somewhere(page):
 
 
 @pytest.mark.parametrize("family", ["centerpoint", "bevfusion", "ptv3"])
+@pytest.mark.slow
 def test_each_demos_command_makes_a_checkpoint(project, family):
     (command,) = code_blocks(f"docs/{family}.md", "sh")
     project.use_shipped(f"{family}_demo", fit={"steps": 2, "batch_size": 1})

@@ -118,6 +118,7 @@ def test_standard_tensorrt_cannot_be_portable():
         resolve_target(TensorRT(package="tensorrt", gpu="portable"))
 
 
+@pytest.mark.slow
 def test_weights_over_2_gib_work_and_their_file_counts_in_the_key(project):
     project.use("Huge", "tokens", precisions=["fp32"], graphs=["."])
     work = Work("net").variant("fp32", resolve_target(TensorRT()).name)

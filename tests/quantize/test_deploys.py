@@ -54,6 +54,7 @@ def test_auto_measures_speed_and_a_forced_precision_is_timed_and_audited(project
     assert min(others) <= half or set(placed(report).values()) == {"fp16"}
 
 
+@pytest.mark.slow
 def test_qat_recovers_what_int8_loses_and_its_checkpoint_brings_the_placement(project):
     settings = {"steps": 300, "qat_steps": 400, "qat_learning_rate": 0.003, "learning_rate": 0.01}
     settings["data"] = {"target": "tests.nets:quadrants", "args": {"count": 400}}

@@ -24,6 +24,7 @@ def test_the_shipped_config_catches_the_fault_and_names_its_stage(demos, monkeyp
     assert report.failures[0].startswith(MUTATIONS[name].stage)
 
 
+@pytest.mark.slow
 def test_honest_fp16_raises_no_alarm_on_other_scenes(project):
     assert [report.failures for report in deploy_demos(project, seed=77, frames=8)] == [[], []]
 

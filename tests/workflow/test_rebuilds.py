@@ -161,6 +161,7 @@ def test_a_full_disk_says_what_to_do(deployed):
     assert_good(deployed.report())
 
 
+@pytest.mark.slow
 def test_two_folders_give_the_same_bytes_and_can_share_a_store_at_once(tmp_path):
     projects = [start(Project(tmp_path / name)) for name in ("a", "somewhere else")]
     with contextlib.ExitStack() as stack:

@@ -87,6 +87,7 @@ def with_photos(project, example, repository):
         Image.fromarray(photo[:, :380]).save(f"photos/{number}-tall.png")
 
 
+@pytest.mark.slow
 def test_the_detr_example_is_one_graph_and_finds_a_boat_at_another_size(project):
     with_photos(project, "detr", pretrained.DETR)
     # The same class and weights, on a ResNet that needs no timm.
@@ -101,8 +102,9 @@ def test_the_detr_example_is_one_graph_and_finds_a_boat_at_another_size(project)
     torch.testing.assert_close(found["pred_boxes"][0, query], expected["pred_boxes"][0, query], atol=0.003, rtol=0)
 
 
-def test_the_resnet_example_knows_a_flower(project):
+def test_the_resnet_example_gives_the_models_class(project):
     with_photos(project, "resnet", "microsoft/resnet-18")
     assert_good(project.deploy("resnet"))
-    flower = pretrained.photos(224, 224)[2]
-    assert project.load("onnx", "resnet")(flower)["logits"].argmax() == 985  # ImageNet's "daisy"
+    temple = pretrained.photos(224, 224)[0]
+    expected = project.load("pytorch", "resnet").model(**temple).logits
+    assert project.load("onnx", "resnet")(temple)["logits"].argmax() == expected.argmax()

@@ -25,7 +25,7 @@ def call(*command, **options):
     return result.stdout
 
 
-@pytest.mark.parametrize("origin", ["wheel", "git"])
+@pytest.mark.parametrize("origin", ["wheel", pytest.param("git", marks=pytest.mark.slow)])
 def test_an_installed_copy_deploys_the_demo_in_an_empty_folder(project, tmp_path, origin):
     source, environment = tmp_path / "source", tmp_path / "environment"
     shutil.copytree(ROOT, source, symlinks=True, ignore=shutil.ignore_patterns(".*", "results", "tests", "__pycache__"))

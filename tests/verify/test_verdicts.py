@@ -9,7 +9,8 @@ from stagecast.cli.debug import debug
 from stagecast.errors import ExportError
 from stagecast.model.config import Verification
 from stagecast.verify.gates import Gates
-from tests.support import GOOD_VERDICT, HAS_GPU, assert_good, compared, on_both
+from stagecast.verify.localize import half_modules_before
+from tests.support import GOOD_VERDICT, HAS_GPU, Function, assert_good, compared, exported, on_both
 
 
 def scale_weight(part, factor):
@@ -131,3 +132,9 @@ def test_eight_bits_inherit_only_the_agreement_that_a_user_wrote():
     settings = Verification(agreement={"center": 0.05, "flips": 0.001}, quantized_agreement={"flips": 0.01})
     assert settings.agreement_for("auto") == {"center": 0.05, "flips": 0.01}
     assert Verification(**settings.model_dump()).quantized_agreement == settings.quantized_agreement
+
+
+def test_the_rounding_behind_an_fp32_node_is_traced_to_its_modules():
+    layers = {name: torch.nn.Sequential(torch.nn.Linear(8, 8)) for name in ("kept", "before", "beside", "after")}
+    module = Function(lambda self, x: self.after(self.before(self.kept(x)).exp()) + self.beside(x), **layers)
+    assert half_modules_before(exported(module, torch.randn(5, 8)), "Exp", {"kept.0/Gemm"}) == ["before"]

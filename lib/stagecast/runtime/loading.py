@@ -127,8 +127,8 @@ def load(
     if backend is not Backend.PYTORCH and not allow_failed:
         _check_verdict(cache, backend)
     is_on_its_own = cache.manifest.project == "." and not cache.manifest.needs_model(backend)  # a bundle's engine
-    changed = cache.manifest.code.changes(cache.project) + cache.manifest.checkpoint.changes(cache.project)
-    if changed and not is_on_its_own:
+    sources = [] if is_on_its_own else [cache.manifest.code, cache.manifest.checkpoint]
+    if changed := [name for each in sources for name in each.changes(cache.project)]:
         warnings.warn(f"{variant} was verified before a change to {', '.join(changed)}. Deploy it again.", stacklevel=2)
     return cache.get(backend, device)
 

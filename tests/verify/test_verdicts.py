@@ -9,7 +9,7 @@ from stagecast.cli.debug import debug
 from stagecast.errors import ExportError
 from stagecast.model.config import Verification
 from stagecast.verify.gates import Gates
-from stagecast.verify.localize import half_modules_before
+from stagecast.verify.sensitivity import fewest_to_keep, layer_groups
 from tests.support import GOOD_VERDICT, HAS_GPU, Function, assert_good, compared, exported, on_both
 
 
@@ -111,8 +111,9 @@ def test_debug_names_the_first_node_and_its_advice_mends_it(project, backend):
     assert project.use("Amplifier", data=data).deploy().verdict == "failed"
     found, advice = debug("net", "fp16", backend)
     assert "node 'up/MatMul' (MatMul), in module 'up': values that are not finite" in found
-    assert yaml.safe_load(advice.partition("\n")[2]) == {"stages": {"model": {"keep_fp32": ["up"]}}}
-    project.edit(stages={"model": {"keep_fp32": ["up", "down"]}})
+    setting = yaml.safe_load(advice.partition("\n")[2])
+    assert setting == {"stages": {"model": {"keep_fp32": ["up", "down"]}}}
+    project.edit(**setting)
     assert_good(project.deploy())
     assert "no node leaves it" in next(debug("net", "fp16", backend))
 
@@ -134,7 +135,23 @@ def test_eight_bits_inherit_only_the_agreement_that_a_user_wrote():
     assert Verification(**settings.model_dump()).quantized_agreement == settings.quantized_agreement
 
 
-def test_the_rounding_behind_an_fp32_node_is_traced_to_its_modules():
-    layers = {name: torch.nn.Sequential(torch.nn.Linear(8, 8)) for name in ("kept", "before", "beside", "after")}
-    module = Function(lambda self, x: self.after(self.before(self.kept(x)).exp()) + self.beside(x), **layers)
-    assert half_modules_before(exported(module, torch.randn(5, 8)), "Exp", {"kept.0/Gemm"}) == ["before"]
+def test_layers_are_grouped_as_finely_as_the_number_of_trials_allows():
+    def blocks(count):
+        return torch.nn.Sequential(*(torch.nn.Linear(8, 8) for _ in range(count)))
+
+    def groups(count):
+        module = Function(lambda self, x: self.head(self.body(x)), body=blocks(count), head=blocks(2))
+        return layer_groups(exported(module, torch.randn(5, 8)), {"head.1/Gemm"})
+
+    assert groups(2) == ["body.0", "body.1", "head.0"]
+    assert groups(12) == ["body", "head"]
+
+
+def test_the_modules_that_cause_most_of_the_error_are_kept_wherever_they_lie():
+    errors = {"first": 0.01, "second": 0.04, "third": 0.02, "last": 0.05}
+
+    def error_with(kept):
+        return sum(error for name, error in errors.items() if name not in kept)
+
+    assert fewest_to_keep(list(errors), error_with, 0.04) == (["second", "last"], pytest.approx(0.03))
+    assert fewest_to_keep(list(errors), lambda kept: 0.1 + error_with(kept), 0.04) is None

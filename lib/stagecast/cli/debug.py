@@ -3,9 +3,11 @@
 import json
 import tempfile
 from collections.abc import Callable, Iterator
+from functools import cache
 from pathlib import Path
 
 import onnx
+import safetensors.numpy
 import safetensors.torch
 import torch
 
@@ -13,6 +15,8 @@ from stagecast.cli.workflow import bring_up_to_date, current_plan
 from stagecast.errors import ConfigError, choices
 from stagecast.graph.files import save_model
 from stagecast.graph.passes.names import modules_of
+from stagecast.graph.precision.convert import convert_precision
+from stagecast.graph.precision.probe import HALF_TYPES
 from stagecast.graph.tf32 import safe_from_tf32
 from stagecast.model.config import ModelConfig
 from stagecast.model.project import config_file
@@ -23,13 +27,17 @@ from stagecast.runtime.backends.tensorrt_builder import build_engine
 from stagecast.runtime.backends.tensorrt_runner import TensorRTRunner
 from stagecast.runtime.records import GraphPlan, GraphRecord
 from stagecast.verify.export_checks import ExportVerifier
-from stagecast.verify.localize import Departure, exposed, first_departure, half_modules_before
+from stagecast.verify.gates import SUGGESTED_MARGIN
+from stagecast.verify.limits import RELATIVE_ERROR
+from stagecast.verify.localize import Departure, exposed, first_departure
 from stagecast.verify.locate_export import locate_in_export
 from stagecast.verify.probe_runner import ProbeRunner
+from stagecast.verify.sensitivity import ProbedError, fewest_to_keep, layer_groups
 from stagecast.workflow.currency import Currency
 from stagecast.workflow.paths import Work, graph_record
 from stagecast.workflow.planned import PlannedModel, listed_frames
 from stagecast.workflow.rebuilding import planned_stages, recorded_inputs
+from stagecast.workflow.step import ConfiguredModel
 
 
 def debug(model: str, precision: str, backend: str) -> Iterator[str]:
@@ -71,13 +79,14 @@ def debug(model: str, precision: str, backend: str) -> Iterator[str]:
             first, largest = first_departure(shipped, expected, actual, record.precision)
             if first:
                 yield f"{stage}: {test.executed_by} first leaves the reference at {_describe(first)}"
-                yield _advice(model, stage, first, record, shipped)
                 break
         else:
             yield f"{stage}: the export equals PyTorch, and no node leaves it on {test.executed_by}"
-            if largest and largest.error and record.precision != "fp32":
-                yield f"  The most rounding is added by {_describe(largest)}"
-                yield _advice(model, stage, largest, record, shipped)
+            if not (largest and largest.error) or record.precision == "fp32":
+                continue
+            first = largest
+            yield f"  The most rounding is added by {_describe(largest)}"
+        yield _tried_advice(configured, stage, planned, record, shipped) or _advice(model, stage, first, record)
 
 
 def _fault_in_export(stage: GraphStage, work: Work, planned: GraphPlan, config: ModelConfig) -> str | None:
@@ -111,16 +120,43 @@ def _describe(departure: Departure) -> str:
     )
 
 
-def _advice(model: str, stage: str, departure: Departure, record: GraphRecord, shipped: onnx.ModelProto) -> str:
-    in_fp32 = {name for names in record.islands.values() for name in names}
-    if record.precision == "fp32" or departure.node in in_fp32:
-        sources = [] if record.precision == "fp32" else half_modules_before(shipped, departure.node, in_fp32)
-        if not sources:
-            return "  That node is in fp32 already, so precision is not the cause."
-        return (
-            "  That node is in fp32 already, and magnifies the rounding before it. To keep that in fp32 too, put this "
-            f"in {config_file(model)}:\n\nstages:\n  {stage}: {{keep_fp32: {json.dumps(sources)}}}\n"
-        )
+def _tried_advice(
+    model: ConfiguredModel, stage: str, planned: GraphPlan, record: GraphRecord, shipped: onnx.ModelProto
+) -> str | None:
+    """For a half-precision graph whose outputs are further off than predictions may be."""
+    if record.precision not in HALF_TYPES:
+        return None
+    work, configured = Work(model.name), model.config.stage(stage).keep_fp32
+    export = onnx.load(work.exported(stage))
+    error_of = ProbedError(export, planned, recorded_inputs(work.frames("verify", stage)))
+
+    @cache
+    def error_with(*groups: str) -> float:
+        frames = map(safetensors.numpy.load_file, listed_frames(work.frames("calibrate", stage)))
+        return error_of(convert_precision(export, record.precision, frames, [*configured, *groups]).model)
+
+    gate = model.config.verification.agreement_for(record.precision).get(RELATIVE_ERROR.name, RELATIVE_ERROR.limit)
+    if error_with() <= gate:
+        return None
+    groups = layer_groups(shipped, _nodes_in_fp32(record))
+    found = fewest_to_keep(groups, lambda kept: error_with(*kept), gate / SUGGESTED_MARGIN)
+    if found is None:
+        return f"  No choice of modules in fp32 mends that. Set stages.{stage}.precision to fp32."
+    kept, error = found
+    return (
+        f"  With these modules in fp32, the outputs' relative error falls from {error_with():.2g} to {error:.2g}. "
+        f"Put this in {config_file(model.name)}:\n\n"
+        f"stages:\n  {stage}: {{keep_fp32: {json.dumps([*configured, *kept])}}}\n"
+    )
+
+
+def _nodes_in_fp32(record: GraphRecord) -> set[str]:
+    return {name for names in record.islands.values() for name in names}
+
+
+def _advice(model: str, stage: str, departure: Departure, record: GraphRecord) -> str:
+    if record.precision == "fp32" or departure.node in _nodes_in_fp32(record):
+        return "  That node is in fp32 already."
     pattern = json.dumps(departure.module or departure.node)
     quantized = (layer.name for layer in record.layers if not layer.reason)
     if layer := next((name for name in quantized if departure.node.startswith(name)), None):

@@ -3,7 +3,7 @@
 Both run with every tensor exposed. Such a copy can point at a fault, but it is not what ships.
 """
 
-from collections.abc import Collection, Mapping
+from collections.abc import Mapping
 from dataclasses import dataclass
 
 import numpy as np
@@ -12,7 +12,6 @@ import onnx_graphsurgeon as gs
 
 from stagecast.graph.passes.graph import element_type, export_graph, import_graph
 from stagecast.graph.passes.names import modules_of
-from stagecast.graph.precision.layers import LAYER_OPS
 from stagecast.graph.precision.probe import FLOAT, HALF_TYPES
 
 # Rounding moves a tensor by about this share of its largest value; a departure is well above it.
@@ -75,14 +74,3 @@ def _error(tensor: gs.Tensor, expected: Arrays, actual: Arrays, otherwise: float
     if not np.isfinite(test[finite]).all():
         return np.inf
     return float(np.abs(test - reference)[finite].max(initial=0) / np.abs(reference[finite]).max(initial=1e-30))
-
-
-def half_modules_before(model: onnx.ModelProto, node_name: str, in_fp32: Collection[str]) -> list[str]:
-    """The outermost modules with a layer in half precision on which a node depends. A product of no module counts."""
-    needed, found = set[str](), []
-    for node in reversed(model.graph.node):
-        if node.name == node_name or not needed.isdisjoint(node.output):
-            needed.update(node.input)
-            if node.op_type in LAYER_OPS and node.name not in in_fp32:
-                found.append((modules_of(node.name)[0] or node.name).partition(".")[0])
-    return list(dict.fromkeys(reversed(found)))

@@ -9,7 +9,7 @@ import torch
 
 import stagecast
 from stagecast.errors import StagecastError
-from stagecast.model.stored import identity_of
+from stagecast.model.stored import identity_of, read_model
 from stagecast.workflow.job_record import read_records
 from tests.finding import habits
 from tests.support import GOOD_VERDICT, code_blocks
@@ -57,6 +57,20 @@ def test_a_script_deploys_once_and_code_that_it_patched_is_noticed(project, monk
     output = python(project, SCRIPT.replace("PATCH", "helper.GAIN = 3"))
     assert "StagecastError" in output
     assert "its code on disk is not the code that made them" in output
+
+
+def test_a_class_from_a_file_that_was_loaded_under_another_name_is_stored_whole(project):
+    project.write("parts/3d-net.py", "import torch\nclass Net(torch.nn.ReLU):\n    pass")
+    loading = """
+import importlib.util, sys, stagecast.model.stored
+spec = importlib.util.spec_from_file_location("backbone", "parts/3d-net.py")
+sys.modules["backbone"] = module = importlib.util.module_from_spec(spec)
+spec.loader.exec_module(module)
+with open("model.pt", "wb") as stream:
+    stagecast.model.stored.write_model(module.Net(), stream)
+"""
+    assert python(project, loading) == ""
+    assert read_model("model.pt")(torch.tensor([-1.0, 2.0])).tolist() == [0, 2]
 
 
 def test_the_readmes_example_runs_as_a_notebook_would_run_it(project):

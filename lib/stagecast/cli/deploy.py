@@ -2,7 +2,6 @@
 
 import contextlib
 import pickle
-import sys
 import tempfile
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass
@@ -148,12 +147,8 @@ def _store_predictions(config: ModelConfig, folder: Path, project: Path, ledger:
 
 def _import_folders() -> list[str]:
     """The folders from which this process has imported code that is not installed."""
-    folders = set()
-    for name, module in list(sys.modules.items()):
-        file = vars(module).get("__file__") if hasattr(module, "__dict__") else None
-        if "." not in name and name not in ("__main__", "stagecast") and isinstance(file, str) and is_own_code(file):
-            folders.add(Path(file).parents[int(Path(file).stem == "__init__")])
-    return sorted(map(str, folders))
+    own = [(name, file) for name, _, file in stored.top_level_modules() if name != "stagecast" and is_own_code(file)]
+    return sorted({str(folder) for name, file in own if (folder := stored.import_folder(name, file))})
 
 
 def _run_workflow(project: Path, name: str) -> str:

@@ -4,9 +4,10 @@ import hashlib
 import io
 import re
 import sys
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import ExitStack, contextmanager
 from pathlib import Path
-from types import CodeType
+from types import CodeType, ModuleType
 from typing import Any, BinaryIO
 
 import cloudpickle
@@ -18,7 +19,36 @@ _CLASS_ID = re.compile(r"[0-9a-f]{32}")  # cloudpickle draws one for each class 
 
 def write_model(model: torch.nn.Module, stream: BinaryIO) -> None:
     """Classes of a script or a notebook go in whole. Others go in by name, and are imported again."""
-    torch.save(model, stream, pickle_module=cloudpickle)
+    with _unfindable_by_value():
+        torch.save(model, stream, pickle_module=cloudpickle)
+
+
+def import_folder(name: str, file: str) -> Path | None:
+    """The folder in which `import name` finds that file. None if the file was loaded under another name."""
+    path = Path(file)
+    if path.name.partition(".")[0] == name:
+        return path.parent
+    return path.parents[1] if path.stem == "__init__" and path.parent.name == name else None
+
+
+def top_level_modules() -> Iterator[tuple[str, ModuleType, str]]:
+    """Those that this process has loaded from files, each with its name and its file."""
+    for name, module in list(sys.modules.items()):
+        members = getattr(module, "__dict__", {})
+        is_top_level = "." not in name and name != "__main__" and members.get("__name__") == name
+        if is_top_level and isinstance(members.get("__file__"), str):
+            yield name, module, members["__file__"]
+
+
+@contextmanager
+def _unfindable_by_value() -> Iterator[None]:
+    """Some code loads its parts from files that a config names, and no other process could import those."""
+    with ExitStack() as stack:
+        for name, module, file in top_level_modules():
+            if import_folder(name, file) is None:
+                cloudpickle.register_pickle_by_value(module)
+                stack.callback(cloudpickle.unregister_pickle_by_value, module)
+        yield
 
 
 def read_model(path: str | Path, import_folders: Sequence[str] = ()) -> torch.nn.Module:
@@ -42,7 +72,8 @@ def identity_of(model: torch.nn.Module) -> str:
             is_set_of_names = isinstance(value, set | frozenset) and all(type(each) is str for each in value)
             return ascii(sorted(value)) if is_set_of_names else None
 
-    Pickler(stream := io.BytesIO()).dump(model)
+    with _unfindable_by_value():
+        Pickler(stream := io.BytesIO()).dump(model)
     return hashlib.sha256(stream.getvalue()).hexdigest()
 
 

@@ -90,6 +90,8 @@ class Detection(Task, ABC):
         figures = []
         for name, share in result.shares().items():
             detail = f"{getattr(result, name)} for {result.reference} boxes"
+            if share and self.selection == BoxSelection():
+                detail += "; none counts as a tie, since the model has no `box_selection` that says where its cuts are"
             figures.append(Figure(name=f"boxes.{name}", gate=gates[name], observed=share, detail=detail))
         for name, shifts in result.shifts.items():
             observed = np.quantile(shifts, self.quantiles.get(name, 1)) if len(shifts) else 0

@@ -129,3 +129,10 @@ def test_a_model_that_numbers_its_classes_otherwise_scores_the_same_and_one_with
     assert "the model's classes lack a, b, c, so such labels are not scored" in deploy_with(["x", "y", "z"]).notes
     with pytest.raises(DataError, match="no label is named as one of the model's classes"):
         project.make("evaluate")
+
+
+def test_a_2d_box_of_no_area_is_matched_like_any_other():
+    boxes = torch.tensor([[10.0, 10, 10, 60], [300, 200, 300, 200]])
+    reference = {"boxes": boxes, "scores": torch.tensor([0.9, 0.8]), "labels": torch.tensor([0, 0])}
+    assert failed(Detection2D(), reference, reference | {"boxes": boxes + 0.1}) == set()
+    assert failed(Detection2D(), reference, reference | {"boxes": boxes + 30}) == {"boxes.lost", "boxes.gained"}

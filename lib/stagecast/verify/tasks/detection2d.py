@@ -81,12 +81,12 @@ class Detection2D(Detection):
         return {"boxes": boxes[kept], "scores": scores[kept], "labels": labels[kept], "proposals": kept}
 
     def distances(self, first: np.ndarray, second: np.ndarray) -> np.ndarray:
-        return 1 - overlaps(first, second)
+        least = _least_side(first)  # a box of no area overlaps nothing, not even itself
+        return 1 - overlaps(_widened(first, least), _widened(second, least))
 
     def shifts(self, first: np.ndarray, second: np.ndarray) -> dict[str, np.ndarray]:
         """As shares of the reference box's width and height."""
-        least = max(SMALL_BOX * first.max(initial=0), 1e-30)
-        sizes, gap = np.maximum(first[:, 2:] - first[:, :2], least), second - first
+        sizes, gap = np.maximum(first[:, 2:] - first[:, :2], _least_side(first)), second - first
         return {
             "center": (np.abs(gap[:, :2] + gap[:, 2:]) / 2 / sizes).max(axis=1),
             "size": (np.abs(gap[:, 2:] - gap[:, :2]) / sizes).max(axis=1),
@@ -114,6 +114,15 @@ class Detection2D(Detection):
             picture.strokes[0].name = "reference"
             picture.strokes.append(Stroke(path=_outlines(in_pixels(test, image.size)), colour=ORANGE, name="backend"))
         return picture
+
+
+def _least_side(boxes: np.ndarray) -> float:
+    return max(SMALL_BOX * boxes.max(initial=0), 1e-9)
+
+
+def _widened(boxes: np.ndarray, least: float) -> np.ndarray:
+    missing = np.maximum(least - (boxes[:, 2:] - boxes[:, :2]), 0)
+    return boxes + np.hstack([-missing, missing]) / 2
 
 
 def in_pixels(boxes: np.ndarray, size: Sequence[int]) -> np.ndarray:

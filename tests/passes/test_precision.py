@@ -172,3 +172,23 @@ def test_bf16_deploys(project):
     assert any("no bf16 kernels" in item for item in report.not_checked)
     model = onnx.load("results/net/bf16/body.onnx")
     assert {tensor.data_type for tensor in model.graph.initializer} == {onnx.TensorProto.BFLOAT16}
+
+
+@pytest.mark.parametrize("is_residual", [True, False])
+def test_a_tiny_branch_stays_fp32_only_where_no_larger_signal_hides_it(is_residual):
+    def forward(self, x):
+        branch = (self.body(x) * torch.full((8,), 1e-6)).view(-1, 2, 4)
+        return self.after(x + branch.flatten(1) if is_residual else branch.flatten(1) * 1e4 * 100)
+
+    module, x = Function(forward, body=nn.Linear(8, 8), after=nn.Linear(8, 8)), torch.randn(50, 8)
+    converted = convert(module, x)
+    assert bool(island_nodes(converted.islands, "underflow")) != is_residual
+    assert probe_error(converted, module, x) < 0.005
+
+
+def test_a_mask_on_logits_is_no_coordinate():
+    mask = torch.full((8, 8), -100.0).triu(1)
+    module = Function(lambda self, x: (self.body(x) + mask).view(2, 4, 8).softmax(-1), body=nn.Linear(8, 8))
+    converted = convert(module, x := torch.randn(8, 8))
+    assert not island_nodes(converted.islands, "coordinate")
+    assert probe_error(converted, module, x) < 0.002

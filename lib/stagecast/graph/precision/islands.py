@@ -1,6 +1,6 @@
 """Which nodes stay in fp32, and why. docs/precision.md states the rules."""
 
-from collections.abc import Collection, Iterable, Mapping, Sequence
+from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
 
 import ml_dtypes
 import numpy as np
@@ -39,6 +39,7 @@ DIVIDING_OPS = {"Div", "Reciprocal", "Log"}
 GUARD_OPS = {"Add", "Max", "Clip", "Sqrt", "Pow", "Expand", "Reshape", "Unsqueeze"}
 CARRYING_OPS = {"Add", "Expand", "Reshape", "Unsqueeze", "Squeeze", "Transpose", "Slice", "Concat"}
 WEIGHING_OPS = {"Mul", "Div", "Pow", "MatMul", "ReduceSum", "ReduceMean", "Reciprocal", "Log"} | CARRYING_OPS
+REARRANGING_OPS = {"Reshape", "Transpose", "Flatten", "Unsqueeze", "Squeeze"}
 POSITION_INPUTS = {"GridSample": 1, "RoiAlign": 1, "NonMaxSuppression": 0, "Resize": 2, "Range": 0}
 
 
@@ -123,12 +124,19 @@ class Islands:
             sources = [tensor for tensor in inputs if is_coordinate(tensor)]
             if is_layer or not (sources or any(map(is_coordinate, node.outputs))):
                 continue
+            if self._adds_mask(node, learned):
+                continue
             large.update(each.name for each in node.outputs if self._peak(each) >= COORDINATE_MAGNITUDE)
             leaves_graph = any(is_output(self._graph, each) and is_coordinate(each) for each in node.outputs)
             if leaves_graph or node.op in ARITHMETIC_OPS | COMPARISON_OPS:
                 peak = max(map(self._peak, [*sources, *node.outputs]))
                 reason = f"coordinate: works on absolute values up to {peak:.3g}, where rounding is coarse"
                 self._keep([node, *self._layers.upstream(sources, is_coordinate)], reason)
+
+    def _adds_mask(self, node: gs.Node, learned: Collection[str]) -> bool:
+        """Large values that are added to learned logits hide them, and need no digits."""
+        has_logits = node.op == "Add" and any(tensor.name in learned for tensor in node.inputs)
+        return has_logits and self._ends_in(node.outputs[0], lambda reader: reader.op == "Softmax")
 
     def _adds_bias(self, node: gs.Node) -> bool:
         """On more than two axes a linear layer is a MatMul and an Add."""
@@ -153,9 +161,31 @@ class Islands:
             reason = f"underflow: holds nothing above {self._peak(small[0]):.3g}"
             if any(each.op in DIVIDING_OPS for each in path) or path[-1].op == "Pow":
                 self._keep(path, reason)
-            # A tiny bias or offset that is lost changes nothing; a tiny factor or signal does.
-            elif not isinstance(small[0], gs.Constant) or (node.op != "Add" and small[0] in node.inputs[:2]):
+            elif self._needs_small(node, small[0]):
                 self._keep([node], reason)
+
+    def _needs_small(self, node: gs.Node, small: gs.Tensor) -> bool:
+        """A tiny factor or signal counts, unless it is added to values in whose rounding it is lost anyway."""
+        is_constant = isinstance(small, gs.Constant)
+        if is_constant and (node.op in ("Add", "Concat") or small not in node.inputs[:2]):
+            return False
+        is_small_result = self._peak(node.outputs[0]) < float(self._limits.smallest_normal)
+        return not (
+            self._is_large_sum(node) or (is_small_result and self._ends_in(node.outputs[0], self._is_large_sum))
+        )
+
+    def _is_large_sum(self, node: gs.Node) -> bool:
+        """One whose own rounding is far coarser than the steps between the type's smallest values."""
+        least = float(self._limits.smallest_normal) / float(self._limits.eps)
+        return node.op == "Add" and self._peak(node.outputs[0]) >= least
+
+    def _ends_in(self, tensor: gs.Tensor, is_end: Callable[[gs.Node], bool]) -> bool:
+        """Whether only such nodes read the tensor, as it is or rearranged."""
+        readers = [reader for reader in tensor.outputs if reader.op not in ("Shape", "Size")]
+        return not is_output(self._graph, tensor) and all(
+            is_end(reader) or (reader.op in REARRANGING_OPS and self._ends_in(reader.outputs[0], is_end))
+            for reader in readers
+        )
 
     def _keep_normalized_exponentials(self) -> None:
         """Weights that are divided by their own sum count however small they are, and Exp soon leaves the type."""

@@ -3,6 +3,7 @@
 import contextlib
 import io
 from pathlib import Path
+from types import SimpleNamespace
 
 import numpy as np
 import pytest
@@ -10,6 +11,7 @@ import torch
 from pycocotools.coco import COCO
 from pycocotools.cocoeval import COCOeval
 
+from stagecast import BoxSelection
 from stagecast.errors import DataError
 from stagecast.lidar.kitti import KittiFrames
 from stagecast.model.config import Source, Verification
@@ -136,3 +138,13 @@ def test_a_2d_box_of_no_area_is_matched_like_any_other():
     reference = {"boxes": boxes, "scores": torch.tensor([0.9, 0.8]), "labels": torch.tensor([0, 0])}
     assert failed(Detection2D(), reference, reference | {"boxes": boxes + 0.1}) == set()
     assert failed(Detection2D(), reference, reference | {"boxes": boxes + 30}) == {"boxes.lost", "boxes.gained"}
+
+
+@pytest.mark.parametrize(("two_stage", "moved", "holds"), [(False, 1, False), (True, 1, True), (True, 4, False)])
+def test_only_a_two_stage_detector_may_have_a_few_boxes_from_rival_proposals(two_stage, moved, holds):
+    corners = 30.0 * torch.cartesian_prod(torch.arange(8), torch.arange(5))
+    boxes = torch.cat([corners, corners + 20], dim=1)
+    reference = {"boxes": boxes, "scores": torch.linspace(0.9, 0.5, 40), "labels": torch.zeros(40, dtype=int)}
+    shifted = boxes + 3 * (torch.arange(40) < moved)[:, None]
+    task = Detection2D(SimpleNamespace(box_selection=BoxSelection(two_stage=two_stage)))
+    assert failed(task, reference, reference | {"boxes": shifted}) == (set() if holds else {"boxes.center"})

@@ -160,6 +160,7 @@ class BoxSelection:
     score_threshold: float = 0.0
     max_boxes: int | None = None
     rival_distance: float = 0.0  # how near a box must be to suppress another, in the task's measure
+    two_stage: bool = False  # its boxes are refined from proposals, among which there are ties that nobody sees
 
 
 def graph_stages(stages: Iterable[Stage]) -> list[GraphStage]:

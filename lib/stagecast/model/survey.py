@@ -23,7 +23,7 @@ from stagecast.model.found import ROOT
 from stagecast.model.nesting import Leaves, Nest, NotData, flatten, plain, rebuild
 from stagecast.model.state import Marks, version_of
 
-_LIBRARIES = (str(Path(torch.__file__).parent), str(Path(__file__).parent))
+_LIBRARIES = (f"{Path(torch.__file__).parent}/", f"{Path(__file__).parent}/")
 
 
 @dataclass(eq=False)

@@ -56,7 +56,7 @@ class Geometry(Protocol):
 
 
 class Pairing(NamedTuple):
-    """One frame's boxes. Row `rows[i]` of the reference is row `columns[i]` of the test."""
+    """One frame's boxes. Row `rows[i]` of the reference is row `columns[i]` of the test, the nearest pair first."""
 
     reference: Boxes
     test: Boxes

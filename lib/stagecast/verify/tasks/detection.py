@@ -1,5 +1,6 @@
 """What detection is in two dimensions and in three: boxes in no order, each with a score and a class."""
 
+import math
 from abc import ABC, abstractmethod
 from collections.abc import Mapping, Sequence
 from typing import Any
@@ -18,6 +19,8 @@ from stagecast.verify.tasks.box_matching import BoxAgreement, Boxes, Pairing, ag
 
 BOX_KEYS = ("boxes", "scores", "labels")
 MATCHING_KEYS = ("proposals", "margins")  # they help to match boxes, and a side may lack them
+# Of a two-stage detector's matched boxes, the others may have come from a rival proposal.
+SAME_PROPOSAL_SHARE = 0.95
 BOX_GATES = (
     Gate(name="lost", limit=0.025, quantized_limit=0.05),
     Gate(name="gained", limit=0.025, quantized_limit=0.05),
@@ -70,9 +73,11 @@ class Detection(Task, ABC):
             return Matched({}, {}, faults={"boxes": fault})
         pairing = pair_up(Boxes.of(decoded[0]), Boxes.of(decoded[1]), self)
         others = [{k: v for k, v in side.items() if k not in (*BOX_KEYS, *MATCHING_KEYS)} for side in (reference, test)]
+        nearest = slice(math.ceil(self._held_share * len(pairing.rows)))
+        rows, columns = pairing.rows[nearest], pairing.columns[nearest]
         for name in others[0].keys() & others[1].keys():
             if _has_a_row_a_box(reference, name) and _has_a_row_a_box(test, name):
-                others[0][name], others[1][name] = reference[name][pairing.rows], test[name][pairing.columns]
+                others[0][name], others[1][name] = reference[name][rows], test[name][columns]
         result = self.agreement([pairing])
         badness = result.lost + result.gained + np.tanh(result.shifts["center"].max(initial=0))
         return Matched(others[0], others[1], kept=pairing, badness=float(badness))
@@ -94,7 +99,7 @@ class Detection(Task, ABC):
                 detail += "; none counts as a tie, since the model has no `box_selection` that says where its cuts are"
             figures.append(Figure(name=f"boxes.{name}", gate=gates[name], observed=share, detail=detail))
         for name, shifts in result.shifts.items():
-            observed = np.quantile(shifts, self.quantiles.get(name, 1)) if len(shifts) else 0
+            observed = np.quantile(shifts, self.quantiles.get(name, self._held_share)) if len(shifts) else 0
             figures.append(Figure(name=f"boxes.{name}", gate=gates[name], observed=observed))
         return figures
 
@@ -118,6 +123,10 @@ class Detection(Task, ABC):
             raise DataError("a box or a score is not finite.")
         rows = zip(found.labels.tolist(), found.scores.tolist(), found.boxes.tolist(), strict=True)
         return [{"class": self.class_name(label), "score": score, "box": box} for label, score, box in rows]
+
+    @property
+    def _held_share(self) -> float:
+        return SAME_PROPOSAL_SHARE if self.selection.two_stage else 1
 
     def _fault(self, reference: Predictions, test: Predictions) -> str | None:
         for side, predictions in (("the reference", reference), ("the backend", test)):

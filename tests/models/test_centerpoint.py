@@ -1,5 +1,3 @@
-import dataclasses
-
 import onnx
 import pytest
 import torch
@@ -66,17 +64,22 @@ def test_the_encoder_kernel_gives_the_padded_result_whatever_the_unused_rows_hol
 
 @on_both
 @pytest.mark.parametrize(
-    ("threshold", "radius", "per_class"), [(0.1, 1.0, 10), (0.9, 1.0, 100), (0.1, 0, 7), (0.9999, 2.0, 10)]
+    "args",
+    [
+        {"proposals_per_class": 10},
+        {"score_threshold": 0.9},
+        {"nms_radius": 0, "proposals_per_class": 7},
+        {"score_threshold": 0.9999, "nms_radius": 2.0, "proposals_per_class": 10},
+        {"nms_per_class": True, "nms_radius": 8.0, "proposals_per_class": 10},
+        {"tasks": [1, 2], "task_nms_radii": [9.0, 0], "proposals_per_class": 25},
+        {"tasks": [2, 1], "task_nms_iou": 0.05, "proposals_per_class": 25, "voxel_size": (0.02, 0.02, 8)},
+        {"tasks": [3], "score_threshold": 0.94, "proposals_per_class": 30},
+    ],
 )
-def test_the_decode_kernels_give_the_eager_boxes(threshold, radius, per_class):
-    coder = dataclasses.replace(
-        CenterPoint(**SMALL).coder,
-        score_threshold=threshold,
-        nms_radius=radius,
-        proposals_per_class=per_class,
-        max_boxes=20,
-    )
-    maps = HeadMaps(*torch.randn(1, 31, 47, 13, device=DEVICE).permute(0, 3, 1, 2).split([3, 2, 1, 3, 2, 2], dim=1))
+def test_the_decode_kernels_give_the_eager_boxes(args):
+    coder, tasks = CenterPoint(**SMALL, **args, max_boxes=20).coder, len(args.get("tasks", [3]))
+    widths = [3, *(tasks * width for width in (2, 1, 3, 2, 2))]
+    maps = HeadMaps(*torch.randn(1, 31, 47, sum(widths), device=DEVICE).permute(0, 3, 1, 2).split(widths, dim=1))
     boxes, rows = decode_boxes(coder, maps, torch.tensor(1, device=DEVICE))
     torch.testing.assert_close(
         {name: values[:rows] for name, values in boxes.items()}, coder.decode(maps), atol=1e-5, rtol=1e-5

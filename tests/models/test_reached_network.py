@@ -27,15 +27,17 @@ def dense_stage(height, width, depths, strides, scales, **options):
 
 @on_both
 @pytest.mark.parametrize(
-    ("height", "width", "depths", "strides", "scales"),
+    ("height", "width", "depths", "strides", "scales", "head"),
     [
-        (48, 12, (1, 0, 0), (1, 2, 2), (0.5, 1, 2)),
-        (8, 56, (1, 1), (2, 2), (2, 4)),
-        (33, 36, (1,), (3,), (1,)),
+        (48, 12, (1, 0, 0), (1, 2, 2), (0.5, 1, 2), {}),
+        (8, 56, (1, 1), (2, 2), (2, 4), {}),
+        (33, 36, (1,), (3,), (1,), {}),
+        (6, 40, (0,), (2,), (1,), {"tasks": [3, 4]}),
+        (32, 6, (0,), (2,), (1,), {"tasks": [7], "task_kernel": 1}),
     ],
 )
-def test_every_cell_is_the_dense_networks_whatever_came_before(height, width, depths, strides, scales):
-    stage = dense_stage(height, width, depths, strides, scales)
+def test_every_cell_is_the_dense_networks_whatever_came_before(height, width, depths, strides, scales, head):
+    stage = dense_stage(height, width, depths, strides, scales, **head)
     reference, reached = TorchRunner(stage, DEVICE), AcceleratedRunner(stage, "fp32", DEVICE)
     everywhere = (slice(None), slice(None))
     for cells in (everywhere, ([0, -1], [0, -1]), (height // 2, width // 2 + 1), ([], [])):
@@ -45,6 +47,5 @@ def test_every_cell_is_the_dense_networks_whatever_came_before(height, width, de
         torch.testing.assert_close(reached(inputs), reference(inputs), atol=1e-4, rtol=1e-4)
 
 
-def test_it_is_not_offered_for_other_heads_and_necks():
-    assert dense_stage(8, 8, (1,), (2,), (1,), tasks=[3, 4]).accelerated is None
+def test_it_is_not_offered_for_a_neck_that_shrinks_every_level():
     assert dense_stage(8, 8, (1,), (2,), (0.5,)).accelerated is None

@@ -77,6 +77,10 @@ def checked_points(points: torch.Tensor, features: int) -> torch.Tensor:
     return points.float()
 
 
+def without_intensity(points: torch.Tensor) -> torch.Tensor:
+    return torch.cat([points[:, :3], points[:, 4:]], dim=1)
+
+
 def first_points(points: torch.Tensor, grid: VoxelGrid, slots: int) -> tuple[torch.Tensor, ...]:
     """Group points by cell, keeping the first `slots` of each in input order.
 

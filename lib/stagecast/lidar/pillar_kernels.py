@@ -26,7 +26,7 @@ def _count_points(
 def _decorate(
     points: tl.tensor, members: tl.tensor, starts: tl.tensor, sizes: tl.tensor, cells: tl.tensor, count: tl.tensor,
     features: tl.tensor, capacity: tl.tensor, grid: tl.tuple, SHAPE: tl.constexpr, FEATURES: tl.constexpr,
-    SLOTS: tl.constexpr, BLOCK: tl.constexpr,
+    DECORATIONS: tl.constexpr, SLOTS: tl.constexpr, BLOCK: tl.constexpr,
 ) -> None:  # fmt: skip
     pillars = tl.minimum(tl.load(count), capacity)
     if tl.program_id(0) * BLOCK < pillars:
@@ -36,28 +36,31 @@ def _decorate(
         row = tl.load(starts + pillar, pillar < pillars, other=0) + tl.arange(0, SLOTS)[None, :]
         filled = tl.arange(0, SLOTS)[None, :] < size
         source = points + tl.load(members + row, filled, other=0) * FEATURES
-        target = features + row * (FEATURES + 6)
+        target = features + row * (FEATURES + DECORATIONS)
         for column in tl.static_range(FEATURES):
             value = tl.load(source + column, filled, other=0.0)
             tl.store(target + column, value, filled)
             if column < 3:
-                place = cell % SHAPE[0] if column == 0 else cell // SHAPE[0] if column == 1 else cell * 0
-                center = (place + 0.5) * grid[3 + column] + grid[column]
                 mean = tl.div_rn(tl.sum(value, 1, keep_dims=True), tl.maximum(size, 1).to(tl.float32))
                 tl.store(target + FEATURES + column, value - mean, filled)
+            if column < DECORATIONS - 3:
+                place = cell % SHAPE[0] if column == 0 else cell // SHAPE[0] if column == 1 else cell * 0
+                center = (place + 0.5) * grid[3 + column] + grid[column]
                 tl.store(target + FEATURES + 3 + column, value - center, filled)
 
 
-def group_points(points: torch.Tensor, grid: VoxelGrid, slots: int, capacity: int) -> tuple[torch.Tensor, ...]:
+def group_points(
+    points: torch.Tensor, grid: VoxelGrid, slots: int, capacity: int, decorations: int = DECORATIONS
+) -> tuple[torch.Tensor, ...]:
     """The fields of PillarRows."""
     points = points.contiguous()
     total, columns = points.shape
     sort = CountingSort(total, grid.shape[0] * grid.shape[1], capacity, points.device)
-    features, geometry = points.new_empty(total, columns + DECORATIONS), (*grid_arguments(grid), columns)
+    features, geometry = points.new_empty(total, columns + decorations), (*grid_arguments(grid), columns)
     _count_points[(triton.cdiv(total, POINT_BLOCK),)](points, sort.tallies, total, *geometry, POINT_BLOCK, num_warps=8)
     groups = sort.finish(slots)
     _decorate[(triton.cdiv(capacity, PILLAR_BLOCK),)](
-        points, *groups[:4], groups.total, features, capacity, *geometry,
+        points, *groups[:4], groups.total, features, capacity, *geometry, decorations,
         triton.next_power_of_2(slots), PILLAR_BLOCK, num_warps=4,
     )  # fmt: skip
     return features, groups.starts, groups.sizes, groups.cell_groups, groups.total

@@ -11,25 +11,33 @@ from stagecast.lidar.grid import VoxelGrid
 class PillarRows(NamedTuple):
     """Pillars are in the order of their cells. Those past the true count have size 0."""
 
-    point_features: torch.Tensor  # [rows, features + 6]; rows of no pillar hold anything
+    point_features: torch.Tensor  # [rows, features + decorations]; rows of no pillar hold anything
     pillar_starts: torch.Tensor  # [pillars], each one's first row
     pillar_sizes: torch.Tensor  # [pillars]
     cell_pillars: torch.Tensor  # [y * x], each cell's pillar or -1
     pillar_count: torch.Tensor  # the true count, even where it is over capacity
 
 
-def pillar_rows(points: torch.Tensor, grid: VoxelGrid, slots: int, capacity: int, fixed: bool = False) -> PillarRows:
+def pillar_rows(
+    points: torch.Tensor,
+    grid: VoxelGrid,
+    slots: int,
+    capacity: int,
+    fixed: bool = False,
+    decorations: int = pillars.DECORATIONS,
+) -> PillarRows:
     """Voxelize and decorate. With `fixed` there are exactly `capacity` pillars, and otherwise 1 to that many."""
     if not len(points):
         points = points.new_full((1, points.shape[1]), torch.nan)
     if points.is_cuda:
         from stagecast.lidar.pillar_kernels import group_points
 
-        return PillarRows(*group_points(points, grid, slots, capacity if fixed else min(capacity, len(points))))
+        capacity = capacity if fixed else min(capacity, len(points))
+        return PillarRows(*group_points(points, grid, slots, capacity, decorations))
 
     grouped = pillars.voxelize(points, grid, slots)
     kept = pillars.Pillars(*(each[:capacity] for each in grouped))
-    rows = pillars.decorate(kept, grid)[pillars.filled_slots(kept.sizes, slots)]
+    rows = pillars.decorate(kept, grid, decorations)[pillars.filled_slots(kept.sizes, slots)]
     sizes = torch.zeros(capacity if fixed else max(len(kept.sizes), 1), dtype=torch.int32)
     sizes[: len(kept.sizes)] = kept.sizes
     cell_pillars = torch.full((grid.shape[0] * grid.shape[1],), -1, dtype=torch.int32)

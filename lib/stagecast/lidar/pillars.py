@@ -6,7 +6,7 @@ import torch
 
 from stagecast.lidar.grid import VoxelGrid, first_points, grid_tensors
 
-DECORATIONS = 6  # offsets to the pillar's mean and to its centre
+DECORATIONS = 6  # offsets to the pillar's mean and to its centre; with 5, the centre has no z
 
 
 class Pillars(NamedTuple):
@@ -19,7 +19,7 @@ def voxelize(points: torch.Tensor, grid: VoxelGrid, slots: int) -> Pillars:
     return Pillars(*first_points(points, grid, slots))
 
 
-def decorate(pillars: Pillars, grid: VoxelGrid) -> torch.Tensor:
+def decorate(pillars: Pillars, grid: VoxelGrid, decorations: int = DECORATIONS) -> torch.Tensor:
     """Append to each point its offsets to its pillar's mean and centre. Padded rows stay zero."""
     points, sizes, cells = pillars
     xyz = points[..., :3]
@@ -27,7 +27,7 @@ def decorate(pillars: Pillars, grid: VoxelGrid) -> torch.Tensor:
     width = grid.shape[0]
     origin, size, _ = grid_tensors(grid, points.device)
     center = (torch.stack([cells % width, cells // width, torch.zeros_like(cells)], dim=1) + 0.5) * size + origin
-    features = torch.cat([points, xyz - mean, xyz - center[:, None]], dim=2)
+    features = torch.cat([points, xyz - mean, (xyz - center[:, None])[..., : decorations - 3]], dim=2)
     return features * filled_slots(sizes, points.shape[1])[..., None]
 
 

@@ -7,12 +7,10 @@ from typing import NamedTuple
 import torch
 from torch.nn import functional
 
-from stagecast.lidar.boxes import circle_nms
+from stagecast.lidar.boxes import CLASS_SPACING, circle_nms
 from stagecast.models.bevfusion.head import Queries
 from stagecast.models.losses import BOX_LOSS_WEIGHT, box_loss, encode_labels, focal_loss
 
-# Classes are moved this far apart, so that one suppression serves them all.
-CLASS_SPACING = 1024.0
 FOCAL_ALPHA = 0.25
 # Of the matching cost: per unit of score, and per cell of distance.
 CLASS_COST, CENTER_COST = 1.0, 1.0

@@ -14,8 +14,6 @@ from stagecast.lidar.sparse.modules import chosen_form
 from stagecast.models.layers import NORM_EPSILON
 from stagecast.runtime.backends.pytorch import autocast_dtype
 
-OCTAVES = 5
-
 
 def _norm(channels: int) -> nn.BatchNorm1d:
     return nn.BatchNorm1d(channels, eps=NORM_EPSILON)
@@ -32,7 +30,7 @@ class ResidualBlock(SparseModule):
 
 
 class SparseEncoder(nn.Module):
-    """`lowest` and `highest` bound each point feature, for the sine and cosine encoding."""
+    """`lowest` and `highest` bound each point feature, for the sine and cosine encoding. 0 `octaves` is none."""
 
     lowest: torch.Tensor
     frequencies: torch.Tensor
@@ -45,19 +43,20 @@ class SparseEncoder(nn.Module):
         highest: Sequence[float],
         channels: Sequence[int],
         blocks: int,
-        encodes: bool = True,
+        octaves: int,
     ) -> None:
         super().__init__()
-        self.shape, self.encodes = tuple(shape), encodes
+        self.shape, self.encodes = tuple(shape), octaves > 0
+        self.bounds = list(lowest), list(highest)
         low, high = torch.tensor([lowest, highest], dtype=torch.float32)[:, :, None]
         self.register_buffer("lowest", low, persistent=False)
-        self.register_buffer("frequencies", math.pi * 2.0 ** torch.arange(OCTAVES) / (high - low), persistent=False)
+        self.register_buffer("frequencies", math.pi * 2.0 ** torch.arange(octaves) / (high - low), persistent=False)
         self.register_buffer("phases", torch.tensor([math.pi / 2, 0]).view(2, 1, 1), persistent=False)
 
         def activated(conv: SparseConv3d) -> list[nn.Module]:
             return [conv, _norm(len(conv.weight)), nn.ReLU()]
 
-        stem = SubMConv3d((2 * OCTAVES if encodes else 1) * len(lowest), channels[0], 3, bias=False, indice_key="subm1")
+        stem = SubMConv3d((2 * octaves or 1) * len(lowest), channels[0], 3, bias=False, indice_key="subm1")
         self.conv_input = SparseSequential(*activated(stem))
         levels = OrderedDict[str, nn.Module]()
         for number, width in enumerate(channels, start=1):

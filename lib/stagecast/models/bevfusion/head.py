@@ -1,7 +1,7 @@
 """The TransFusion head: the heatmap's best peaks become queries, which attend to the map."""
 
 from collections.abc import Sequence
-from typing import NamedTuple
+from typing import Literal, NamedTuple
 
 import torch
 from torch import nn
@@ -33,7 +33,7 @@ def _pointwise(in_channels: int, hidden: int, out_channels: int) -> nn.Sequentia
 
 
 class DecoderLayer(nn.Module):
-    """Post-norm, on [batch, tokens, channels]. Positions are added to queries, keys and values alike."""
+    """mmdetection3d's. Post-norm, on [batch, tokens, channels]; each attention adds positions to all its inputs."""
 
     def __init__(self, channels: int, heads: int, feedforward: int) -> None:
         super().__init__()
@@ -43,17 +43,40 @@ class DecoderLayer(nn.Module):
         self.self_attn.in_proj_weight.data[: 2 * channels] *= 0.1
         self.ffn = nn.Sequential(nn.Linear(channels, feedforward), nn.ReLU(), nn.Linear(feedforward, channels))
         self.norm1, self.norm2, self.norm3 = (nn.LayerNorm(channels) for _ in range(3))
-        self.query_pos_encoding, self.key_pos_encoding = (_pointwise(2, channels, channels) for _ in range(2))
+        self.query_pos_encoding, self.key_pos_encoding = (self.position_encoding(channels) for _ in range(2))
+
+    @staticmethod
+    def position_encoding(channels: int) -> nn.Module:
+        return _pointwise(2, channels, channels)
 
     def forward(
         self, query: torch.Tensor, key: torch.Tensor, query_places: torch.Tensor, key_places: torch.Tensor
     ) -> torch.Tensor:
         position = self.query_pos_encoding(query_places).transpose(1, 2)
         key = key + self.key_pos_encoding(key_places).transpose(1, 2)
+        query = self.attend(query, position, key)
+        return self.norm3(query + self.ffn(query))
+
+    def attend(self, query: torch.Tensor, position: torch.Tensor, key: torch.Tensor) -> torch.Tensor:
         placed = query + position
         query = self.norm1(query + self.self_attn(placed, placed, placed, need_weights=False)[0])
-        query = self.norm2(query + self.cross_attn(query + position, key, key, need_weights=False)[0])
-        return self.norm3(query + self.ffn(query))
+        return self.norm2(query + self.cross_attn(query + position, key, key, need_weights=False)[0])
+
+
+class PlacedOnceLayer(DecoderLayer):
+    """autoware-ml's. Positions are added once, and so are part of the residual too."""
+
+    @staticmethod
+    def position_encoding(channels: int) -> nn.Module:
+        return nn.Sequential(nn.Conv1d(2, channels, 1), nn.ReLU(), nn.Conv1d(channels, channels, 1))
+
+    def attend(self, query: torch.Tensor, position: torch.Tensor, key: torch.Tensor) -> torch.Tensor:
+        query = query + position
+        query = self.norm1(query + self.self_attn(query, query, query, need_weights=False)[0])
+        return self.norm2(query + self.cross_attn(query, key, key, need_weights=False)[0])
+
+
+DECODERS = {"mmdet3d": DecoderLayer, "autoware_ml": PlacedOnceLayer}
 
 
 class PredictionHead(nn.Module):
@@ -86,24 +109,27 @@ class TransFusionHead(nn.Module):
         feedforward: int,
         branch_channels: int,
         shared_conv_norm_act: bool,
-        border_peaks: bool,
+        border_peaks: bool | Literal["filtered"],
         norm_epsilon: float,
+        decoder: str,
+        predicts_top: bool,
     ) -> None:
         super().__init__()
-        classes, self.proposals = len(filtered), proposals
+        classes, self.proposals, self.predicts_top = len(filtered), proposals, predicts_top
         # mmdetection3d's weights need the bare convolution: a ReLU would cut off half of its signed output.
         self.shared_conv = nn.Conv2d(in_channels, channels, 3, padding=1, bias=not shared_conv_norm_act)
         self.shared_norm = nn.BatchNorm2d(channels, eps=NORM_EPSILON) if shared_conv_norm_act else None
         self.heatmap_head = nn.Sequential(conv3x3(channels, channels), nn.Conv2d(channels, classes, 3, padding=1))
         initialize_branch("heatmap", self.heatmap_head[1])
         self.class_encoding = nn.Conv1d(classes, channels, 1)
-        self.decoder = nn.ModuleList([DecoderLayer(channels, heads, feedforward)])
+        self.decoder = nn.ModuleList([DECODERS[decoder](channels, heads, feedforward)])
         self.prediction_heads = nn.ModuleList([PredictionHead(channels, branch_channels, classes)])
 
         y, x = torch.meshgrid(*(torch.arange(size) + 0.5 for size in map_shape), indexing="ij")
         self.register_buffer("cell_centers", torch.stack([x, y]).flatten(1)[None], persistent=False)
         exempt = torch.ones(classes, *map_shape, dtype=torch.bool)
-        exempt[torch.tensor(filtered), 1:-1, 1:-1] = False  # border cells lack some neighbours
+        inner = slice(None) if border_peaks == "filtered" else slice(1, -1)  # border cells lack some neighbours
+        exempt[torch.tensor(filtered), inner, inner] = False
         self.register_buffer("exempt", exempt, persistent=False)
         barred = exempt & torch.tensor(filtered)[:, None, None]
         self.register_buffer("barred", None if border_peaks else barred, persistent=False)
@@ -130,5 +156,7 @@ class TransFusionHead(nn.Module):
 
         branches = self.prediction_heads[0](query.transpose(1, 2))
         branches["center"] = branches["center"] + places
+        if self.predicts_top:
+            branches["height"] = branches["height"] - branches["dim"][:, 2:].exp() / 2
         boxes = torch.cat([branches[name] for name in BRANCHES], dim=1)
         return Queries(dense_heatmap, boxes, branches["heatmap"], peak_scores, labels, proposals)

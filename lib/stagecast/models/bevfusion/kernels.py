@@ -6,13 +6,13 @@ import torch
 import triton
 import triton.language as tl
 
+from stagecast.lidar import boxes as box_operations
 from stagecast.lidar.angle_kernel import atan2
 from stagecast.lidar.nms_kernel import suppress
-from stagecast.models.bevfusion import coder
 from stagecast.models.bevfusion.coder import Proposals, QueryCoder
 
 VOXEL_BLOCK, SORT_BLOCK = 32, 8
-CLASS_SPACING = tl.constexpr(coder.CLASS_SPACING)
+CLASS_SPACING = tl.constexpr(box_operations.CLASS_SPACING)
 
 
 @triton.jit
@@ -115,6 +115,6 @@ def decode_boxes(
         given, points_seen, ranked, centers, passing, geometry, float(coder.score_threshold), coder.nms_classes, total,
         tile, SORT_BLOCK,
     )  # fmt: skip
-    kept, count = suppress(centers, passing, coder.nms_radius, total)
+    kept, counts = suppress(centers[None], passing, [coder.nms_radius], total)
     _decode_kept[(1,)](given, ranked, kept, *boxes.values(), geometry, total, tile)
-    return boxes, count
+    return boxes, counts[0]

@@ -2,21 +2,21 @@
 
 import math
 from collections.abc import Mapping, Sequence
-from typing import Any
+from typing import Any, Literal
 
 import torch
 from torch import nn
 
 from stagecast import BoxSelection, GraphStage, Padded, StageContext, TorchStage
 from stagecast.errors import ConfigError, choices
-from stagecast.lidar.grid import NAN_PADDING, POINT_FEATURES, VoxelGrid, checked_points, unless_empty
+from stagecast.lidar.grid import NAN_PADDING, POINT_FEATURES, VoxelGrid, checked_points, unless_empty, without_intensity
 from stagecast.lidar.sparse import sparse_stages
 from stagecast.lidar.voxels import bounded_voxels, voxelize
 from stagecast.model.stages import Stage, graph_stages
 from stagecast.models.bevfusion.autoware import node_parameters, node_stages
 from stagecast.models.bevfusion.coder import Proposals, QueryCoder
 from stagecast.models.bevfusion.encoder import SparseEncoder
-from stagecast.models.bevfusion.head import Queries, TransFusionHead
+from stagecast.models.bevfusion.head import DECODERS, Queries, TransFusionHead
 from stagecast.models.layers import CLASSES, NORM_EPSILON, SecondBackbone, SecondNeck
 
 LAYOUTS = ("stages", "autoware")
@@ -63,21 +63,34 @@ class BEVFusion(nn.Module):
         nms_radius: float = 0.5,
         nms_classes: int = 3,
         encode_means: bool = True,
-        border_peaks: bool = True,
+        border_peaks: bool | Literal["filtered"] = True,
         head_norm_epsilon: float = NORM_EPSILON,
         layout: str = "stages",
+        use_intensity: bool = True,
+        max_intensity: float = 255.0,
+        octaves: int = 5,
+        decoder: str = "mmdet3d",
+        predicts_top: bool = False,
     ) -> None:
         super().__init__()
         self.grid = VoxelGrid(tuple(point_range), tuple(voxel_size))
         self.classes, self.points_per_voxel, self.max_voxels = tuple(classes), points_per_voxel, tuple(max_voxels)
         if layout not in LAYOUTS:
             raise ConfigError(f"BEVFusion has no layout '{layout}'. {choices(layout, LAYOUTS)}")
+        if decoder not in DECODERS:
+            raise ConfigError(f"BEVFusion has no decoder '{decoder}'. {choices(decoder, DECODERS)}")
+        if border_peaks not in (True, False, "filtered"):
+            raise ConfigError(f"border_peaks is '{border_peaks}'; it must be true, false or filtered.")
+        if octaves < 1:
+            raise ConfigError(f"octaves is {octaves}. For no sines and cosines, write encode_means: false.")
         self.layout, self.sparse_form, self.do_sort = layout, "plugin" if layout == "autoware" else sparse_form, do_sort
         width, height, depth = self.grid.shape
-        bounds = [*point_range[:3], 0, 0], [*point_range[3:], 255, max_time_lag]
+        highest = [*point_range[3:], max_intensity, max_time_lag] if use_intensity else [*point_range[3:], max_time_lag]
+        self.use_intensity, self.point_features = use_intensity, len(highest)
+        lowest = [*point_range[:3], *[0.0] * (len(highest) - 3)]
         # One more cell in z, so that 40 cells come down to 2.
         self.pts_middle_encoder = encoder = SparseEncoder(
-            (height, width, depth + 1), *bounds, sparse_channels, sparse_blocks, encode_means
+            (height, width, depth + 1), lowest, highest, sparse_channels, sparse_blocks, octaves if encode_means else 0
         )
         self.pts_backbone = SecondBackbone(encoder.out_channels, backbone_channels, backbone_depths, (1, 2))
         self.pts_neck = SecondNeck(backbone_channels, neck_channels, (1, 2))
@@ -91,6 +104,8 @@ class BEVFusion(nn.Module):
             shared_conv_norm_act,
             border_peaks,
             head_norm_epsilon,
+            decoder,
+            predicts_top,
         )
 
         stride = 2 ** (len(sparse_channels) - 1)
@@ -99,15 +114,21 @@ class BEVFusion(nn.Module):
         # A rival is a neighbour in the 3x3 peak filter, or a box within the suppression radius.
         self.box_selection = BoxSelection(score_threshold, None, nms_radius + 2 * math.hypot(*cell_size))
 
+    def features_of(self, points: torch.Tensor) -> torch.Tensor:
+        points = checked_points(points, POINT_FEATURES)
+        return points if self.use_intensity else without_intensity(points)
+
     def queries(self, clouds: Sequence[torch.Tensor]) -> Queries:
-        frames = [voxelize(checked_points(cloud, POINT_FEATURES), self.grid, self.points_per_voxel) for cloud in clouds]
+        frames = [voxelize(self.features_of(cloud), self.grid, self.points_per_voxel) for cloud in clouds]
         for number, (_, indices) in enumerate(frames):
             indices[:, 0] = number
         means, indices = (torch.cat(each) for each in zip(*frames, strict=True))
         return self.bbox_head(self.pts_neck(self.pts_backbone(self.pts_middle_encoder(means, indices, len(clouds)))))
 
     def forward(self, points: torch.Tensor) -> dict[str, torch.Tensor]:
-        return unless_empty(self.coder.decode(Proposals.of(self.queries([points]))), points, self.grid)
+        return unless_empty(
+            self.coder.decode(Proposals.of(self.queries([points]))), self.features_of(points), self.grid
+        )
 
     def loss(self, samples: Sequence[Mapping[str, Any]]) -> torch.Tensor:
         queries = self.queries([sample["points"] for sample in samples])
@@ -117,7 +138,7 @@ class BEVFusion(nn.Module):
         sparse = sparse_stages(
             "sparse_encoder",
             self.pts_middle_encoder,
-            channels=POINT_FEATURES,
+            channels=self.point_features,
             inputs=("voxel_means", "voxel_indices"),
             outputs=("lidar_bev",),
             capacities=self.max_voxels,
@@ -141,7 +162,7 @@ class BEVFusion(nn.Module):
         return [TorchStage("voxelize", self._voxelize), *sparse, dense, TorchStage("decode", self._decode)]
 
     def objection_to(self, sample: Mapping[str, torch.Tensor]) -> str | None:
-        return self.grid.objection_to(checked_points(sample["points"], POINT_FEATURES))
+        return self.grid.objection_to(self.features_of(sample["points"]))
 
     def bundle_files(self) -> dict[str, str]:
         return node_parameters(self) if self.layout == "autoware" else {}
@@ -150,7 +171,7 @@ class BEVFusion(nn.Module):
         return Padded({name: fields[name] for name in PREDICTIONS if name in fields}, fields["box_count"])
 
     def _voxelize(self, context: StageContext) -> dict[str, torch.Tensor]:
-        points = checked_points(context["points"], POINT_FEATURES)
+        points = self.features_of(context["points"])
         return bounded_voxels(points, self.grid, self.points_per_voxel, self.max_voxels[0])._asdict()
 
     def _decode_for_node(self, context: StageContext) -> dict[str, torch.Tensor]:

@@ -6,7 +6,7 @@ from dataclasses import dataclass
 import torch
 from torch.nn import functional
 
-from stagecast.lidar.boxes import circle_nms
+from stagecast.lidar.boxes import CLASS_SPACING, circle_nms
 from stagecast.models.centerpoint.head import HeadMaps
 from stagecast.models.losses import BOX_LOSS_WEIGHT, box_loss, encode_labels, focal_loss
 
@@ -21,6 +21,7 @@ class BoxCoder:
     proposals_per_class: int
     nms_radius: float  # 0 turns suppression off
     max_boxes: int
+    nms_per_class: bool = False
 
     def decode(self, maps: HeadMaps) -> Boxes:
         """One frame's `boxes`, `scores` and `labels`, best first; `proposals` is each one's heatmap index."""
@@ -29,7 +30,9 @@ class BoxCoder:
     def select(self, candidates: Boxes) -> Boxes:
         keep = candidates["scores"] > self.score_threshold
         if self.nms_radius:
-            keep &= circle_nms(candidates["boxes"][:, :2], self.nms_radius)
+            x, y = candidates["boxes"][:, :2].t()
+            x = x + candidates["labels"] * CLASS_SPACING if self.nms_per_class else x
+            keep &= circle_nms(torch.stack([x, y], dim=1), self.nms_radius)
         rows = keep.nonzero()[: self.max_boxes, 0]
         return {name: values[rows] for name, values in candidates.items()}
 

@@ -1,184 +1,161 @@
-"""BoxCoder.decode as Triton kernels: fixed shapes, and no wait for the host.
+"""The coders' `decode` as Triton kernels: fixed shapes, and no wait for the host.
 
-A peak is one integer key, its logit above its inverted index, so that keys are distinct, order as the
-scores do, and say where they came from. A key of 0 is no peak.
+Each task has a list of candidates, and programs of its own. A head without tasks is one task.
 """
 
 from __future__ import annotations
 
-import math
+from itertools import accumulate
+from typing import NamedTuple
 
 import torch
 import triton
 import triton.language as tl
 
 from stagecast.lidar.angle_kernel import atan2
-from stagecast.lidar.nms_kernel import suppress
+from stagecast.lidar.boxes import CLASS_SPACING
+from stagecast.lidar.nms_kernel import CIRCLE_ROWS, ROTATED_ROWS, entry, suppress
 from stagecast.models.centerpoint.coder import BoxCoder, Boxes
 from stagecast.models.centerpoint.head import HeadMaps
+from stagecast.models.centerpoint.peak_kernels import best_peaks, plane_of, proposal_of, value_at
+from stagecast.models.centerpoint.tasks import TaskCoder
 
-CELL_BLOCK, SORT_BLOCK = 512, 8
-INDEX_MASK = tl.constexpr(2**31 - 1)
-
-
-@triton.jit
-def _at(
-    plane: tl.tuple, channel: tl.tensor, y: tl.tensor, x: tl.tensor, mask: tl.tensor, other: tl.tensor
-) -> tl.tensor:
-    values, channel_stride, y_stride, x_stride = plane
-    return tl.load(values + channel * channel_stride + y * y_stride + x * x_stride, mask, other=other).to(tl.float32)
+SORT_BLOCK = 8
 
 
-@triton.jit
-def _proposal(key: tl.tensor) -> tl.tensor:
-    return ((key & INDEX_MASK) ^ INDEX_MASK).to(tl.int32)
+class _Lists(NamedTuple):
+    """How a coder fills and suppresses its lists."""
+
+    classes: tuple[int, ...]  # in each
+    length: int
+    peak_radius: int
+    footprint_rows: int
+    limits: tuple[float, ...]
 
 
 @triton.jit
-def _find_peaks(
-    heatmap: tl.tuple, keys: tl.tensor, maxima: tl.tensor, threshold: tl.tensor, HEIGHT: tl.constexpr,
-    WIDTH: tl.constexpr,
-    GROUP: tl.constexpr, BLOCK: tl.constexpr,
-) -> None:  # fmt: skip
-    block, label = tl.program_id(0), tl.program_id(1)
-    group = block * (BLOCK // GROUP) + tl.arange(0, BLOCK // GROUP)
-    cell = group[:, None] * GROUP + tl.arange(0, GROUP)[None, :]
-    y, x = cell // WIDTH, cell % WIDTH
-    logit = _at(heatmap, label, y, x, y < HEIGHT, float("-inf"))
-    is_peak = tl.sigmoid(logit) > threshold
-    for dy in tl.static_range(-1, 2):
-        for dx in tl.static_range(-1, 2):
-            inside = (y + dy >= 0) & (y + dy < HEIGHT) & (x + dx >= 0) & (x + dx < WIDTH)
-            is_peak &= logit >= _at(heatmap, label, y + dy, x + dx, inside, float("-inf"))
-    bits = logit.to(tl.int32, bitcast=True)
-    ordered = (bits ^ ((bits >> 31) & INDEX_MASK)).to(tl.int64) + 2**31
-    key = tl.where(is_peak & (y < HEIGHT), (ordered << 31) | ((label * HEIGHT * WIDTH + cell) ^ INDEX_MASK), 0)
-    cells = tl.num_programs(0) * BLOCK
-    tl.store(keys + label * cells + cell, key)
-    tl.store(maxima + label * (cells // GROUP) + group, tl.max(key, 1))
+def _place(key: tl.tensor, HEIGHT: tl.constexpr, WIDTH: tl.constexpr) -> tl.tuple:
+    """A peak's label, y and x."""
+    proposal = proposal_of(key)
+    return proposal // (HEIGHT * WIDTH), proposal // WIDTH % HEIGHT, proposal % WIDTH
 
 
 @triton.jit
-def _store_largest(key: tl.tensor, target: tl.tensor, COUNT: tl.constexpr) -> tl.tensor:
-    """Write the COUNT largest peaks, or all if there are fewer, in no order. Returns how many."""
-    bound = tl.full((), 0, tl.int64)
-    bit = tl.full((), 2**62, tl.int64)
-    above = tl.sum((key > 0).to(tl.int32))
-    # Distinct keys guarantee a bound that exactly COUNT of them reach.
-    while (above > COUNT) & (bit > 0):
-        reaching = tl.sum((key >= (bound | bit)).to(tl.int32))
-        bound = tl.where(reaching >= COUNT, bound | bit, bound)
-        above = tl.where(reaching >= COUNT, reaching, above)
-        bit = bit >> 1
-    chosen = key >= tl.maximum(bound, 1)
-    tl.store(target + tl.cumsum(chosen.to(tl.int32), 0) - 1, key, chosen)
-    return above
+def _center(reg: tl.tuple, task: tl.tensor, y: tl.tensor, x: tl.tensor, real: tl.tensor, cells: tl.tuple) -> tl.tuple:
+    center_x = (x + value_at(reg, 2 * task, y, x, real, 0.0)) * cells[2] + cells[0]
+    return center_x, (y + value_at(reg, 2 * task + 1, y, x, real, 0.0)) * cells[3] + cells[1]
 
 
 @triton.jit
-def _best_of_class(
-    keys: tl.tensor, maxima: tl.tensor, best_groups: tl.tensor, best: tl.tensor, CELLS: tl.constexpr,
-    GROUPS: tl.constexpr, GROUP: tl.constexpr, COUNT: tl.constexpr, GROUP_TILE: tl.constexpr, COUNT_TILE: tl.constexpr,
-) -> None:  # fmt: skip
-    """The best COUNT peaks lie in the COUNT groups with the largest maxima."""
-    label = tl.program_id(0)
-    group = tl.arange(0, GROUP_TILE)
-    best_groups += label * COUNT
-    found = _store_largest(tl.load(maxima + label * GROUPS + group, group < GROUPS, other=0), best_groups, COUNT)
-    tl.debug_barrier()
-    member = tl.arange(0, COUNT_TILE * GROUP)
-    real = member // GROUP < found
-    leader = _proposal(tl.load(best_groups + member // GROUP, real, other=0)) - label * CELLS
-    key = tl.load(keys + label * GROUPS * GROUP + leader // GROUP * GROUP + member % GROUP, real, other=0)
-    found = _store_largest(key, best + label * COUNT, COUNT)
-    slot = tl.arange(0, COUNT_TILE)
-    tl.store(best + label * COUNT + slot, 0, (slot >= found) & (slot < COUNT))
+def _yaw(rot: tl.tuple, task: tl.tensor, y: tl.tensor, x: tl.tensor, real: tl.tensor) -> tl.tensor:
+    return atan2(value_at(rot, 2 * task, y, x, real, 0.0), value_at(rot, 2 * task + 1, y, x, real, 1.0))
 
 
 @triton.jit
 def _sort_candidates(
-    best: tl.tensor, points_seen: tl.tensor, reg: tl.tuple, ranked: tl.tensor, centers: tl.tensor,
-    candidates: tl.tensor, x0: tl.tensor, y0: tl.tensor, dx: tl.tensor, dy: tl.tensor, HEIGHT: tl.constexpr,
-    WIDTH: tl.constexpr, TOTAL: tl.constexpr, TILE: tl.constexpr, BLOCK: tl.constexpr,
+    best: tl.tensor, points_seen: tl.tensor, reg: tl.tuple, dim: tl.tuple, rot: tl.tuple, ranked: tl.tensor,
+    footprints: tl.tensor, candidates: tl.tensor, cells: tl.tuple, SPACING: tl.constexpr, HEIGHT: tl.constexpr,
+    WIDTH: tl.constexpr, STARTS: tl.constexpr, ROWS: tl.constexpr, LENGTH: tl.constexpr, TILE: tl.constexpr,
+    BLOCK: tl.constexpr,
 ) -> None:  # fmt: skip
-    index, every = tl.program_id(0) * BLOCK + tl.arange(0, BLOCK), tl.arange(0, TILE)
-    key = tl.load(best + index, index < TOTAL, other=0)
-    rivals = tl.load(best + every, every < TOTAL, other=0)
+    """A task's peaks lie in `best` from its entry of STARTS to the next."""
+    index, every, task = tl.program_id(0) * BLOCK + tl.arange(0, BLOCK), tl.arange(0, TILE), tl.program_id(1)
+    start, end = entry(STARTS, task), entry(STARTS, task + 1)
+    key = tl.load(best + start + index, start + index < end, other=0)
+    rivals = tl.load(best + start + every, start + every < end, other=0)
     rank = tl.sum((rivals[None, :] > key[:, None]).to(tl.int32), 1)
     if tl.program_id(0) == 0:
-        tl.store(candidates, tl.where(tl.load(points_seen) > 0, tl.sum((rivals > 0).to(tl.int32)), 0))
-    cell = _proposal(key) % (HEIGHT * WIDTH)
-    y, x = cell // WIDTH, cell % WIDTH
-    tl.store(ranked + rank, _proposal(key), key > 0)
-    tl.store(centers + rank, (x + _at(reg, 0, y, x, key > 0, 0.0)) * dx + x0, key > 0)
-    tl.store(centers + TOTAL + rank, (y + _at(reg, 1, y, x, key > 0, 0.0)) * dy + y0, key > 0)
+        tl.store(candidates + task, tl.where(tl.load(points_seen) > 0, tl.sum((rivals > 0).to(tl.int32)), 0))
+    real = (key > 0) & (rank < LENGTH)
+    label, y, x = _place(key, HEIGHT, WIDTH)
+    center_x, center_y = _center(reg, task, y, x, real, cells)
+    footprint = footprints + task * ROWS * LENGTH + rank
+    tl.store(ranked + task * LENGTH + rank, key, real)
+    tl.store(footprint, center_x + label * SPACING, real)
+    tl.store(footprint + LENGTH, center_y, real)
+    if ROWS > 2:
+        for axis in tl.static_range(2):
+            tl.store(footprint + (2 + axis) * LENGTH, tl.exp(value_at(dim, 3 * task + axis, y, x, real, 0.0)), real)
+        yaw = _yaw(rot, task, y, x, real)
+        tl.store(footprint + 4 * LENGTH, tl.cos(yaw), real)
+        tl.store(footprint + 5 * LENGTH, tl.sin(yaw), real)
+
+
+@triton.jit
+def _kept_keys(
+    lists: tl.tuple, task: tl.tensor, LENGTH: tl.constexpr, MOST: tl.constexpr, MOST_TILE: tl.constexpr
+) -> tl.tensor:
+    ranked, kept, counts = lists
+    slot = tl.arange(0, MOST_TILE)
+    real = slot < tl.load(counts + task)
+    return tl.load(ranked + task * LENGTH + tl.load(kept + task * MOST + slot, real, other=0), real, other=0)
 
 
 @triton.jit
 def _decode_kept(
-    ranked: tl.tensor, centers: tl.tensor, kept_ranks: tl.tensor, count: tl.tensor, heatmap: tl.tuple, height: tl.tuple,
-    dim: tl.tuple, rot: tl.tuple, vel: tl.tuple, boxes: tl.tensor, scores: tl.tensor, labels: tl.tensor,
-    proposals: tl.tensor, HEIGHT: tl.constexpr, WIDTH: tl.constexpr, TOTAL: tl.constexpr, MOST_TILE: tl.constexpr,
+    lists: tl.tuple, heatmap: tl.tuple, reg: tl.tuple, height: tl.tuple, dim: tl.tuple, rot: tl.tuple, vel: tl.tuple,
+    boxes: tl.tensor, scores: tl.tensor, labels: tl.tensor, proposals: tl.tensor, cells: tl.tuple,
+    HEIGHT: tl.constexpr, WIDTH: tl.constexpr, TASKS: tl.constexpr, LENGTH: tl.constexpr, MOST: tl.constexpr,
+    MOST_TILE: tl.constexpr,
 ) -> None:  # fmt: skip
-    slot = tl.arange(0, MOST_TILE)
-    real = slot < tl.load(count)
-    kept = tl.load(kept_ranks + slot, real, other=0)
-    proposal = tl.load(ranked + kept, real, other=0)
-    label, cell = proposal // (HEIGHT * WIDTH), proposal % (HEIGHT * WIDTH)
-    y, x = cell // WIDTH, cell % WIDTH
-    box = boxes + slot * 9
-    tl.store(box, tl.load(centers + kept, real), real)
-    tl.store(box + 1, tl.load(centers + TOTAL + kept, real), real)
-    tl.store(box + 2, _at(height, 0, y, x, real, 0.0), real)
+    task = tl.program_id(0)
+    key = _kept_keys(lists, task, LENGTH, MOST, MOST_TILE)
+    real, row = key > 0, tl.arange(0, MOST_TILE)
+    for step in tl.static_range(1, TASKS):  # the other tasks' better boxes come first
+        rivals = _kept_keys(lists, (task + step) % TASKS, LENGTH, MOST, MOST_TILE)
+        row += tl.sum((rivals[None, :] > key[:, None]).to(tl.int32), 1)
+    label, y, x = _place(key, HEIGHT, WIDTH)
+    center_x, center_y = _center(reg, task, y, x, real, cells)
+    box = boxes + row * 9
+    tl.store(box, center_x, real)
+    tl.store(box + 1, center_y, real)
+    tl.store(box + 2, value_at(height, task, y, x, real, 0.0), real)
     for axis in tl.static_range(3):
-        tl.store(box + 3 + axis, tl.exp(_at(dim, axis, y, x, real, 0.0)), real)
-    tl.store(box + 6, atan2(_at(rot, 0, y, x, real, 0.0), _at(rot, 1, y, x, real, 1.0)), real)
+        tl.store(box + 3 + axis, tl.exp(value_at(dim, 3 * task + axis, y, x, real, 0.0)), real)
+    tl.store(box + 6, _yaw(rot, task, y, x, real), real)
     for axis in tl.static_range(2):
-        tl.store(box + 7 + axis, _at(vel, axis, y, x, real, 0.0), real)
-    tl.store(scores + slot, tl.sigmoid(_at(heatmap, label, y, x, real, 0.0)), real)
-    tl.store(labels + slot, label, real)
-    tl.store(proposals + slot, proposal, real)
+        tl.store(box + 7 + axis, value_at(vel, 2 * task + axis, y, x, real, 0.0), real)
+    tl.store(scores + row, tl.sigmoid(value_at(heatmap, label, y, x, real, 0.0)), real)
+    tl.store(labels + row, label, real)
+    tl.store(proposals + row, proposal_of(key), real)
 
 
 def decode_boxes(coder: BoxCoder, maps: HeadMaps, points_seen: torch.Tensor) -> tuple[Boxes, torch.Tensor]:
-    """Tensors of `max_boxes` rows, and how many of them are boxes: none, if `points_seen` is 0."""
+    """Tensors of `max_boxes` rows for each task, and how many of the rows are boxes: none, if `points_seen` is 0."""
     _, classes, height, width = maps.heatmap.shape
-    count, most, cell_count = min(coder.proposals_per_class, height * width), coder.max_boxes, height * width
-    total, tile = classes * count, triton.next_power_of_2
-    group = min(tile(math.isqrt(cell_count // count)), CELL_BLOCK)
-    blocks = triton.cdiv(cell_count, CELL_BLOCK)
-    groups = blocks * CELL_BLOCK // group
-    heatmap, reg, *regressions = ((each, *each.stride()[1:]) for each in maps)
+    count, most, tile = min(coder.proposals_per_class, height * width), coder.max_boxes, triton.next_power_of_2
+    lists = _lists_of(coder, classes, count)
+    tasks, widest = len(lists.classes), max(lists.classes) * count
+    starts = tuple(count * first for first in accumulate(lists.classes, initial=0))
+    cells = tuple(map(float, (*coder.origin, *coder.cell_size)))
+    heatmap, reg, z, dim, rot, vel = map(plane_of, maps)
 
-    def empty(*shape: int, dtype: torch.dtype = torch.int64) -> torch.Tensor:
-        return torch.empty(shape, dtype=dtype, device=maps.heatmap.device)
-
-    keys, maxima, best_groups, best = (
-        empty(classes, groups * group),
-        empty(classes, groups),
-        empty(total),
-        empty(total),
-    )
-    ranked, centers, candidates = empty(total, dtype=torch.int32), empty(2, total, dtype=torch.float32), empty()
-    result = {
-        "boxes": empty(most, 9, dtype=torch.float32),
-        "scores": empty(most, dtype=torch.float32),
-        "labels": empty(most),
-        "proposals": empty(most),
-    }
-    geometry = [float(value) for value in (*coder.origin, *coder.cell_size)]
-    _find_peaks[(blocks, classes)](
-        heatmap, keys, maxima, float(coder.score_threshold), height, width, group, CELL_BLOCK
-    )
-    _best_of_class[(classes,)](
-        keys, maxima, best_groups, best, cell_count, groups, group, count, tile(groups), tile(count),
-        num_warps=4 if tile(count) * group <= 2048 else 16,
+    best = best_peaks(maps.heatmap, coder.score_threshold, count, lists.peak_radius)
+    ranked, candidates = best.new_empty(tasks, lists.length), best.new_empty(tasks)
+    footprints = best.new_empty(tasks, lists.footprint_rows, lists.length, dtype=torch.float32)
+    _sort_candidates[(triton.cdiv(widest, SORT_BLOCK), tasks)](
+        best, points_seen, reg, dim, rot, ranked, footprints, candidates, cells,
+        CLASS_SPACING if coder.nms_per_class else 0.0, height, width, starts, lists.footprint_rows, lists.length,
+        tile(widest), SORT_BLOCK,
     )  # fmt: skip
-    _sort_candidates[(triton.cdiv(total, SORT_BLOCK),)](
-        best, points_seen, reg, ranked, centers, candidates, *geometry, height, width, total, tile(total), SORT_BLOCK
-    )
-    kept, rows = suppress(centers, candidates, coder.nms_radius, most)
-    _decode_kept[(1,)](
-        ranked, centers, kept, rows, heatmap, *regressions, *result.values(), height, width, total, tile(most)
-    )
-    return result, rows
+    kept, counts = suppress(footprints, candidates, lists.limits, most)
+    result = {
+        "boxes": footprints.new_empty(tasks * most, 9),
+        "scores": footprints.new_empty(tasks * most),
+        "labels": best.new_empty(tasks * most),
+        "proposals": best.new_empty(tasks * most),
+    }
+    _decode_kept[(tasks,)](
+        (ranked, kept, counts), heatmap, reg, z, dim, rot, vel, *result.values(), cells, height, width, tasks,
+        lists.length, most, tile(most),
+    )  # fmt: skip
+    return result, counts.sum() if tasks > 1 else counts[0]
+
+
+def _lists_of(coder: BoxCoder, classes: int, peaks_per_class: int) -> _Lists:
+    if not isinstance(coder, TaskCoder):
+        return _Lists((classes,), classes * peaks_per_class, 1, CIRCLE_ROWS, (coder.nms_radius,))
+    length = min(coder.proposals_per_class, max(coder.tasks) * peaks_per_class)
+    if coder.nms_iou is None:
+        return _Lists(coder.tasks, length, 0, CIRCLE_ROWS, coder.radii)
+    return _Lists(coder.tasks, length, 0, ROTATED_ROWS, (coder.nms_iou,) * len(coder.tasks))

@@ -5,7 +5,7 @@ from typing import NamedTuple
 import torch
 from torch import nn
 
-from stagecast.models.layers import NORM_EPSILON, conv3x3, initialize_branch
+from stagecast.models.layers import NORM_EPSILON, ConvBlock, conv3x3, initialize_branch
 
 
 class HeadMaps(NamedTuple):
@@ -19,13 +19,14 @@ class HeadMaps(NamedTuple):
     vel: torch.Tensor  # vx, vy
 
 
-def branches(channels: int, classes: int, kernel: int = 1, epsilon: float = NORM_EPSILON) -> dict[str, nn.Module]:
+def branches(
+    channels: int, classes: int, kernels: tuple[int, int] = (3, 1), epsilon: float = NORM_EPSILON
+) -> dict[str, nn.Module]:
+    """`kernels` are the sizes of each branch's hidden convolution and of its last."""
     result: dict[str, nn.Module] = {}
     for name, width in zip(HeadMaps._fields, (classes, 2, 1, 3, 2, 2), strict=True):
-        hidden, output = (
-            conv3x3(channels, channels, epsilon=epsilon),
-            nn.Conv2d(channels, width, kernel, padding=kernel // 2),
-        )
+        hidden = ConvBlock(nn.Conv2d(channels, channels, kernels[0], padding=kernels[0] // 2, bias=False), epsilon)
+        output = nn.Conv2d(channels, width, kernels[1], padding=kernels[1] // 2)
         initialize_branch(name, output)
         result[name] = nn.Sequential(hidden, output)
     return result
@@ -37,6 +38,9 @@ class CenterHead(nn.Module):
         self.shared_conv = conv3x3(in_channels, channels)
         for name, branch in branches(channels, classes).items():
             self.add_module(name, branch)
+
+    def branches_of(self, name: str) -> list[nn.Module]:
+        return [self.get_submodule(name)]
 
     def forward(self, x: torch.Tensor) -> HeadMaps:
         shared = self.shared_conv(x)

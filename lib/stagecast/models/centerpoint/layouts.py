@@ -13,11 +13,9 @@ import torch
 from torch import nn
 
 from stagecast import Capacity, GraphStage, StageContext, TorchStage
-from stagecast.lidar.grid import checked_points
 from stagecast.lidar.pillar_rows import pad_rows, paint_canvas, pillar_rows
 from stagecast.model.stages import Stage
 from stagecast.models.centerpoint.autoware import head_for_node, maps_from_node
-from stagecast.models.centerpoint.coder import BoxCoder
 from stagecast.models.centerpoint.encoder import PillarEncoder
 from stagecast.models.centerpoint.head import HeadMaps
 from stagecast.models.centerpoint.reached_network import ReachedNetwork
@@ -51,7 +49,7 @@ class TritonRowEncoder(RowEncoder):
 def points_layout(model: CenterPoint) -> list[Stage]:
     encoder, slots = model.pts_voxel_encoder, model.points_per_pillar
     parts: Any = model.pts_backbone, model.pts_neck, model.bbox_head
-    reached = ReachedNetwork(*parts) if ReachedNetwork.suits(model.pts_neck, model.bbox_head) else None
+    reached = ReachedNetwork(*parts) if ReachedNetwork.suits(model.pts_neck) else None
     return [
         TorchStage("voxelize", partial(_voxelize, model)),
         GraphStage(
@@ -125,14 +123,16 @@ def _from_pillar_features(
 
 
 def _voxelize(model: CenterPoint, context: StageContext, fixed: bool = False) -> dict[str, torch.Tensor]:
-    points = checked_points(context["points"], model.point_features)
-    return pillar_rows(points, model.grid, model.points_per_pillar, model.max_pillars, fixed)._asdict()
+    points = model.features_of(context["points"])
+    return pillar_rows(
+        points, model.grid, model.points_per_pillar, model.max_pillars, fixed, model.decorations
+    )._asdict()
 
 
 def _decode(model: CenterPoint, context: StageContext) -> dict[str, Any]:
     maps = HeadMaps(*(context[name] for name in HeadMaps._fields))
     maps = maps_from_node(maps) if model.layout == "autoware" else maps
-    if maps.heatmap.is_cuda and type(model.coder) is BoxCoder:  # the kernels know no tasks
+    if maps.heatmap.is_cuda:
         from stagecast.models.centerpoint.decode_kernels import decode_boxes
 
         boxes, count = decode_boxes(model.coder, maps, context["pillar_count"])

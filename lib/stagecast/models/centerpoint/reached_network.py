@@ -16,13 +16,12 @@ from torch import nn
 
 from stagecast.lidar.sparse import SparseConv3d
 from stagecast.models.centerpoint.head import CenterHead, HeadMaps
+from stagecast.models.centerpoint.tasks import TaskHeads
 from stagecast.models.layers import SecondBackbone, SecondNeck
 from stagecast.runtime.backends.pytorch import autocast_dtype
 
 if TYPE_CHECKING:
     from stagecast.lidar.reach_kernels import Reach
-
-HEAD_RADIUS = 2  # the shared convolution and a branch's
 
 
 class _Path(NamedTuple):
@@ -45,7 +44,7 @@ class _Layers(NamedTuple):
 class ReachedNetwork(nn.Module):
     """It converts the weights on first use, so they must not change afterwards."""
 
-    def __init__(self, backbone: SecondBackbone, neck: SecondNeck, head: CenterHead) -> None:
+    def __init__(self, backbone: SecondBackbone, neck: SecondNeck, head: CenterHead | TaskHeads) -> None:
         super().__init__()
         self.backbone, self.neck, self.head = backbone, neck, head
         levels: list[Any] = list(backbone.blocks)
@@ -53,15 +52,18 @@ class ReachedNetwork(nn.Module):
         # How far each level looks, in its input's cells.
         self.radii = [1 + (len(level) - 1) * stride for level, stride in zip(levels, self.strides, strict=True)]
         self.period = math.prod(self.strides)
+        branch: Any = head.branches_of("heatmap")[0]
+        self.kernels: tuple[int, int] = branch[0].conv.kernel_size[0], branch[1].kernel_size[0]
+        self.head_radius = 1 + sum(kernel // 2 for kernel in self.kernels)  # the shared convolution and a branch's
         # A whole number of periods that the zero padding at the border cannot reach past.
         sight = sum(radius * math.prod(self.strides[:number]) for number, radius in enumerate(self.radii))
-        self.margin = (math.ceil(sight / self.period) + HEAD_RADIUS) * self.period
+        self.margin = (math.ceil(sight / self.period) + self.head_radius) * self.period
 
     @staticmethod
-    def suits(neck: SecondNeck, head: nn.Module) -> bool:
-        """A head with tasks has other layers, and a neck that shrinks every level has a longer period."""
+    def suits(neck: SecondNeck) -> bool:
+        """A neck that shrinks every level has a longer period."""
         last: Any = neck.blocks[-1]
-        return isinstance(head, CenterHead) and isinstance(last.conv, nn.ConvTranspose2d)
+        return isinstance(last.conv, nn.ConvTranspose2d)
 
     def forward(self, canvas: torch.Tensor) -> HeadMaps:
         from stagecast.lidar.gather_kernel import gather_rows
@@ -70,11 +72,12 @@ class ReachedNetwork(nn.Module):
 
         layers, levels = self._layers, self._backbone(canvas)
         coarsest, up = levels[-1][0], layers.paths[-1].up
-        reach = spread(coarsest, coarsest.plane.scaled(up=up), math.ceil(HEAD_RADIUS / up))
+        reach = spread(coarsest, coarsest.plane.scaled(up=up), math.ceil(self.head_radius / up))
         x = implicit_gemm(layers.shared, *self._neck(levels, reach), reach.total, relu=True)
         del levels
-        x = implicit_gemm(layers.hidden, x, window_table(reach, reach, 3, padding=1), reach.total, relu=True)
-        x = implicit_gemm(layers.output, x, None, reach.total)
+        tables = {size: window_table(reach, reach, size, padding=size // 2) for size in set(self.kernels) - {1}}
+        x = implicit_gemm(layers.hidden, x, tables.get(self.kernels[0]), reach.total, relu=True)
+        x = implicit_gemm(layers.output, x, tables.get(self.kernels[1]), reach.total)
         assert reach.cell_rows is not None
         maps = gather_rows(x, reach.cell_rows).float().view(1, reach.plane.height, reach.plane.width, -1)
         return HeadMaps(*maps.permute(0, 3, 1, 2).split(layers.widths, dim=1))
@@ -116,17 +119,19 @@ class ReachedNetwork(nn.Module):
     @cached_property
     def _layers(self) -> _Layers:
         levels: list[Any] = list(self.backbone.blocks)
-        branches = [getattr(self.head, name) for name in HeadMaps._fields]
+        by_map: list[list[Any]] = [self.head.branches_of(name) for name in HeadMaps._fields]
+        branches = [branch for own in by_map for branch in own]
         shared_weight, shared_bias = _folded(self.head.shared_conv)
         hidden_weights, hidden_biases = zip(*(_folded(hidden) for hidden, _ in branches), strict=True)
         output_weight = torch.block_diag(*(output.weight.flatten(1) for _, output in branches))
+        output_weight = output_weight.unflatten(1, (-1, self.kernels[1], self.kernels[1]))
         return _Layers(
             [[_on_rows(*_folded(block)) for block in level] for level in levels],
             [_path(block) for block in self.neck.blocks],
             _on_rows(shared_weight, shared_bias, groups=len(levels)),
             _on_rows(torch.cat(hidden_weights), torch.cat(hidden_biases)),
-            _on_rows(output_weight[:, :, None, None], torch.cat([output.bias for _, output in branches])),
-            [output.out_channels for _, output in branches],
+            _on_rows(output_weight, torch.cat([output.bias for _, output in branches])),
+            [sum(output.out_channels for _, output in own) for own in by_map],
         )
 
 

@@ -9,7 +9,7 @@ import torch
 from torch import nn
 
 from stagecast import Capacity, GraphStage, StageContext, TorchStage
-from stagecast.lidar.grid import POINT_FEATURES, checked_points, first_points
+from stagecast.lidar.grid import first_points
 from stagecast.lidar.sparse.tables import indices_of
 from stagecast.model.stages import Stage
 from stagecast.models.bevfusion.coder import Proposals
@@ -36,7 +36,7 @@ def node_stages(model: BEVFusion, sparse: GraphStage, dense: GraphStage) -> list
     """`sparse` is in the plugin form. The stages end with the fields that decoding reads."""
 
     def voxelize(context: StageContext) -> dict[str, torch.Tensor]:
-        points = checked_points(context["points"], POINT_FEATURES)
+        points = model.features_of(context["points"])
         padded, sizes, keys = first_points(points, model.grid, model.points_per_voxel)
         width, height, depth = model.grid.shape
         coors = indices_of(keys, (height, width, depth))[:, [3, 1, 2]]
@@ -70,7 +70,7 @@ def node_parameters(model: BEVFusion) -> dict[str, str]:
         "num_proposals": model.bbox_head.proposals,
         "out_size_factor": round(model.coder.cell_size[0] / grid.voxel_size[0]),
         "max_points_per_voxel": model.points_per_voxel,
-        "use_intensity": True,
+        "use_intensity": model.use_intensity,
         # The node declares its camera branch's parameters too, and with no camera it uses none of them.
         **{f"{axis}_bound": [1.0, 2.0, 1.0] for axis in "dxyz"},
         **{f"img_aug_scale_{axis}": 0.0 for axis in "xy"},

@@ -10,7 +10,6 @@ from typing import TYPE_CHECKING
 
 import torch
 
-from stagecast.lidar.pillars import DECORATIONS
 from stagecast.models.centerpoint.head import HeadMaps
 from stagecast.models.ros import parameter_file
 
@@ -50,7 +49,7 @@ def node_parameters(model: CenterPoint) -> dict[str, str]:
         "point_cloud_range": [float(value) for value in model.grid.point_range],
         "voxel_size": [float(value) for value in model.grid.voxel_size],
         "downsample_factor": round(model.coder.cell_size[0] / model.grid.voxel_size[0]),
-        "encoder_in_feature_size": model.point_features + DECORATIONS,
+        "encoder_in_feature_size": model.point_features + model.decorations,
         "has_variance": False,
         "has_twist": True,
     }

@@ -1,7 +1,7 @@
 """Compile the full-size models' Triton kernels for other cards, with no GPU, and check their shared memory."""
 
 import argparse
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator, Mapping
 from typing import Any
 from unittest import mock
 
@@ -31,17 +31,19 @@ def accelerated(stage: GraphStage, context: dict[str, Any], precision: str) -> d
     return context | AcceleratedRunner(stage, precision, "cpu")(context)
 
 
-def launch_centerpoint(points: torch.Tensor, precision: str) -> None:
-    model = CenterPoint().eval()
+def launch_centerpoint(points: torch.Tensor, precision: str, args: Mapping[str, Any]) -> None:
+    model = CenterPoint(**args).eval()
     encoder, dense = graph_stages(model.build_stages())
-    *rows, _, count = pillar_kernels.group_points(points, model.grid, model.points_per_pillar, model.max_pillars)
+    *rows, _, count = pillar_kernels.group_points(
+        model.features_of(points), model.grid, model.points_per_pillar, model.max_pillars, model.decorations
+    )
     accelerated(encoder, dict(zip(encoder.inputs, rows, strict=True)), precision)
     maps = accelerated(dense, {"spatial_features": torch.empty(1, 32, 512, 512)}, precision)
     decode_kernels.decode_boxes(model.coder, HeadMaps(*(maps[name] for name in dense.outputs)), count)
 
 
-def launch_bevfusion(points: torch.Tensor, precision: str) -> None:
-    model = BEVFusion().eval()
+def launch_bevfusion(points: torch.Tensor, precision: str, args: Mapping[str, Any]) -> None:
+    model = BEVFusion(**args).eval()
     sparse: Any = graph_stages(model.build_stages())[0]
     means, indices, count = voxel_kernels.average_points(points, model.grid, model.points_per_voxel, len(points))
     tables = table_kernels.build_tables(sparse.module.layout, indices, count)
@@ -50,14 +52,24 @@ def launch_bevfusion(points: torch.Tensor, precision: str) -> None:
     bevfusion_kernels.decode_boxes(model.coder, Proposals(torch.empty(10, 200), scores, labels, scores, labels), count)
 
 
-def launch_ptv3(points: torch.Tensor, precision: str) -> None:
-    model = PTv3().eval()
+def launch_ptv3(points: torch.Tensor, precision: str, args: Mapping[str, Any]) -> None:
+    model = PTv3(**args).eval()
     # No kernel runs, so the tensors that the host reads must hold something harmless.
     with mock.patch.object(torch.Tensor, "new_empty", torch.Tensor.new_zeros):
-        serialization_kernels.serialize_quickly(points, model.grid, len(model.encoder.blocks), model.window)
+        serialization_kernels.serialize_quickly(points, model.grid, model.scheme)
     context = named_tables(*model.serialize(points[:64], eager=True))
     for stage in graph_stages(model.build_stages()):
         context = accelerated(stage, context, precision)
+
+
+# Each model as it is by default, and with the arguments of imported weights that call for other kernels.
+LAUNCHES: list[tuple[Callable[..., None], dict[str, Any]]] = [
+    (launch_centerpoint, {}),
+    (launch_centerpoint, {"tasks": [3, 4], "task_nms_iou": 0.2, "use_intensity": False, "pillar_center_z": False}),
+    (launch_bevfusion, {}),
+    (launch_ptv3, {}),
+    (launch_ptv3, {"stem_kernel": 5, "convolve_skip": True, "curves": 4}),
+]
 
 
 def compiled_kernels(capability: int, precision: str) -> Iterator[Any]:
@@ -78,8 +90,8 @@ def compiled_kernels(capability: int, precision: str) -> Iterator[Any]:
         mock.patch.object(triton.JITFunction, "run", compile_only),
         mock.patch.object(gemm_kernel, "shared_memory", lambda _: SHARED_KIB[capability] << 10),
     ):
-        for launch in (launch_centerpoint, launch_bevfusion, launch_ptv3):
-            launch(points, precision)
+        for launch, args in LAUNCHES:
+            launch(points, precision, args)
     yield from {kernel.hash: kernel for kernel in compiled}.values()
 
 

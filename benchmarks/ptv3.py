@@ -39,11 +39,13 @@ def torch_compile(model: PTv3, mode: str) -> list[Step]:
         name: torch.compile(getattr(PLAIN, name), mode=mode, dynamic=True) for name in ("block", "pool", "unpool")
     }
 
-    def on_one_curve(block: Block, x: torch.Tensor, level: Level, curve: int) -> torch.Tensor:
+    def on_one_curve(
+        block: Block, x: torch.Tensor, level: Level, curve: int, skip: torch.Tensor | None
+    ) -> torch.Tensor:
         tables = Level(level.neighbours, [level.windows[curve]], [level.places[curve]], None, None)
-        return layers["block"](block, x, tables, 0)
+        return layers["block"](block, x, tables, 0, skip)
 
-    run = SimpleNamespace(**layers | {"block": on_one_curve})
+    run = SimpleNamespace(stem=PLAIN.stem, **layers | {"block": on_one_curve})
     run.blocks = partial(Layers.blocks, run)
 
     def network(given: tuple[torch.Tensor, Serialized]) -> tuple[torch.Tensor, ...]:

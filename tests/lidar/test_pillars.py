@@ -3,7 +3,7 @@ import pytest
 import torch
 
 from stagecast.lidar import pillars
-from stagecast.lidar.boxes import circle_nms
+from stagecast.lidar.boxes import circle_nms, rotated_iou
 from stagecast.lidar.gather_kernel import gather_rows
 from stagecast.lidar.grid import VoxelGrid
 from stagecast.lidar.pillar_kernels import group_points
@@ -24,14 +24,16 @@ def crowded_cloud(seed):
     return points[torch.randperm(len(points))]
 
 
-def assert_rows_match_padded(rows, points, grid, slots):
+def assert_rows_match_padded(rows, points, grid, slots, decorations=6):
     expected = pillars.voxelize(points, grid, slots)
     count = len(expected.cells)
     assert int(rows.pillar_count) == count
     assert torch.equal((rows.cell_pillars >= 0).nonzero()[:, 0].cpu(), expected.cells)
     padded = pad_rows(*rows[:3], slots).cpu()
     assert torch.equal(padded[:count, :, :5], expected.points)
-    torch.testing.assert_close(padded[:count], pillars.decorate(expected, grid), atol=3e-5, rtol=0)
+    torch.testing.assert_close(
+        padded[:count], pillars.decorate(expected, grid)[..., : 5 + decorations], atol=3e-5, rtol=0
+    )
     assert not padded[count:].any()
 
 
@@ -49,11 +51,12 @@ def test_voxelize_keeps_the_first_points_of_each_cell(seed):
 
 
 @on_both
-@pytest.mark.parametrize(("seed", "slots"), [(0, 32), (3, 32), (4, 20)])
-def test_rows_and_kernels_give_the_padded_result(seed, slots):
+@pytest.mark.parametrize(("seed", "slots", "decorations"), [(0, 32, 6), (3, 32, 5), (4, 20, 6)])
+def test_rows_and_kernels_give_the_padded_result(seed, slots, decorations):
     points = crowded_cloud(seed)
-    assert_rows_match_padded(pillar_rows(points, SMALL, slots, 600), points, SMALL, slots)
-    assert_rows_match_padded(PillarRows(*group_points(points.to(DEVICE), SMALL, slots, 600)), points, SMALL, slots)
+    eager = pillar_rows(points, SMALL, slots, 600, decorations=decorations)
+    for rows in (eager, PillarRows(*group_points(points.to(DEVICE), SMALL, slots, 600, decorations))):
+        assert_rows_match_padded(rows, points, SMALL, slots, decorations)
 
 
 @on_both
@@ -94,3 +97,26 @@ def test_circle_nms_is_the_greedy_one(count):
         if all((center - centers[other]).norm() > 1 for other in kept):
             kept.append(index)
     assert circle_nms(centers, 1.0).nonzero()[:, 0].tolist() == kept
+
+
+@pytest.mark.parametrize(
+    ("other", "shared"),
+    [
+        ((0, 0, 4, 2, 0), 8),
+        ((0, 0, 4, 2, torch.pi), 8),
+        ((0, 0, 4, 2, torch.pi / 2), 4),
+        ((1, 0, 4, 2, 0), 6),  # two pairs of edges coincide
+        ((4, 0, 4, 2, 0), 0),
+        ((0.5, 0.1, 1, 0.5, 1), 0.5),
+        ((2, 0, 2**0.5, 2**0.5, torch.pi / 4), 1),
+        ((2, 1, 2 * 2**0.5, 0.1, torch.pi / 4), 0.1 * 2**0.5 - 0.05**2),  # a strip through a corner
+        ((30, 9, 4, 2, 1), 0),
+    ],
+)
+@pytest.mark.parametrize("turn", [0, 0.7])
+def test_the_rotated_iou_with_a_box_of_4_by_2(other, shared, turn):
+    x, y, length, width, yaw = other
+    center = complex(x, y) * np.exp(1j * turn)
+    boxes = torch.tensor([[0, 0, 0, 4, 2, 1, turn], [center.real, center.imag, 5, length, width, 1, yaw + turn]])
+    iou = shared / (8 + length * width - shared)
+    torch.testing.assert_close(rotated_iou(boxes.float()), torch.tensor([[1, iou], [iou, 1]]), atol=1e-5, rtol=0)

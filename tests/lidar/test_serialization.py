@@ -3,8 +3,9 @@ from functools import partial
 import pytest
 import torch
 
-from stagecast.lidar.grid import VoxelGrid
-from stagecast.lidar.serialization import serialize
+from stagecast.lidar.grid import AlignedGrid, VoxelGrid
+from stagecast.lidar.levels import Scheme, point_codes
+from stagecast.lidar.serialization import hilbert_codes, serialize
 from stagecast.lidar.serialization_kernels import serialize_quickly
 from tests.support import DEVICE, on_both
 
@@ -21,7 +22,7 @@ def code_of(x, y, z):
 def test_the_tables_are_those_of_a_plain_loop(form, count, depth, window):
     points = torch.rand(count, 4) * torch.tensor([23, 13, 5, 1])
     points[0, 0], points[1::17, 3] = 3, torch.nan
-    cloud = form(points.to(DEVICE), GRID, depth, window)
+    cloud = form(points.to(DEVICE), GRID, Scheme(depth, window))
     cells = [tuple(map(int, row[:3])) if row[0] < 21 and row.isfinite().all() else None for row in points]
     voxels = [
         sorted({tuple(value >> level for value in cell) for cell in cells if cell}, key=lambda cell: code_of(*cell))
@@ -46,3 +47,31 @@ def test_the_tables_are_those_of_a_plain_loop(form, count, depth, window):
             size, places = level.windows.shape[2], level.places[curve].tolist()
             assert level.windows[curve].flatten()[places].tolist() == list(rows.values())
             assert all(row in windows[place // size] for row, place in enumerate(places))
+
+
+def test_hilberts_curve_visits_each_cell_by_steps_to_a_neighbour_and_keeps_children_together():
+    cells, z_codes = point_codes(
+        torch.cartesian_prod(*[torch.arange(8.0)] * 3), VoxelGrid((0, 0, 0, 8, 8, 8), (1, 1, 1))
+    )
+    codes, order = hilbert_codes(z_codes, 3).sort()
+    assert codes.tolist() == list(range(512))
+    assert cells[order].diff(dim=0).abs().sum(dim=1).eq(1).all()
+    assert torch.equal(hilbert_codes(z_codes, 3) >> 3, hilbert_codes(z_codes >> 3, 2))
+
+
+@on_both
+@pytest.mark.parametrize(("from_frame", "margin", "kernel"), [(False, 0, 3), (True, 1, 5)])
+def test_the_kernels_give_the_eager_tables_of_four_curves_and_a_stem(from_frame, margin, kernel):
+    grid, scheme = AlignedGrid((-7.5, -9, -1.2, 7.9, 3, 2), (1, 1, 1), from_frame), Scheme(3, 16, 4, margin, kernel)
+    points = (torch.randn(300, 4) * torch.tensor([5, 3, 1, 1])).to(DEVICE)
+    points[::50, 1] = torch.nan
+    torch.testing.assert_close(serialize_quickly(points, grid, scheme), serialize(points, grid, scheme, eager=True))
+
+
+@pytest.mark.parametrize(("from_frame", "first"), [(False, [3, 2, 2]), (True, [1, 0, 0])])
+def test_an_aligned_grid_has_a_border_at_the_sensor(from_frame, first):
+    grid = AlignedGrid((-2.5, -2, -1.1, 2.5, 2, 1), (1, 1, 1), from_frame)
+    cells, inside = grid.locate(torch.tensor([[0.1, 0, 0], [-0.1, 0, 0], [2.5, 2, 1], [-2.6, 0, 0], [torch.nan, 0, 0]]))
+    assert inside.tolist() == [True, True, True, False, False]
+    assert (cells[:3] - torch.tensor(first)).tolist() == [[0, 0, 0], [-1, 0, 0], [2, 2, 1]]
+    assert grid.locate(torch.zeros(0, 3))[0].shape == (0, 3)

@@ -13,6 +13,7 @@ from tests.models.detection import shipped_model
 from tests.support import DEVICE, HAS_GPU, assert_good, on_both, with_statistics
 
 DEMO = "ptv3_demo"
+IMPORTED = {"stem_kernel": 5, "convolve_skip": True, "curves": 4, "encoder_depths": (3, 0), "decoder_depths": (2,)}
 SCENES = SimulatedScenes(frames=20, seed=12345, sweeps=1, point_labels=True)
 
 
@@ -54,10 +55,13 @@ def test_gradients_stay_finite_with_ignored_and_stray_points():
 
 
 @on_both
-@pytest.mark.parametrize(("count", "window", "head_size"), [(1, 8, 16), (21, 8, 8), (140, 128, 16)])
-def test_the_fused_blocks_compute_the_blocks(count, window, head_size):
+@pytest.mark.parametrize(
+    ("count", "window", "head_size", "args"),
+    [(1, 8, 16, {}), (21, 8, 8, {}), (140, 128, 16, {}), (21, 16, 16, IMPORTED)],
+)
+def test_the_fused_blocks_compute_the_blocks(count, window, head_size, args):
     sizes = {"encoder_channels": (16, 48), "encoder_depths": (2, 1), "decoder_channels": (32,), "decoder_depths": (1,)}
-    model = with_statistics(PTv3(voxel_size=0.2, window=window, head_size=head_size, **sizes)).to(DEVICE)
+    model = with_statistics(PTv3(voxel_size=0.2, window=window, head_size=head_size, **sizes | args)).to(DEVICE)
     for norm in (module for module in model.modules() if isinstance(module, torch.nn.LayerNorm)):
         norm.weight.data.normal_(1, 0.3), norm.bias.data.normal_(0, 0.3)
     serializing, *graphs, _ = model.build_stages()

@@ -1,5 +1,6 @@
 """The voxel grid, and the one definition of which cell a point falls in."""
 
+import math
 from dataclasses import dataclass
 from functools import cache
 from types import MappingProxyType
@@ -21,10 +22,7 @@ class VoxelGrid:
     def __post_init__(self) -> None:
         if len(self.point_range) != 6 or len(self.voxel_size) != 3 or min(self.voxel_size) <= 0:
             raise ConfigError("point_range needs six numbers, and voxel_size three positive ones.")
-        if any(count < 1 or abs(count - round(count)) > 1e-3 for count in self._cell_counts()):
-            raise ConfigError(
-                f"point_range {list(self.point_range)} is not a whole number of {list(self.voxel_size)} voxels."
-            )
+        self._check_range()
 
     @property
     def origin(self) -> tuple[float, ...]:
@@ -41,7 +39,7 @@ class VoxelGrid:
         # The divisor is a tensor: CUDA turns division by a number into a product with its reciprocal,
         # which moves points that lie on a cell border.
         cells = torch.floor((points[:, :3] - origin) / size)
-        inside = ((cells >= 0) & (cells < shape)).all(dim=1) & (points.abs().amax(dim=1) < torch.inf)
+        inside = ((cells >= 0) & (cells < shape)).all(dim=1) & _is_finite(points)
         return cells.long(), inside
 
     def objection_to(self, points: torch.Tensor) -> str | None:
@@ -55,8 +53,53 @@ class VoxelGrid:
             "in metres, in the sensor's frame, and in the order of data.columns?"
         )
 
+    def _check_range(self) -> None:
+        if any(count < 1 or abs(count - round(count)) > 1e-3 for count in self._cell_counts()):
+            raise ConfigError(
+                f"point_range {list(self.point_range)} is not a whole number of {list(self.voxel_size)} voxels."
+            )
+
     def _cell_counts(self) -> list[float]:
         return [(self.point_range[3 + axis] - self.origin[axis]) / self.voxel_size[axis] for axis in range(3)]
+
+
+@dataclass(frozen=True)
+class AlignedGrid(VoxelGrid):
+    """Cell borders lie at whole multiples of the voxel size, so the range may cut through cells. It includes its ends.
+
+    Cells are counted from the one that holds the range's minimum, or with `from_frame` from each frame's lowest.
+    """
+
+    from_frame: bool = False
+
+    @property
+    def shape(self) -> tuple[int, ...]:
+        """An upper bound: each end may add a cell."""
+        return tuple(math.ceil(count) + 2 for count in self._cell_counts())
+
+    def locate(self, points: torch.Tensor) -> tuple[torch.Tensor, torch.Tensor]:
+        low, size, _ = grid_tensors(self, points.device)
+        xyz = points[:, :3]
+        inside = ((xyz >= low) & (xyz <= _range_end(self, points.device))).all(dim=1) & _is_finite(points)
+        cells = torch.floor(xyz / size)
+        if self.from_frame and len(points):
+            first = torch.where(inside[:, None], cells, torch.inf).amin(dim=0)
+        else:
+            first = torch.floor(low / size)
+        return (cells - first).long(), inside
+
+    def _check_range(self) -> None:
+        if min(self._cell_counts()) <= 0:
+            raise ConfigError(f"point_range {list(self.point_range)} has a maximum that is not above its minimum.")
+
+
+def _is_finite(points: torch.Tensor) -> torch.Tensor:
+    return points.abs().amax(dim=1) < torch.inf
+
+
+@cache
+def _range_end(grid: VoxelGrid, device: torch.device) -> torch.Tensor:
+    return torch.tensor(grid.point_range[3:], dtype=torch.float32, device=device)
 
 
 @cache

@@ -6,11 +6,26 @@ from typing import NamedTuple
 import torch
 from torch.nn import functional
 
+from stagecast.lidar.grid import VoxelGrid
+
 AXIS_BITS = 16
 OUTSIDE = 1 << 3 * AXIS_BITS  # sorts after every code
 CHILDREN = 8
-CURVES = 2  # z-order, and z-order with x and y swapped
 Z_BITS = (OUTSIDE - 1) // 7
+
+
+class Scheme(NamedTuple):
+    """Which tables a network reads."""
+
+    depth: int  # the number of levels
+    window: int
+    curves: int = 2  # z-order, and z-order with x and y swapped; with 4, Hilbert's curve in the same two ways
+    hilbert_margin: int = 0
+    stem_kernel: int = 1
+
+    def hilbert_bits(self, cells: torch.Tensor) -> int:
+        """The curve fills the smallest cube that holds the frame and the margin, and each size runs another way."""
+        return (int(cells.max()) + self.hilbert_margin).bit_length()
 
 
 class Level(NamedTuple):
@@ -21,12 +36,24 @@ class Level(NamedTuple):
     places: torch.Tensor  # [curves, voxels], where a voxel's own result lies among the flattened windows
     children: torch.Tensor  # [voxels, 8] of the level below, the last one repeated; empty at level 0
     parents: torch.Tensor  # [voxels] of the level above; empty at the top
+    stem_neighbours: torch.Tensor | None = None  # [voxels, stem_kernel ** 3], or -1; at level 0, for a kernel above 1
 
 
 class Serialized(NamedTuple):
     levels: list[Level]
     first_points: torch.Tensor  # [voxels, features], each finest voxel's first point in input order
     point_voxels: torch.Tensor  # [points], or -1 outside the grid
+
+
+def point_codes(points: torch.Tensor, grid: VoxelGrid) -> tuple[torch.Tensor, torch.Tensor]:
+    """Each point's cell and its z-order code: 0 and OUTSIDE for a point that is not in the grid.
+
+    Of each three bits, x has the highest and z the lowest.
+    """
+    cells, inside = grid.locate(points)
+    cells = cells * inside[:, None]
+    codes = (spread_bits(cells.device)[cells] << (2 - multiples(3, 1, cells.device))).sum(dim=1)
+    return cells, torch.where(inside, codes, OUTSIDE)
 
 
 def number_voxels(codes: torch.Tensor, depth: int) -> tuple[torch.Tensor, torch.Tensor]:

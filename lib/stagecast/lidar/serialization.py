@@ -12,21 +12,19 @@ from stagecast.lidar.grid import VoxelGrid
 from stagecast.lidar.levels import (
     AXIS_BITS,
     CHILDREN,
-    CURVES,
     OUTSIDE,
     Z_BITS,
     Level,
+    Scheme,
     Serialized,
     multiples,
     number_voxels,
-    spread_bits,
+    point_codes,
 )
 from stagecast.lidar.sparse.tables import Geometry, neighbour_table
 
-NEIGHBOURHOOD = Geometry((3, 3, 3), (1, 1, 1), (1, 1, 1), (1, 1, 1), submanifold=True)
 
-
-def serialize(points: torch.Tensor, grid: VoxelGrid, depth: int, window: int, eager: bool = False) -> Serialized:
+def serialize(points: torch.Tensor, grid: VoxelGrid, scheme: Scheme, eager: bool = False) -> Serialized:
     """Every level has at least one voxel: a cloud with no point in the grid gets one that no point belongs to.
 
     With `eager`, a GPU runs this defining form too, and not its kernels.
@@ -36,28 +34,31 @@ def serialize(points: torch.Tensor, grid: VoxelGrid, depth: int, window: int, ea
     if points.is_cuda and not eager:
         from stagecast.lidar.serialization_kernels import serialize_quickly
 
-        if cloud := serialize_quickly(points, grid, depth, window):
+        if cloud := serialize_quickly(points, grid, scheme):
             return cloud
     device = points.device
-    cells, inside = grid.locate(points)
-    cells = cells * inside[:, None]
-    codes, order = torch.where(inside, z_order(cells), OUTSIDE).sort(stable=True)
+    cells, codes = point_codes(points, grid)
+    codes, order = codes.sort(stable=True)
 
-    is_first, numbers = number_voxels(codes, depth)
+    is_first, numbers = number_voxels(codes, scheme.depth)
     heads = is_first.flatten().nonzero()[:, 0]
     if not len(heads):
         middle = [(low + high) / 2 for low, high in zip(grid.origin, grid.point_range[3:], strict=True)]
         stand_in = functional.pad(points.new_tensor([middle]), (0, points.shape[1] - 3))
-        return serialize(stand_in, grid, depth, window, eager=True)._replace(point_voxels=torch.full_like(order, -1))
+        return serialize(stand_in, grid, scheme, eager=True)._replace(point_voxels=torch.full_like(order, -1))
     ends = (numbers[:, -1] + 1).tolist()
     starts = [0, *ends[:-1]]
 
     level_of, sources = heads // len(points), order[heads % len(points)]
     indices = functional.pad(cells[sources] >> level_of[:, None], (1, 0)).int()
-    transposed = (_swap_x_and_y(codes[heads % len(points)] >> 3 * level_of) + level_of * OUTSIDE).argsort()
+    along = [codes[heads % len(points)]]
+    along.append(_swap_x_and_y(along[0]))
+    if scheme.curves > 2:
+        along += hilbert_codes(torch.stack(along), scheme.hilbert_bits(cells))
     rows = torch.arange(len(heads), device=device)
-    curves = torch.stack([rows, transposed]).int()
-    positions = torch.stack([rows, torch.empty_like(rows).scatter_(0, transposed, rows)]).int()
+    curves = torch.stack([rows, *(((each >> 3 * level_of) + level_of * OUTSIDE).argsort() for each in along[1:])])
+    positions = torch.empty_like(curves).scatter_(1, curves, rows.expand_as(curves)).int()
+    curves = curves.int()
     parents = numbers.flatten()[heads[: starts[-1]] + len(points)].int()
     eldest = numbers.flatten()[heads[ends[0] :] - len(points)]
     youngest = torch.cat([eldest[1:], eldest.new_full((1,), starts[-1])])[: len(eldest)] - 1
@@ -68,19 +69,35 @@ def serialize(points: torch.Tensor, grid: VoxelGrid, depth: int, window: int, ea
         shape = tuple(-(-size >> number) for size in grid.shape)
         levels.append(
             Level(
-                neighbour_table(indices[start:end], shape, indices[start:end], NEIGHBOURHOOD),
-                *_windows(curves[:, start:end] - start, positions[:, start:end] - start, window),
+                _neighbours(indices[start:end], shape, 3),
+                *_windows(curves[:, start:end] - start, positions[:, start:end] - start, scheme.window),
                 children[max(start - ends[0], 0) : end - ends[0]] - starts[number - 1],
                 parents[start:end] - end,
             )
         )
+    if scheme.stem_kernel > 1:
+        levels[0] = levels[0]._replace(stem_neighbours=_neighbours(indices[: ends[0]], grid.shape, scheme.stem_kernel))
     point_voxels = torch.empty_like(order).scatter_(0, order, torch.where(codes < OUTSIDE, numbers[0], -1).long())
     return Serialized(levels, points[sources[: ends[0]]], point_voxels)
 
 
-def z_order(cells: torch.Tensor) -> torch.Tensor:
-    """Of each three bits, x has the highest and z the lowest."""
-    return (spread_bits(cells.device)[cells] << (2 - multiples(3, 1, cells.device))).sum(dim=1)
+def hilbert_codes(codes: torch.Tensor, bits: int) -> torch.Tensor:
+    """From z-order codes, in a cube of `bits` bits a side (Skilling, 2004). Dropping three bits gives the parent's."""
+    for bit in reversed(range(1, bits)):
+        lower_x = (Z_BITS << 2) & ((1 << 3 * bit) - 1)
+        for axis in range(3):
+            is_set = (codes >> (3 * bit + 2 - axis)) & 1 == 1
+            unequal = (codes ^ (codes << axis)) & lower_x
+            # Mirror x, or else exchange it with this axis.
+            codes = codes ^ torch.where(is_set, lower_x, unequal | (unequal >> axis))
+    for shift in (1, 2, 4, 8, 16, 32):  # from Gray code
+        codes = codes ^ (codes >> shift)
+    return codes
+
+
+def _neighbours(indices: torch.Tensor, shape: tuple[int, ...], kernel: int) -> torch.Tensor:
+    geometry = Geometry((kernel,) * 3, (1, 1, 1), (kernel // 2,) * 3, (1, 1, 1), submanifold=True)
+    return neighbour_table(indices, shape, indices, geometry)
 
 
 def _swap_x_and_y(codes: torch.Tensor) -> torch.Tensor:
@@ -93,5 +110,5 @@ def _windows(curves: torch.Tensor, positions: torch.Tensor, window: int) -> tupl
     count = curves.shape[1]
     size = min(window, count)
     before_last = (count - 1) // size * size
-    windows = torch.cat([curves[:, :before_last], curves[:, -size:]], dim=1).view(CURVES, -1, size)
+    windows = torch.cat([curves[:, :before_last], curves[:, -size:]], dim=1).view(len(curves), -1, size)
     return windows, positions.add(positions >= before_last, alpha=-count % size)

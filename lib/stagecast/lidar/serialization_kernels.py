@@ -1,4 +1,4 @@
-"""`serialize` on the GPU, in three kernels, two sorts and one wait for the levels' sizes."""
+"""`serialize` on the GPU, in a few kernels, two sorts and one wait for the levels' sizes."""
 
 from __future__ import annotations
 
@@ -9,11 +9,11 @@ import triton
 import triton.language as tl
 
 from stagecast.lidar import levels
-from stagecast.lidar.grid import VoxelGrid
+from stagecast.lidar.grid import AlignedGrid, VoxelGrid
 from stagecast.lidar.grouping_kernels import POINT_BLOCK, grid_arguments, point_key
-from stagecast.lidar.levels import CURVES, Level, Serialized, number_voxels, spread_bits
+from stagecast.lidar.levels import Level, Scheme, Serialized, number_voxels, point_codes, spread_bits
 
-VOXEL_BLOCK = 32
+VOXEL_BLOCK, STEM_BLOCK = 32, 16
 OUTSIDE, Z_BITS, CHILDREN = map(tl.constexpr, (levels.OUTSIDE, levels.Z_BITS, levels.CHILDREN))
 
 
@@ -61,11 +61,34 @@ def _list_voxels(
         tl.store(point_voxels + source, tl.where(code < OUTSIDE, number, -1), present)
 
 
+@triton.jit(do_not_specialize=["voxels", "bits"])
+def _hilbert_keys(
+    keys: tl.tensor, others: tl.tensor, voxels: tl.tensor, bits: tl.tensor, BLOCK: tl.constexpr
+) -> None:  # fmt: skip
+    """serialization.hilbert_codes, of the keys and of the swapped ones. `others` has a row for each later curve."""
+    number, is_swapped = tl.program_id(0) * BLOCK + tl.arange(0, BLOCK), tl.program_id(1)
+    present = number < voxels
+    key = tl.where(is_swapped == 1, tl.load(others + number, present, 0), tl.load(keys + number, present, 0))
+    dropped = key // OUTSIDE * 3
+    code = (key % OUTSIDE) << dropped
+    bit = bits.to(tl.int64) - 1
+    while bit > 0:
+        lower_x = ((tl.full((), 1, tl.int64) << (3 * bit)) - 1) & (Z_BITS << 2)
+        for axis in tl.static_range(3):
+            is_set = ((code >> (3 * bit + 2 - axis)) & 1) == 1
+            unequal = (code ^ (code << axis)) & lower_x
+            code ^= tl.where(is_set, lower_x, unequal | (unequal >> axis))
+        bit -= 1
+    for doubling in tl.static_range(6):
+        code ^= code >> (1 << doubling)
+    tl.store(others + (1 + is_swapped) * voxels + number, (code >> dropped) | (key & -OUTSIDE), present)
+
+
 @triton.jit(do_not_specialize=["total", "voxels"])
 def _fill_tables(
-    keys: tl.tensor, transposed: tl.tensor, eldest: tl.tensor, numbers: tl.tensor, neighbours: tl.tensor,
+    keys: tl.tensor, orders: tl.tensor, eldest: tl.tensor, numbers: tl.tensor, neighbours: tl.tensor,
     children: tl.tensor, windows: tl.tensor, places: tl.tensor, total: tl.tensor, voxels: tl.tensor,
-    WINDOW: tl.constexpr, HALVINGS: tl.constexpr, BLOCK: tl.constexpr,
+    WINDOW: tl.constexpr, CURVES: tl.constexpr, HALVINGS: tl.constexpr, BLOCK: tl.constexpr,
 ) -> None:  # fmt: skip
     number = tl.program_id(0) * BLOCK + tl.arange(0, BLOCK)
     present = number < voxels
@@ -97,43 +120,71 @@ def _fill_tables(
     position, size = number - start, tl.minimum(count, WINDOW)
     before_last = (count - 1) // size * size
     borrowed = before_last + size - count
-    for curve in tl.static_range(2):
-        member = position if curve == 0 else tl.load(transposed + number, present, other=0).to(tl.int32) - start
-        slots = windows + 2 * (start + level * WINDOW) + curve * (before_last + size) + position
+    for curve in tl.static_range(CURVES):
+        member = position
+        if curve > 0:
+            member = tl.load(orders + (curve - 1) * voxels + number, present, other=0).to(tl.int32) - start
+        slots = windows + CURVES * (start + level * WINDOW) + curve * (before_last + size) + position
         tl.store(slots, member, present & (position < before_last))
         tl.store(slots + borrowed, member, present & (position >= count - size))
         own_place = tl.where(position < before_last, position, position + borrowed)
-        tl.store(places + 2 * start + curve * count + member, own_place, present)
+        tl.store(places + CURVES * start + curve * count + member, own_place, present)
 
 
-def serialize_quickly(points: torch.Tensor, grid: VoxelGrid, depth: int, window: int) -> Serialized | None:
-    """None for a cloud with no point in the grid, and for a grid whose cells an int32 cannot number."""
-    (total, features), points = points.shape, points.contiguous()
-    if not total or math.prod(grid.shape) >= 2**31:
+@triton.jit(do_not_specialize=["voxels"], do_not_specialize_on_alignment=["around"])
+def _stem_neighbours(
+    keys: tl.tensor, parents: tl.tensor, around: tl.tensor, octants: tl.tensor, table: tl.tensor, voxels: tl.tensor,
+    KERNEL: tl.constexpr, COLUMNS: tl.constexpr, BLOCK: tl.constexpr,
+) -> None:  # fmt: skip
+    """A cell up to two steps away is a child of one of the 27 `around` the parent, so nothing need be searched."""
+    number, offset = (tl.program_id(0) * BLOCK + tl.arange(0, BLOCK))[:, None], tl.arange(0, COLUMNS)[None, :]
+    is_asked = (number < voxels) & (offset < KERNEL**3)
+    own = (tl.load(keys + number, number < voxels, other=0) % CHILDREN).to(tl.int32)
+    side, octant = tl.zeros((BLOCK, COLUMNS), tl.int32), tl.zeros((BLOCK, COLUMNS), tl.int32)
+    for axis in tl.static_range(3):
+        # Among the six cells that three parents cover.
+        place = 2 + ((own >> (2 - axis)) & 1) + offset // (KERNEL ** (2 - axis)) % KERNEL - KERNEL // 2
+        side, octant = side * 3 + place // 2, octant * 2 + place % 2
+    parent = tl.load(around + tl.load(parents + number, number < voxels, other=0) * 27 + side, is_asked, other=-1)
+    row = tl.load(octants + parent * CHILDREN + octant, parent >= 0, other=-1)
+    tl.store(table + number * KERNEL**3 + offset, row, is_asked)
+
+
+def serialize_quickly(points: torch.Tensor, grid: VoxelGrid, scheme: Scheme) -> Serialized | None:
+    """None for a cloud with no point in the grid, and for a stem with no second level to find its neighbours by."""
+    total, points, (depth, window, curves, *_) = len(points), points.contiguous(), scheme
+    if not total or (scheme.stem_kernel > 1 and depth == 1):
         return None
-    blocks, codes = triton.cdiv(total, POINT_BLOCK), points.new_empty(total, dtype=torch.int64)
-    _encode[(blocks,)](points, spread_bits(points.device), codes, total, *grid_arguments(grid), features, POINT_BLOCK)
+    blocks = triton.cdiv(total, POINT_BLOCK)
+    if isinstance(grid, AlignedGrid) or curves > 2 or math.prod(grid.shape) >= 2**31:
+        cells, codes = point_codes(points, grid)
+    else:  # one launch, where an int32 can number the cells and nothing else reads them
+        codes, geometry = points.new_empty(total, dtype=torch.int64), (*grid_arguments(grid), points.shape[1])
+        _encode[(blocks,)](points, spread_bits(points.device), codes, total, *geometry, POINT_BLOCK)
     codes, order = codes.sort(stable=True)
     is_first, numbers = number_voxels(codes, depth)
     ends = [last + 1 for last in numbers[:, -1].tolist()]
     if not (voxels := ends[-1]):
         return None
 
-    keys, swapped, sources, point_voxels = map(codes.new_empty, (voxels, voxels, ends[0], total))
+    keys, others, sources, point_voxels = map(codes.new_empty, (voxels, (curves - 1, voxels), ends[0], total))
     sizes = (
         voxels,
         voxels,
         (voxels, 27),
         (voxels, CHILDREN.value),
-        CURVES * voxels,
-        CURVES * (voxels + depth * window),
+        curves * voxels,
+        curves * (voxels + depth * window),
     )
     parents, eldest, neighbours, children, places, windows = map(numbers.new_empty, sizes)
     _list_voxels[(blocks, depth)](
-        codes, order, numbers, is_first, keys, swapped, parents, eldest, sources, point_voxels, total, POINT_BLOCK
+        codes, order, numbers, is_first, keys, others, parents, eldest, sources, point_voxels, total, POINT_BLOCK
     )
+    if curves > 2:
+        bits = scheme.hilbert_bits(cells)
+        _hilbert_keys[(triton.cdiv(voxels, POINT_BLOCK), 2)](keys, others, voxels, bits, POINT_BLOCK)
     _fill_tables[(triton.cdiv(voxels, VOXEL_BLOCK),)](
-        keys, swapped.argsort(), eldest, numbers, neighbours, children, windows, places, total, voxels, window,
+        keys, others.argsort(), eldest, numbers, neighbours, children, windows, places, total, voxels, window, curves,
         max(voxels.bit_length(), 20), VOXEL_BLOCK,
     )  # fmt: skip
     tables = []
@@ -143,10 +194,24 @@ def serialize_quickly(points: torch.Tensor, grid: VoxelGrid, depth: int, window:
         tables.append(
             Level(
                 neighbours[start:end],
-                windows.as_strided((CURVES, slots // size, size), (slots, size, 1), CURVES * (start + number * window)),
-                places[CURVES * start : CURVES * end].view(CURVES, -1),
+                windows.as_strided((curves, slots // size, size), (slots, size, 1), curves * (start + number * window)),
+                places[curves * start : curves * end].view(curves, -1),
                 children[start : end if number else start],
                 parents[start : end if end < voxels else start],
             )
         )
+    if scheme.stem_kernel > 1:
+        tables[0] = tables[0]._replace(stem_neighbours=_stem_table(keys[: ends[0]], *tables[:2], scheme.stem_kernel))
     return Serialized(tables, points[sources], point_voxels)
+
+
+def _stem_table(keys: torch.Tensor, finest: Level, above: Level, kernel: int) -> torch.Tensor:
+    voxels, parents = len(keys), finest.parents
+    octants = parents.new_full((len(above.neighbours) * CHILDREN.value,), -1)
+    rows = torch.arange(voxels, dtype=parents.dtype, device=parents.device)
+    octants.scatter_(0, (keys % CHILDREN.value).add_(parents, alpha=CHILDREN.value), rows)
+    table = parents.new_empty(voxels, kernel**3)
+    _stem_neighbours[(triton.cdiv(voxels, STEM_BLOCK),)](
+        keys, parents, above.neighbours, octants, table, voxels, kernel, triton.next_power_of_2(kernel**3), STEM_BLOCK
+    )
+    return table

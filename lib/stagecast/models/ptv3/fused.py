@@ -11,7 +11,7 @@ from torch.nn import functional
 
 from stagecast.lidar.levels import Level
 from stagecast.lidar.sparse import SparseConv3d
-from stagecast.models.ptv3.network import Block, Blocks, Layers, Pooling
+from stagecast.models.ptv3.network import Block, Blocks, Layers, Pooling, Stem
 from stagecast.models.ptv3.replayed import ReplayedLevel, rows_in_use
 from stagecast.runtime.backends.cuda_graphs import GraphPool
 from stagecast.runtime.backends.pytorch import autocast_dtype
@@ -35,20 +35,29 @@ class FusedLayers(Layers):
         self._replayed: dict[Blocks, ReplayedLevel] = {}
         self._pool: GraphPool | None = None
 
-    def blocks(self, blocks: Blocks, x: torch.Tensor, level: Level) -> torch.Tensor:
+    def stem(self, stem: Stem, x: torch.Tensor, level: Level) -> torch.Tensor:
+        from stagecast.lidar.sparse.gemm_kernel import implicit_gemm
+
+        if not stem.is_sparse:
+            return stem(x, level)
+        return functional.gelu(implicit_gemm(self._weights(stem, x, _stem_weights), x, level.stem_neighbours, None))
+
+    def blocks(self, blocks: Blocks, x: torch.Tensor, level: Level, skip: torch.Tensor | None) -> torch.Tensor:
         """It may overwrite `x`, and its result is valid until these blocks run again."""
         x = x.to(autocast_dtype(x.device)).contiguous()
         work = partial(self._in_place, blocks)
         # A single window is as long as its level, so no size would come twice.
         if not x.is_cuda or level.windows.shape[1] == 1 or torch.cuda.is_current_stream_capturing():
-            work(x, level, level.places.new_full((1,), rows_in_use(x, level)))
+            work(x, level, level.places.new_full((1,), rows_in_use(x, level)), skip)
             return x
         if blocks not in self._replayed or not self._replayed[blocks].fits(x, level):
             self._pool = self._pool or GraphPool(x.device)
             self._replayed[blocks] = ReplayedLevel(x, level, self._pool)
-        return self._replayed[blocks](work, x, level)
+        return self._replayed[blocks](work, x, level, skip)
 
-    def _in_place(self, blocks: Blocks, x: torch.Tensor, level: Level, count: torch.Tensor) -> None:
+    def _in_place(
+        self, blocks: Blocks, x: torch.Tensor, level: Level, count: torch.Tensor, skip: torch.Tensor | None
+    ) -> None:
         from stagecast.lidar.sparse.gemm_kernel import implicit_gemm
         from stagecast.lidar.sparse.tile_kernels import group_into_tiles
         from stagecast.models.ptv3.kernels import window_attention
@@ -58,7 +67,8 @@ class FusedLayers(Layers):
         tiles = group_into_tiles(level.neighbours, count)
         for block, curve in blocks.with_curves():
             weights: _BlockWeights = self._weights(block, x, _block_weights)
-            encoding = implicit_gemm(weights.conv, x, tiles, count)
+            encoding = implicit_gemm(weights.conv, x if skip is None else skip, tiles, count)
+            skip = None
             qkv = before(x, encoding, block.conv_norm, block.norm1, weights.qkv)
             attended = window_attention(qkv, level.windows[curve], block.head_size, count)
             places = level.places[curve].contiguous()
@@ -71,14 +81,21 @@ class FusedLayers(Layers):
         return pool(functional.linear(x, *projection), children.contiguous(), *norm)
 
     def unpool(
-        self, up: nn.Module, coarse: torch.Tensor, parents: torch.Tensor, skip: nn.Module, fine: torch.Tensor
-    ) -> torch.Tensor:
+        self,
+        up: nn.Module,
+        coarse: torch.Tensor,
+        parents: torch.Tensor,
+        skip: nn.Module,
+        fine: torch.Tensor,
+        keeps_skip: bool,
+    ) -> tuple[torch.Tensor, torch.Tensor | None]:
         from stagecast.models.ptv3.kernels import unpool
 
         coarse, fine = (
             functional.linear(x, *self._weights(path, x, _folded)) for path, x in ((up, coarse), (skip, fine))
         )
-        return unpool(coarse, parents.contiguous(), fine)
+        skipped = torch.empty_like(fine) if keeps_skip else None
+        return unpool(coarse, parents.contiguous(), fine, skipped), skipped
 
     def _weights(self, layer: nn.Module, x: torch.Tensor, convert: Callable[[Any, torch.dtype], Any]) -> Any:
         key = layer, autocast_dtype(x.device)
@@ -135,6 +152,13 @@ def _block_weights(block: Block, dtype: torch.dtype) -> _BlockWeights:
     conv.bias = nn.Parameter(projection(conv.bias))
     layers = (_cast(layer, dtype) for layer in (block.qkv, block.projection, block.fc1, block.fc2))
     return _BlockWeights(conv, *layers)
+
+
+def _stem_weights(stem: Stem, dtype: torch.dtype) -> SparseConv3d:
+    conv: Any = copy.deepcopy(stem[0])
+    scale, shift = _scale_and_shift(stem[1])
+    conv.weight, conv.bias = nn.Parameter((conv.weight * scale.view(-1, 1, 1, 1, 1)).to(dtype)), nn.Parameter(shift)
+    return conv
 
 
 def _pooling_weights(pooling: Pooling, dtype: torch.dtype) -> tuple[Affine, Affine]:

@@ -69,8 +69,9 @@ def declare_graphs(encoder: Encoder, head: SegmentationHead, window: int) -> lis
         )
 
     children, parents = [("children", n) for n in range(1, depth)], [("parents", n) for n in range(depth - 1)]
+    stem = [("stem_neighbours", 0)] if encoder.stem.is_sparse else []
     return [
-        stage("encoder", encoder, {FEATURES: 0}, skips, children),
+        stage("encoder", encoder, {FEATURES: 0}, skips, [*stem, *children]),
         stage("seg3d_head", head, skips, dict.fromkeys(OUTPUTS, 0), parents),
     ]
 

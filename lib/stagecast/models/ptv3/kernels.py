@@ -109,18 +109,23 @@ def pool(values: torch.Tensor, children: torch.Tensor, scale: torch.Tensor, shif
 
 @_row_kernel
 def _unpool(
-    coarse: tl.tensor, table: tl.tensor, fine: tl.tensor, last: tl.tensor, rows: tl.tensor, CHANNELS: tl.constexpr,
-    ROWS: tl.constexpr, COLUMNS: tl.constexpr,
+    coarse: tl.tensor, table: tl.tensor, fine: tl.tensor, skipped: tl.tensor, last: tl.tensor, rows: tl.tensor,
+    CHANNELS: tl.constexpr, ROWS: tl.constexpr, COLUMNS: tl.constexpr,
 ) -> None:  # fmt: skip
     row, column, inside = _tile(rows, CHANNELS, ROWS, COLUMNS)
     source = tl.minimum(tl.load(table + row, row < rows, other=0), last)
-    total = gelu(_load(coarse, source, column, inside, CHANNELS)) + gelu(_load(fine, row, column, inside, CHANNELS))
-    tl.store(fine + row * CHANNELS + column, total, inside)
+    raised = gelu(_load(coarse, source, column, inside, CHANNELS))
+    own = gelu(_load(fine, row, column, inside, CHANNELS))
+    tl.store(fine + row * CHANNELS + column, raised + own, inside)
+    if skipped is not None:
+        tl.store(skipped + row * CHANNELS + column, own, inside)
 
 
-def unpool(coarse: torch.Tensor, parents: torch.Tensor, fine: torch.Tensor) -> torch.Tensor:
-    """`gelu(coarse[parents]) + gelu(fine)`, written over `fine`."""
-    _by_rows(_unpool, fine.shape, coarse, parents, fine, coarse.shape[0] - 1)
+def unpool(
+    coarse: torch.Tensor, parents: torch.Tensor, fine: torch.Tensor, skipped: torch.Tensor | None
+) -> torch.Tensor:
+    """`gelu(coarse[parents]) + gelu(fine)`, written over `fine`. `skipped` gets the second term."""
+    _by_rows(_unpool, fine.shape, coarse, parents, fine, skipped, coarse.shape[0] - 1)
     return fine
 
 

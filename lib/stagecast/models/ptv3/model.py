@@ -1,6 +1,7 @@
 """The PTv3 network, its plain forward pass, its loss and its stages."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
+from functools import partial
 from typing import Any
 
 import torch
@@ -8,15 +9,20 @@ from torch import nn
 from torch.nn import functional
 
 from stagecast import StageContext, TorchStage
-from stagecast.errors import ConfigError
-from stagecast.lidar.grid import POINT_FEATURES, VoxelGrid, checked_points
-from stagecast.lidar.levels import Serialized
+from stagecast.errors import ConfigError, choices
+from stagecast.lidar.grid import POINT_FEATURES, AlignedGrid, VoxelGrid, checked_points
+from stagecast.lidar.levels import Scheme, Serialized
 from stagecast.lidar.serialization import serialize
 from stagecast.model.stages import Stage
 from stagecast.models.ptv3.graphs import FEATURES, OUTPUTS, classify, declare_graphs, table_name
 from stagecast.models.ptv3.network import Encoder, SegmentationHead
 
 UNLABELLED = -1
+GRIDS: dict[str, Callable[..., VoxelGrid]] = {
+    "range": VoxelGrid,
+    "aligned": AlignedGrid,
+    "frame": partial(AlignedGrid, from_frame=True),
+}
 # nuScenes-lidarseg's.
 CLASSES = (
     *("barrier", "bicycle", "bus", "car", "construction_vehicle", "motorcycle", "pedestrian", "traffic_cone"),
@@ -41,20 +47,37 @@ class PTv3(nn.Module):
         decoder_depths: Sequence[int] = (2, 2, 2, 2),
         head_size: int = 16,
         window: int = 1024,
+        stem_kernel: int = 1,
+        convolve_skip: bool = False,
+        origin: str = "range",
+        curves: int = 2,
+        hilbert_margin: int = 0,
     ) -> None:
         super().__init__()
         if not len(encoder_channels) == len(encoder_depths) == len(decoder_channels) + 1 == len(decoder_depths) + 1:
             raise ConfigError("PTv3: give channels and a depth for each level, and for the decoder one level fewer.")
+        if origin not in GRIDS:
+            raise ConfigError(f"PTv3 has no origin '{origin}'. {choices(origin, GRIDS)}")
+        limited = {
+            "stem_kernel": (stem_kernel, (1, 3, 5)),
+            "curves": (curves, (2, 4)),
+            "hilbert_margin": (hilbert_margin, (0, 1)),
+        }
+        for name, (value, valid) in limited.items():
+            if value not in valid:
+                raise ConfigError(f"PTv3: {name} is {value}; it must be {' or '.join(map(str, valid))}.")
         self.classes, self.window = tuple(classes), window
-        self.grid = VoxelGrid(tuple(point_range), (voxel_size,) * 3)
+        self.scheme = Scheme(len(encoder_depths), window, curves, hilbert_margin, stem_kernel)
+        self.grid = GRIDS[origin](tuple(point_range), (voxel_size,) * 3)
         self.register_buffer("feature_scales", torch.tensor(feature_scales, dtype=torch.float32), persistent=False)
-        self.encoder = Encoder(len(feature_scales), encoder_channels, encoder_depths, head_size)
-        self.seg3d_head = SegmentationHead(encoder_channels, decoder_channels, decoder_depths, head_size, len(classes))
+        self.encoder = Encoder(len(feature_scales), encoder_channels, encoder_depths, head_size, self.scheme)
+        self.seg3d_head = SegmentationHead(
+            encoder_channels, decoder_channels, decoder_depths, head_size, len(classes), curves, convolve_skip
+        )
 
     def serialize(self, points: torch.Tensor, eager: bool) -> tuple[torch.Tensor, Serialized]:
         """The voxels' features, and the tables."""
-        depth = len(self.encoder.blocks)
-        cloud = serialize(checked_points(points, POINT_FEATURES), self.grid, depth, self.window, eager)
+        cloud = serialize(checked_points(points, POINT_FEATURES), self.grid, self.scheme, eager)
         return cloud.first_points[:, : len(self.feature_scales)] * self.feature_scales, cloud
 
     def logits(self, points: torch.Tensor) -> tuple[torch.Tensor, torch.Tensor]:
@@ -109,6 +132,7 @@ def named_tables(features: torch.Tensor, cloud: Serialized) -> dict[str, torch.T
         table_name(field, number): table
         for number, level in enumerate(cloud.levels)
         for field, table in level._asdict().items()
+        if table is not None
     }
     return {FEATURES: features, "point_voxels": cloud.point_voxels, **tables}
 

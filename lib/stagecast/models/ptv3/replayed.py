@@ -11,8 +11,8 @@ import torch
 from stagecast.lidar.levels import Level
 from stagecast.runtime.backends.cuda_graphs import GraphPool
 
-# Takes features to overwrite, their tables, and how many of the rows are real.
-Work = Callable[[torch.Tensor, Level, torch.Tensor], None]
+# Takes features to overwrite, their tables, how many of the rows are real, and the first block's skip.
+Work = Callable[[torch.Tensor, Level, torch.Tensor, torch.Tensor | None], None]
 
 
 def padded_windows(count: int) -> int:
@@ -39,6 +39,7 @@ class ReplayedLevel:
         self._neighbours = level.neighbours.new_zeros(rows, level.neighbours.shape[1])
         self._windows = level.windows.new_zeros(curves, windows, self._window)
         self._places = level.places.new_zeros(curves, rows)
+        self._skip: torch.Tensor | None = None
         self._pool = pool
         self._graphs: dict[int, torch.cuda.CUDAGraph] = {}
 
@@ -46,10 +47,13 @@ class ReplayedLevel:
         is_alike = x.dtype == self._x.dtype and level.windows.shape[2] == self._window
         return is_alike and self._windows_for(x, level) <= self._windows.shape[1]
 
-    def __call__(self, work: Work, x: torch.Tensor, level: Level) -> torch.Tensor:
-        """The result is valid until the next call. `work` must always be the same."""
+    def __call__(self, work: Work, x: torch.Tensor, level: Level, skip: torch.Tensor | None) -> torch.Tensor:
+        """The result is valid until the next call. `work`, and whether there is a skip, must always be the same."""
         rows, windows = len(x), level.windows.shape[1]
         result = self._x[:rows].copy_(x)
+        if skip is not None:
+            self._skip = torch.zeros_like(self._x) if self._skip is None else self._skip
+            self._skip[:rows] = skip
         self._neighbours[:rows] = level.neighbours
         self._windows[:, :windows] = level.windows
         self._places[:, :rows] = level.places
@@ -63,9 +67,10 @@ class ReplayedLevel:
         tables = level._replace(
             neighbours=self._neighbours[:end], windows=self._windows[:, :padded], places=self._places[:, :end]
         )
+        arguments = self._x[:end], tables, self._count, None if self._skip is None else self._skip[:end]
         # Recording runs nothing, so this call both gives the frame's result and compiles what is recorded.
-        work(self._x[:end], tables, self._count)
-        self._graphs[padded] = self._pool.record(lambda: work(self._x[:end], tables, self._count))
+        work(*arguments)
+        self._graphs[padded] = self._pool.record(lambda: work(*arguments))
         return result
 
     def _windows_for(self, x: torch.Tensor, level: Level) -> int:

@@ -16,6 +16,7 @@ from benchmarks.cases import CASES, Frames, deploy, variant_of
 from benchmarks.contenders import BASELINES, ENGINES, Contender, engine_folder, family_of, of_pipeline, open_contender
 from benchmarks.engines import CUDA, kernel_times, race
 from stagecast.model.config import Verification
+from stagecast.model.samples import copied
 from stagecast.runtime.backends.pytorch import true_fp32
 from stagecast.verify.comparison import Comparison, Frame, rounded_references
 from stagecast.verify.gates import Gates
@@ -35,7 +36,7 @@ def race_all(contenders: dict[str, Contender], clouds: list[torch.Tensor]) -> di
 
 def disagreements(contender: Contender, clouds: list[torch.Tensor], report: Report, reference: Any) -> list[str]:
     """Where the contender breaks the deployment's own gates, against the model's fp32 forward pass."""
-    frames = {Frame(f"frame {n}", partial(dict, points=cloud)): reference[n] for n, cloud in enumerate(clouds)}
+    frames = {Frame(f"frame {n}", partial(copied, {"points": cloud})): reference[n] for n, cloud in enumerate(clouds)}
     task = build_task(recognized_task({"points": clouds[0].cpu()}, reference[0], Path()), contender.model, Path())
     check = pipeline_check(Role.BACKEND, "forward", "contender", "fp16", task)
     comparison = Comparison(check, frames.__getitem__, task)

@@ -47,11 +47,19 @@ def file_hash(path: Path) -> str:
     if name in _known and _known[name][:-1] == identity:
         return str(_known[name][-1])
     is_settled = time.time_ns() - status.st_ctime_ns > SETTLED_NANOSECONDS
-    with path.open("rb") as stream:
-        content = hashlib.file_digest(stream, "sha256").hexdigest()
+    content = _sha256(path)
     if is_settled:
         _known[name] = [*identity, content]
     return content
+
+
+def _sha256(path: Path) -> str:
+    """Python 3.10 has no `hashlib.file_digest`."""
+    result = hashlib.sha256()
+    with path.open("rb") as stream:
+        while block := stream.read(1 << 18):
+            result.update(block)
+    return result.hexdigest()
 
 
 def recall_hashes(memo: Path) -> None:

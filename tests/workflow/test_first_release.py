@@ -11,12 +11,11 @@ import torch
 
 import stagecast
 from stagecast.cli.build import build
-from stagecast.runtime.backends.onnx_runtime import OnnxRunner
 from stagecast.runtime.bundle import open_bundle
-from stagecast.verify.bundle_checks import check_against_bundle
 from stagecast.verify.gates import Gates
 from stagecast.verify.reports import Report
 from tests.support import ROOT, assert_good
+from tests.workflow.onnx_on_arrays import check_on_cpu
 from tests.workflow.small import start, weights
 
 RELEASE = "e390f80"
@@ -40,8 +39,7 @@ def test_a_project_its_results_and_its_bundle_load_and_deploy_again(project, tmp
     for folder in ("results/net/fp16", kept):
         torch.testing.assert_close(stagecast.load(folder, "onnx")(sample), expected, atol=0.01, rtol=0)
     bundle = open_bundle(kept)
-    runner = OnnxRunner("net/first", kept / "first.onnx", bundle.graphs["first"].signature, "cpu")
-    (finding,) = Gates(bundle.verification, "fp16").judge(check_against_bundle(bundle, kept, "first", lambda: runner))
+    (finding,) = Gates(bundle.verification, "fp16").judge(check_on_cpu(bundle, kept, "first"))
     assert (finding.status, finding.gate) == ("held", 0.01)  # the default of that release
     next(kept.glob("*/first.engine")).unlink()
     assert (build(kept) / "first.engine").exists()

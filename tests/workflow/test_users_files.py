@@ -16,13 +16,13 @@ from stagecast.cli.predict import predict
 from stagecast.cli.status import status
 from stagecast.errors import ArtifactError
 from stagecast.hashing import file_hash
-from stagecast.runtime.backends.onnx_runtime import OnnxRunner
 from stagecast.runtime.bundle import open_bundle
-from stagecast.verify.bundle_checks import check_against_bundle, verify
+from stagecast.verify.bundle_checks import verify
 from stagecast.verify.measurements import Measurements
 from stagecast.verify.verdict import judge
 from stagecast.workflow.ledger import LEDGER
 from tests.support import GOOD_VERDICT, HAS_GPU, on_both
+from tests.workflow.onnx_on_arrays import check_on_cpu
 from tests.workflow.small import weights
 
 
@@ -137,10 +137,7 @@ def test_a_bundles_references_judge_a_runner_and_caveats_on_everything_are_no_fa
     folder = bundled(project.use("TwoOutputs"))
     bundle = open_bundle(folder)
     bundle.plan.caveats = dict.fromkeys(caveats, "its order is arbitrary")
-    runner = OnnxRunner("net/model", folder / "model.onnx", bundle.graphs["model"].signature, "cpu")
-    execute = runner.execute
-    runner.execute = lambda inputs: {name: each * factor for name, each in execute(inputs).items()}
-    check = check_against_bundle(bundle, folder, "model", lambda: runner)
+    check = check_on_cpu(bundle, folder, "model", change=lambda outputs: {k: v * factor for k, v in outputs.items()})
     assert (
         judge(bundle.plan, bundle.manifest, {"model": Measurements(checks=[check])}, bundle.verification).verdict
         == verdict

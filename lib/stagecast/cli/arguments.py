@@ -8,13 +8,23 @@ from collections.abc import Iterable, Sequence
 from contextlib import suppress
 from pathlib import Path
 
+from stagecast.cli.installation import HOW_TO_COMPLETE, missing_for_workflow
 from stagecast.errors import StagecastError
 from stagecast.model.stages import Backend
+
+
+def require_workflow() -> None:
+    if missing := missing_for_workflow():
+        sys.exit(
+            f"error: this installation lacks {' and '.join(missing)}, so only `build`, `verify` and `doctor` work. "
+            f"For the rest, run {HOW_TO_COMPLETE}"
+        )
 
 
 def run(snakemake_arguments: Sequence[str]) -> None:
     from stagecast.cli.workflow import snakemake_command
 
+    require_workflow()
     os.execv(sys.executable, [*snakemake_command(), *snakemake_arguments])
 
 
@@ -214,6 +224,9 @@ def main() -> None:
         arguments.handler(arguments)
     except StagecastError as error:
         sys.exit(f"error: {error}")
+    except ImportError:
+        require_workflow()
+        raise
     except OSError as error:
         if not error.filename:
             raise

@@ -6,7 +6,9 @@ from importlib.util import find_spec
 
 from tabulate import tabulate
 
+from stagecast.cli.installation import HOW_TO_COMPLETE, missing_for_workflow
 from stagecast.errors import ConfigError
+from stagecast.hashing import ABSENT
 from stagecast.model.config import TensorRT
 from stagecast.model.extensions import libraries
 from stagecast.provenance import package_version, tool_versions
@@ -29,6 +31,8 @@ def doctor() -> Iterator[str]:
         yield from filter(None, [target.support_warning()])
     has_slurm = "" if shutil.which("sbatch") else "This machine has no sbatch."
     rows += [
+        ("run the workflow", HOW_TO_COMPLETE if missing_for_workflow() else ""),
+        *_old_spconv(),
         ("submit to Slurm", has_slurm or _missing_extra("snakemake_executor_plugin_slurm", "slurm")),
         ("track with MLflow", _missing_extra("mlflow", "mlflow")),
         *((f"read format: {kind}", _missing_extra(module, kind)) for kind, module in libraries().items()),
@@ -40,16 +44,26 @@ def doctor() -> Iterator[str]:
 def _on_a_gpu(target: Target) -> list[tuple[str, str]]:
     if target.is_portable:
         return [("run engines", "An NVIDIA GPU and its driver. Without one the best verdict is `partial`.")]
+    if not find_spec("torch"):
+        return [("verify a bundle", "")]
     import torch
 
     from stagecast.runtime.backends.onnx_runtime import has_cuda_provider
 
     lacks_cuda = "" if torch.cuda.is_available() else "A build of torch for this driver's CUDA; see pytorch.org."
     return [
+        ("verify a bundle", ""),
         ("run engines", lacks_cuda),
         ("run accelerated stages", lacks_cuda or ("" if find_spec("triton") else "`pip install triton`")),
         ("run ONNX Runtime on cuda", "" if has_cuda_provider() else "onnxruntime-gpu, with its CUDA and cuDNN."),
     ]
+
+
+def _old_spconv() -> list[tuple[str, str]]:
+    if package_version("spconv-cu120") == ABSENT:
+        return []
+    crashes = not package_version("numpy").startswith("1.")
+    return [("use spconv-cu120", "NumPy 1, or spconv-cu126 in its place. It crashes under NumPy 2." if crashes else "")]
 
 
 def _missing_extra(module: str, extra: str) -> str:

@@ -3,7 +3,7 @@
 import torch
 
 from stagecast.lidar import pictures
-from stagecast.runtime.backends.runner import kind_of
+from stagecast.runtime.arrays import kind_of
 from stagecast.verify.picture import Picture
 from stagecast.verify.task import Matched, Predictions, Task
 

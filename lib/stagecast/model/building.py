@@ -1,7 +1,7 @@
 """Building the configured model and giving it weights."""
 
 import inspect
-from collections.abc import Callable, Iterable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping
 from contextlib import AbstractContextManager, nullcontext
 from pathlib import Path
 from typing import Any
@@ -48,11 +48,6 @@ def load_checkpoint(
             weights = import_paths.resolve(converter, project)(weights, model)
     load_strictly(model, weights, path)
     return read_trained_ranges(path)
-
-
-def class_names(model: object) -> list[str]:
-    classes = getattr(model, "classes", ())  # other models have a count by this name
-    return [str(name) for name in classes] if isinstance(classes, Sequence) else []
 
 
 def has_forward(model: torch.nn.Module) -> bool:

@@ -10,9 +10,10 @@ import torch
 from torch.utils.data import DataLoader
 
 from stagecast.errors import ConfigError, DataError
-from stagecast.model.building import build_model, class_names
+from stagecast.model.building import build_model
 from stagecast.model.config import Fit, ModelConfig
 from stagecast.model.samples import LABELS, copied, model_inputs, open_source
+from stagecast.model.stages import class_names
 
 REPORT_EVERY = 50
 

@@ -6,7 +6,7 @@ import re
 from collections import Counter
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
-from enum import StrEnum
+from enum import Enum
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, NamedTuple
 
@@ -18,6 +18,12 @@ if TYPE_CHECKING:
 
 # Model and stage names become file names and Snakemake wildcards.
 NAME_PATTERN = r"[A-Za-z0-9_][A-Za-z0-9_.+\-]*"
+
+
+class StrEnum(str, Enum):
+    """Python 3.10 has none."""
+
+    __str__ = str.__str__
 
 
 class Backend(StrEnum):
@@ -160,6 +166,11 @@ class BoxSelection:
     score_threshold: float = 0.0
     max_boxes: int | None = None
     rival_distance: float = 0.0  # how near a box must be to suppress another, in the task's measure
+
+
+def class_names(model: object) -> list[str]:
+    classes = getattr(model, "classes", ())  # other models have a count by this name
+    return [str(name) for name in classes] if isinstance(classes, Sequence) else []
 
 
 def graph_stages(stages: Iterable[Stage]) -> list[GraphStage]:

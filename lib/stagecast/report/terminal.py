@@ -1,14 +1,19 @@
 """Reports as the few lines that end a run."""
 
+from __future__ import annotations
+
 import textwrap
 from collections.abc import Sequence
+from typing import TYPE_CHECKING
 
 from tabulate import tabulate
 
 from stagecast.model.project import config_file
-from stagecast.report.tables import VariantResults
 from stagecast.verify.measurements import PIPELINE, Role
 from stagecast.verify.reports import JudgedCheck, Report
+
+if TYPE_CHECKING:
+    from stagecast.report.tables import VariantResults
 
 
 def summary(reports: Sequence[Report]) -> str:

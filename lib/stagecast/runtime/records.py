@@ -5,9 +5,10 @@ from __future__ import annotations
 import json
 from collections.abc import Iterable, Mapping
 from pathlib import Path
-from typing import Any, Literal, Self
+from typing import Any, Literal
 
 from pydantic import BaseModel, ConfigDict, ValidationError
+from typing_extensions import Self
 
 from stagecast.atomic import write_text
 from stagecast.errors import ArtifactError
@@ -84,6 +85,7 @@ class Plan(Record):
     quantization_frames: list[int] = []  # beside those that calibrate
     is_converted: bool  # the checkpoint's names or layouts were changed to fit
     bundle_files: dict[str, str]
+    bundle_tasks: dict[str, Factory] = {}  # for graphs whose outputs `stagecast verify` must decode to compare
     code: Dependencies
     data: Dependencies
     checkpoint: Dependencies = Dependencies()

@@ -5,6 +5,7 @@ from collections.abc import Iterable, Mapping
 from pathlib import Path
 
 from stagecast.model.samples import load_sample
+from stagecast.runtime.backends.tensorrt_engine import Engine
 from stagecast.runtime.backends.tensorrt_runner import TensorRTRunner
 from stagecast.runtime.backends.triton_cache import install_kernels
 from stagecast.runtime.paths import KERNELS, WARM_UP_FRAME
@@ -38,5 +39,5 @@ def _read_kernels(path: Path, pipeline: StagedPipeline) -> None:
         engine.use_kernels(entries.get(_TENSORRT + stage, b""))
 
 
-def _engines(pipeline: StagedPipeline) -> dict[str, TensorRTRunner]:
-    return {stage: runner for stage, runner in pipeline.runners.items() if isinstance(runner, TensorRTRunner)}
+def _engines(pipeline: StagedPipeline) -> dict[str, Engine]:
+    return {stage: runner.engine for stage, runner in pipeline.runners.items() if isinstance(runner, TensorRTRunner)}

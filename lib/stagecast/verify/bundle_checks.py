@@ -1,24 +1,28 @@
-"""`stagecast verify`: a bundle's engines against its reference outputs, on the machine that will run them."""
+"""`stagecast verify`: a bundle's engines against its reference outputs, on the machine that will run them.
+
+Nothing here imports torch.
+"""
 
 from collections.abc import Callable
+from functools import partial
 from pathlib import Path
 
-import safetensors.torch
+from safetensors.numpy import load_file
 
 from stagecast.errors import ArtifactError, BackendError
 from stagecast.hashing import file_hash
 from stagecast.model.config import TensorRT
-from stagecast.runtime.backends.runner import Runner, Tensors
+from stagecast.runtime.backends.array_runner import ArrayRunner, Arrays, TensorRTArrayRunner
+from stagecast.runtime.backends.signature import Profile
 from stagecast.runtime.backends.target import resolve_target
-from stagecast.runtime.backends.tensorrt_runner import TensorRTRunner
 from stagecast.runtime.bundle import ROUNDED_SIDES, Bundle, engine_folder, open_bundle, reference_folder
 from stagecast.runtime.paths import VariantPaths, frame_files
 from stagecast.runtime.records import Manifest
 from stagecast.verify.comparison import Comparison, Frame, recording_errors
-from stagecast.verify.edge_frames import recorded_frames
 from stagecast.verify.graph_outputs import GraphOutputs
 from stagecast.verify.measurements import Check, Measurements, Role
 from stagecast.verify.reports import Report
+from stagecast.verify.task import Task, build_task
 from stagecast.verify.verdict import judge
 
 
@@ -40,32 +44,46 @@ def verify(folder: Path) -> Report:
 
 
 def _check_engine(bundle: Bundle, manifest: Manifest, paths: VariantPaths, stage: str) -> Check:
-    def open_engine() -> Runner:
-        contract, label = bundle.graphs[stage], f"{manifest.model}/{stage}"
+    def open_engine() -> ArrayRunner:
+        signature, label = bundle.graphs[stage].signature, f"{manifest.model}/{stage}"
         plugins = [paths.folder / path for path in manifest.plugin_libraries]
-        engine = paths.engine(stage)
-        return TensorRTRunner(label, engine, contract.signature, contract.profile, manifest.target, "cuda", plugins)
+        return TensorRTArrayRunner(label, paths.engine(stage), signature, manifest.target, plugins)
 
     return check_against_bundle(bundle, paths.folder, stage, open_engine)
 
 
-def check_against_bundle(bundle: Bundle, folder: Path, stage: str, open_runner: Callable[[], Runner]) -> Check:
+def check_against_bundle(bundle: Bundle, folder: Path, stage: str, open_runner: Callable[[], ArrayRunner]) -> Check:
     precision = bundle.manifest.graphs[stage].graph.precision
     check = Check(
         subject=stage, role=Role.BACKEND, ref="the bundle's outputs", test="tensorrt/cuda", precision=precision
     )
-    files = frame_files(reference_folder(folder, stage, "inputs"))
-    frames = dict(zip(recorded_frames(files, bundle.plan.frames["verify"]), files, strict=True))
+    inputs, files = frame_files(reference_folder(folder, stage, "inputs")), {}
+    for place, file in zip(bundle.plan.frames["verify"], inputs, strict=False):
+        if _is_too_small(load_file(file), bundle.graphs[stage].profile):
+            check.notes.append(f"{stage}: frame {place} has too few rows for the engine, and was left out")
+        else:
+            files[Frame(f"frame {place}", partial(load_file, file))] = file.name
 
-    def stored(side: str) -> Callable[[Frame], Tensors]:
-        return lambda frame: safetensors.torch.load_file(reference_folder(folder, stage, side) / frames[frame].name)
+    def stored(side: str) -> Callable[[Frame], Arrays]:
+        return lambda frame: load_file(reference_folder(folder, stage, side) / files[frame])
 
     with recording_errors(check):
         runner = open_runner()
         check.executed_by = {stage: runner.executed_by}
-        task = GraphOutputs(bundle.plan.graphs[stage], bundle.graphs[stage].signature)
-        comparison = Comparison(check, stored("outputs"), task)
-        comparison.run(frames, runner)
+        comparison = Comparison(check, stored("outputs"), _task_of(bundle, folder, stage))
+        comparison.run(files, runner)
         rounded = [stored(side) for side in ROUNDED_SIDES if reference_folder(folder, stage, side).exists()]
-        comparison.explain(list(frames), rounded)
+        comparison.explain(list(files), rounded)
     return check
+
+
+def _is_too_small(inputs: Arrays, profile: Profile) -> bool:
+    """The pipeline gives an engine zeros in place of an empty frame, and discards what comes out."""
+    sizes = (zip(inputs[name].shape, limits.min, strict=True) for name, limits in profile.items())
+    return any(size < least for axes in sizes for size, least in axes)
+
+
+def _task_of(bundle: Bundle, folder: Path, stage: str) -> Task:
+    if factory := bundle.plan.bundle_tasks.get(stage):
+        return build_task(factory, None, folder)
+    return GraphOutputs(bundle.plan.graphs[stage], bundle.graphs[stage].signature)

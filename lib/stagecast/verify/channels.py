@@ -6,10 +6,12 @@ choice is made at the end.
 
 from __future__ import annotations
 
+import math
 from dataclasses import dataclass
 
 import numpy as np
-import torch
+
+from stagecast.runtime.arrays import Array, library_of, to_numpy
 
 FEW_VALUES = 32  # with fewer, a channel's own variation is a poor estimate
 MANY_CHANNELS = 16  # with as many, they are features or classes, and so are alike
@@ -24,9 +26,19 @@ def likely_axes(rank: int) -> list[Axis]:
     return [*by_rank.get(rank, [1, rank - 1]), None]
 
 
-def _reduce(function: str, tensor: torch.Tensor, axis: Axis) -> np.ndarray:
-    others = [each for each in range(tensor.ndim) if each != axis]
-    return getattr(torch, function)(tensor, dim=others).double().cpu().numpy().reshape(-1)
+def _other_axes(values: Array, axis: Axis) -> tuple[int, ...]:
+    return tuple(each for each in range(values.ndim) if each != axis)
+
+
+def _by_channel(values: Array) -> np.ndarray:
+    return to_numpy(values, float).reshape(-1)
+
+
+def _sum_of_squares(values: Array, axes: tuple[int, ...]) -> np.ndarray:
+    xp = library_of(values)
+    if xp is np:
+        return _by_channel(np.square(values).sum(axes))
+    return _by_channel(xp.linalg.vector_norm(values, dim=axes)) ** 2  # it needs no copy of the values
 
 
 @dataclass(frozen=True)
@@ -39,11 +51,10 @@ class Gaps:
     squares: np.ndarray
 
     @classmethod
-    def of(cls, gaps: torch.Tensor, axis: Axis) -> Gaps:
-        largest = _reduce("amax", gaps, axis)
-        others = [each for each in range(gaps.ndim) if each != axis]
-        norms = torch.linalg.vector_norm(gaps, dim=others or None).double().cpu().numpy().reshape(-1)
-        return cls(gaps.numel() // len(largest), largest, _reduce("sum", gaps, axis), norms**2)
+    def of(cls, gaps: Array, axis: Axis) -> Gaps:
+        others = _other_axes(gaps, axis)
+        largest, total = _by_channel(library_of(gaps).amax(gaps, others)), _by_channel(gaps.sum(others))
+        return cls(math.prod(gaps.shape) // len(largest), largest, total, _sum_of_squares(gaps, others))
 
     def joined(self, other: Gaps) -> Gaps:
         largest = np.maximum(self.largest, other.largest)
@@ -70,20 +81,20 @@ class Variation:
     at_low: np.ndarray  # how many values were their frame's lowest, as a ReLU leaves them
 
     @classmethod
-    def of(cls, values: torch.Tensor, axis: Axis) -> Variation:
+    def of(cls, values: Array, axis: Axis) -> Variation:
         """Values that are not finite, such as a mask's, count as their channel's lowest."""
-        others = [each for each in range(values.ndim) if each != axis]
-        low = values.amin(others, keepdim=True)
-        if not (low.isfinite().all() and values.max().isfinite()):
-            finite = values.isfinite()
-            low = values.where(finite, torch.inf).amin(others, keepdim=True).nan_to_num(posinf=0)
-            values = values.where(finite, low)
+        xp, others = library_of(values), _other_axes(values, axis)
+        low = xp.amin(values, others, keepdims=True)
+        if not (xp.isfinite(low).all() and xp.isfinite(values.max())):
+            finite = xp.isfinite(values)
+            low = xp.nan_to_num(xp.amin(xp.where(finite, values, math.inf), others, keepdims=True), posinf=0)
+            values = xp.where(finite, values, low)
         # Measured from the lowest, a large offset costs the sums no digits.
         raised = values - low
         above = Gaps.of(raised, axis)
-        lowest = low.double().cpu().numpy().reshape(-1)
+        lowest = _by_channel(low)
         scatter = (above.squares - above.total * above.mean).clip(0)
-        at_low = above.count - _reduce("sum", raised.sign_(), axis)
+        at_low = above.count - _by_channel(xp.sign(raised, out=raised).sum(others))
         return cls(above.count, lowest, lowest + above.largest, lowest + above.mean, scatter, at_low)
 
     def joined(self, other: Variation) -> Variation:

@@ -1,25 +1,29 @@
-"""The one loop that runs two sides on the same frames and compares them."""
+"""The one loop that runs two sides on the same frames and compares them.
+
+`stagecast verify` runs it without torch, so only what runs a PyTorch model imports that.
+"""
 
 from __future__ import annotations
 
+import math
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass, field
-from typing import Any
-
-import torch
+from typing import TYPE_CHECKING, Any
 
 from stagecast.errors import describe
-from stagecast.model.samples import copied
+from stagecast.runtime.arrays import Array, kind_of
 from stagecast.verify.differences import Tally, paired_tensors
 from stagecast.verify.limits import STRICT, rounding_factor
 from stagecast.verify.measurements import Check
 from stagecast.verify.metric import PairedMetric
-from stagecast.verify.rounding import Predictor, rounded_runs
 from stagecast.verify.task import Matched, Task
 
+if TYPE_CHECKING:
+    from stagecast.verify.rounding import Predictor
+
 MOST_PICTURES = 2
-Tensors = dict[str, torch.Tensor]
+Tensors = dict[str, Array]
 
 
 @dataclass(frozen=True, eq=False)
@@ -38,6 +42,8 @@ class Reference:
         self._known: dict[Frame, dict[str, Any]] = {}
 
     def __call__(self, frame: Frame) -> dict[str, Any]:
+        from stagecast.model.samples import copied
+
         if frame in self._known:
             return self._known[frame]
         result = copied(self.predict(frame.read()))
@@ -68,7 +74,7 @@ class Comparison:
     tallies: dict[str, Tally] = field(default_factory=dict)
     errors: list[float] | None = None  # gets each frame's, if it is a list
 
-    def run(self, frames: Iterable[Frame], test: Predictor, repeats: int = 1) -> None:
+    def run(self, frames: Iterable[Frame], test: Callable[[Tensors], dict[str, Any]], repeats: int = 1) -> None:
         """A frame that comes again is compared again, and scored once."""
         kept, scored = [], set()
         worst: list[tuple[float, Frame, dict[str, Any]]] = []
@@ -76,7 +82,7 @@ class Comparison:
             with _naming(frame):
                 expected, inputs = self.reference(frame), frame.read()
                 for _ in range(repeats if frame.is_recorded else 1):
-                    actual = test(copied(inputs))
+                    actual = test(frame.read())
                     matched = self.task.match(inputs, expected, actual)
                     _add(self.tallies, matched, frame)
                     kept.append(matched.kept)
@@ -119,15 +125,17 @@ class Comparison:
 
 def rounded_references(predict: Predictor, precision: str) -> list[Reference]:
     """The draws that `Comparison.explain` takes. None runs before it is needed."""
+    from stagecast.verify.rounding import rounded_runs
+
     return [Reference(run) for run in rounded_runs(predict, precision)]
 
 
 def _error_of(matched: Matched) -> float:
     """The task's measure of a frame, or else the largest difference as a share of its output's magnitude."""
     pairs = (pair for _, pair in paired_tensors(matched.reference, matched.test) if not isinstance(pair, str))
-    floats = [(a, b) for a, b in pairs if a.is_floating_point() and a.numel()]
-    shares = [float(((b - a).abs().max() / a.abs().max()).nan_to_num(0, 0)) for a, b in floats]
-    return max([matched.badness, *shares])
+    floats = [(a, b) for a, b in pairs if kind_of(a.dtype) == "float" and a.any()]
+    shares = [float(abs(b - a).max() / abs(a).max()) for a, b in floats]
+    return max([matched.badness, *filter(math.isfinite, shares)])
 
 
 def _add(tallies: dict[str, Tally], matched: Matched, frame: Frame) -> None:
@@ -144,5 +152,5 @@ def _naming(frame: Frame) -> Iterator[None]:
     try:
         yield
     except Exception as error:
-        error.add_note(frame.name)
+        vars(error).setdefault("__notes__", []).append(frame.name)  # Python 3.10 has no add_note
         raise

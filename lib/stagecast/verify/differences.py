@@ -3,16 +3,16 @@
 from __future__ import annotations
 
 import copy
+import math
 import re
 from collections import Counter
 from collections.abc import Iterator, Mapping
 from typing import Any
 
 import numpy as np
-import torch
 
 from stagecast.errors import DeclarationError
-from stagecast.runtime.backends.runner import kind_of
+from stagecast.runtime.arrays import Array, is_array, is_tensor, kind_of, library_of
 from stagecast.verify.channels import Axis, Gaps, Variation, choose_axis, likely_axes
 from stagecast.verify.limits import holds_labels
 from stagecast.verify.measurements import REFERENCE_IS_NAN, Difference
@@ -22,8 +22,7 @@ LAST_BITS = 4 * 2.0**-23
 # The largest of many errors varies more from one rounding to the next than their mean does.
 LARGEST_LEEWAY = 2
 CONFIDENCE = 3  # standard deviations
-_COMPARABLE = torch.Tensor | np.ndarray | np.generic | int | float
-Pair = tuple[torch.Tensor, torch.Tensor]
+Pair = tuple[Array, Array]
 
 
 def paired_tensors(reference: Mapping[str, Any], test: Mapping[str, Any]) -> Iterator[tuple[str, Pair | str]]:
@@ -42,10 +41,10 @@ def _paired(reference: Any, test: Any, name: str) -> Iterator[tuple[str, Pair | 
     elif isinstance(reference, Mapping | list | tuple):
         for key in reference if isinstance(reference, Mapping) else range(len(reference)):
             yield from _paired(reference[key], test[key], f"{name}[{key}]")
-    elif isinstance(reference, _COMPARABLE):
-        yield name, _checked(torch.as_tensor(reference), torch.as_tensor(test), name)
+    elif _is_numeric(reference):
+        yield name, _checked(*_in_one_library(reference, test), name)
     elif reference is not None:
-        yield name, (torch.ones(()).bool(), torch.ones(()).bool())  # the same text
+        yield name, (np.array(True), np.array(True))  # the same text
 
 
 def _form(value: Any, name: str) -> str:
@@ -55,7 +54,7 @@ def _form(value: Any, name: str) -> str:
         return f"the entries {', '.join(sorted(map(str, value)))}"
     if isinstance(value, list | tuple):
         return f"{len(value)} items"
-    if isinstance(value, _COMPARABLE):
+    if _is_numeric(value):
         return "one tensor"
     raise DeclarationError(
         f"'{name}' is a {type(value).__name__}, which cannot be compared. Return tensors, numbers and text, "
@@ -63,14 +62,35 @@ def _form(value: Any, name: str) -> str:
     )
 
 
-def _checked(reference: torch.Tensor, test: torch.Tensor, name: str) -> Pair | str:
-    if reference.is_complex():
+def _is_numeric(value: Any) -> bool:
+    return is_array(value) or isinstance(value, np.generic | int | float)
+
+
+def _in_one_library(reference: Any, test: Any) -> Pair:
+    xp = library_of(reference, test)
+    if xp is np:
+        return np.asarray(reference), np.asarray(test)
+    reference = xp.as_tensor(reference).detach()
+    return reference, xp.as_tensor(test).detach().to(reference.device)
+
+
+def _widened(reference: Array, test: Array) -> Pair:
+    """NumPy sums along most axes one value at a time, for which float32 is too coarse."""
+    if not is_tensor(reference):
+        return reference.astype(float), test.astype(float)
+    torch = library_of(reference)
+    dtype = torch.promote_types(reference.dtype, torch.float32)
+    return reference.to(dtype), test.to(dtype)
+
+
+def _checked(reference: Array, test: Array, name: str) -> Pair | str:
+    if kind_of(reference.dtype) == "complex":
         raise DeclarationError(f"'{name}' is complex, which cannot be compared. Use torch.view_as_real.")
     if reference.shape != test.shape:
         return f"shape {list(test.shape)}, but the reference has {list(reference.shape)}"
     if kind_of(reference.dtype) != kind_of(test.dtype):
         return f"type {test.dtype}, but the reference has {reference.dtype}"
-    return reference.detach(), test.detach().to(reference.device)
+    return reference, test
 
 
 class Tally:
@@ -100,15 +120,17 @@ class Tally:
     def add_fault(self, fault: str, frame: str) -> None:
         self._result.fault = self._result.fault or f"{fault}, on {frame}"
 
-    def add(self, reference: torch.Tensor, test: torch.Tensor, frame: str) -> None:
+    def add(self, reference: Array, test: Array, frame: str) -> None:
         result = self._result
-        result.is_float = reference.is_floating_point()
-        result.elements += reference.numel()
-        if not reference.numel():
+        result.is_float, size = kind_of(reference.dtype) == "float", math.prod(reference.shape)
+        result.elements += size
+        if not size:
             return
+        if not reference.ndim:
+            reference, test = reference[None], test[None]
         if result.is_float:
-            dtype = torch.promote_types(reference.dtype, torch.float32)
-            self._add_floats(reference.to(dtype), test.to(dtype), frame)
+            with np.errstate(invalid="ignore"):  # infinities are dealt with
+                self._add_floats(*_widened(reference, test), frame)
         else:
             self._add_integers(reference, test, frame)
 
@@ -134,9 +156,10 @@ class Tally:
             self._describe_integers(result, factor)
         return result
 
-    def _add_floats(self, reference: torch.Tensor, test: torch.Tensor, frame: str) -> None:
-        gaps = (test - reference).abs_()
-        if not gaps.max().isfinite():
+    def _add_floats(self, reference: Array, test: Array, frame: str) -> None:
+        xp, gaps = library_of(reference), test - reference
+        xp.abs(gaps, out=gaps)
+        if not xp.isfinite(gaps.max()):
             gaps = self._finite_gaps(reference, test, gaps, frame)
         is_first = not self._variations
         for axis in likely_axes(reference.ndim) if is_first else list(self._variations):
@@ -156,25 +179,26 @@ class Tally:
             same = reference.argmax(axis) == test.argmax(axis)
             self._top += Counter({True: int(same.sum()), False: int((~same).sum())})
 
-    def _finite_gaps(self, reference: torch.Tensor, test: torch.Tensor, gaps: torch.Tensor, frame: str) -> torch.Tensor:
-        agree = (reference == test) | (reference.isnan() & test.isnan())
-        if reference.isnan().all():
+    def _finite_gaps(self, reference: Array, test: Array, gaps: Array, frame: str) -> Array:
+        xp, size = library_of(reference), math.prod(reference.shape)
+        agree = (reference == test) | (xp.isnan(reference) & xp.isnan(test))
+        if xp.isnan(reference).all():
             self.add_fault(REFERENCE_IS_NAN, frame)
-        elif broken := int((~agree & ~gaps.isfinite()).sum()):
-            self.add_fault(f"{broken:,} of {reference.numel():,} values are NaN or infinite on one side only", frame)
-        return gaps.nan_to_num(nan=0, posinf=0)
+        elif broken := int((~agree & ~xp.isfinite(gaps)).sum()):
+            self.add_fault(f"{broken:,} of {size:,} values are NaN or infinite on one side only", frame)
+        return xp.nan_to_num(gaps, nan=0, posinf=0)
 
-    def _fits(self, axis: Axis, tensor: torch.Tensor) -> bool:
+    def _fits(self, axis: Axis, tensor: Array) -> bool:
         """An axis whose size changes holds rows, not channels."""
         return axis is None or (axis < tensor.ndim and tensor.shape[axis] == len(self._variations[axis].low))
 
-    def _holds_scores(self, tensor: torch.Tensor) -> bool:
+    def _holds_scores(self, tensor: Array) -> bool:
         whole = self._variations[None]
         is_named_so = re.search("logit|score|prob|heat", self._name)
         is_a_share = whole.low[0] >= 0 and whole.high[0] <= 1
         return likely_axes(tensor.ndim)[0] in self._variations and tensor.ndim > 1 and bool(is_named_so or is_a_share)
 
-    def _add_integers(self, reference: torch.Tensor, test: torch.Tensor, frame: str) -> None:
+    def _add_integers(self, reference: Array, test: Array, frame: str) -> None:
         differs = reference != test
         self._result.unequal += int(differs.sum())
         if differs.any():
@@ -182,9 +206,9 @@ class Tally:
         if holds_labels(self._name):
             parts = {"reference": reference, "test": test, "lost": reference[differs], "gained": test[differs]}
             for part, labels in parts.items():
-                found, counts = labels.long().unique(return_counts=True)
+                found, counts = library_of(labels).unique(labels, return_counts=True)
                 self._classes.update(
-                    {(part, label): n for label, n in zip(found.tolist(), counts.tolist(), strict=True)}
+                    {(part, int(label)): n for label, n in zip(found.tolist(), counts.tolist(), strict=True)}
                 )
 
     def _describe_floats(self, result: Difference, strict: float, factor: float) -> None:

@@ -1,9 +1,9 @@
 """A graph's outputs as a task: without the rows that only pad them, and in one order."""
 
 import numpy as np
-import torch
 
 from stagecast.model.stages import GraphStage
+from stagecast.runtime.arrays import Array, library_of, to_numpy
 from stagecast.runtime.backends.signature import Signature
 from stagecast.runtime.records import GraphPlan
 from stagecast.verify.task import Matched, Predictions, Task
@@ -19,16 +19,17 @@ class GraphOutputs(Task):
         if self._key is None or any(reference[name].shape != test[name].shape for name in reference):
             return Matched(reference, test)
         key = self._key
-        keys = [side[key].flatten().cpu().numpy() for side in (reference, test)]
+        keys = [to_numpy(side[key]).ravel() for side in (reference, test)]
         _, reference_places, test_places = np.intersect1d(keys[0], keys[1], return_indices=True)
         # In place of the key itself stands whether each of the reference's entries was selected.
-        selected = torch.from_numpy(np.isin(keys[0], keys[1]))
+        xp = library_of(reference[key])
+        selected = xp.asarray(np.isin(keys[0], keys[1]))
         return Matched(
-            _entries(reference, reference_places) | {key: torch.ones_like(selected)},
+            _entries(reference, reference_places) | {key: xp.ones_like(selected)},
             _entries(test, test_places) | {key: selected},
         )
 
-    def unpadded(self, outputs: Predictions, inputs: Predictions) -> dict[str, torch.Tensor]:
+    def unpadded(self, outputs: Predictions, inputs: Predictions) -> dict[str, Array]:
         counts: dict[int | str, int] = {
             axis: int(inputs[str(each.count)]) for axis, each in self._capacities.items() if each.count in inputs
         }
@@ -38,5 +39,5 @@ class GraphOutputs(Task):
         }
 
 
-def _entries(outputs: Predictions, places: np.ndarray) -> dict[str, torch.Tensor]:
+def _entries(outputs: Predictions, places: np.ndarray) -> dict[str, Array]:
     return {name: tensor[..., places] for name, tensor in outputs.items()}

@@ -2,10 +2,9 @@
 
 from __future__ import annotations
 
-from enum import StrEnum
-
 from pydantic import BaseModel
 
+from stagecast.model.stages import StrEnum
 from stagecast.runtime.records import Record
 from stagecast.verify.picture import Picture
 

@@ -75,7 +75,7 @@ class StageVerifier:
                 check.hint = f"the first tensor that is not finite is '{runner.first_overflow}'"
 
     def _inspect(self, engine: TensorRTRunner, check: Check) -> None:
-        self.engine, layers, graph = engine, engine.layers(), self._deployed.graph
+        self.engine, layers, graph = engine, engine.engine.layers(), self._deployed.graph
         self._result.ran_in = executed_precisions(layers, {layer.name for layer in graph.layers})
         if written := graph.rewrites.get("fuse_export_attention"):
             fused = min(sum("mha" in layer.name.lower() for layer in layers), written)

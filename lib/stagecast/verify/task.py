@@ -7,8 +7,8 @@ from typing import Any
 
 from stagecast.errors import ConfigError
 from stagecast.model import extensions, import_paths
-from stagecast.model.building import class_names
 from stagecast.model.config import Factory
+from stagecast.model.stages import class_names
 from stagecast.verify.measurements import Figure, Gate
 from stagecast.verify.metric import Metric
 from stagecast.verify.picture import Picture

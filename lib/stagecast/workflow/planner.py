@@ -11,7 +11,7 @@ import torch
 from stagecast.errors import ConfigError, DataError
 from stagecast.hashing import file_hash
 from stagecast.model import import_paths
-from stagecast.model.building import build_model, class_names, has_forward, load_checkpoint
+from stagecast.model.building import build_model, has_forward, load_checkpoint
 from stagecast.model.chain import found_in
 from stagecast.model.checkpoints import save_tensors
 from stagecast.model.config import WHOLE_MODEL_PATH, Factory
@@ -20,7 +20,7 @@ from stagecast.model.finding import Finder
 from stagecast.model.found import WHOLE_MODEL
 from stagecast.model.frames import notes_of
 from stagecast.model.split import split_frames
-from stagecast.model.stages import GraphStage, Stage, graph_stages, validate_stages
+from stagecast.model.stages import GraphStage, Stage, class_names, graph_stages, validate_stages
 from stagecast.model.state import Snapshot
 from stagecast.model.survey import Survey
 from stagecast.runtime.backends.pytorch import TorchRunner
@@ -106,6 +106,7 @@ class Planner:
             quantization_frames=split.quantize.indices,
             is_converted=bool(self._settings.checkpoint.convert or self._settings.checkpoint.rename),
             bundle_files=getattr(model, "bundle_files", dict)(),
+            bundle_tasks=getattr(model, "bundle_tasks", dict)(),
             code=code.model_copy(update={"indirect_packages": {}, "unwatched": []}),
             data=data.content(),
             checkpoint=read.content(),

@@ -175,4 +175,4 @@ def has_subgraph(node: gs.Node) -> bool:
 
 
 def _as_array(item: Any) -> np.ndarray:
-    return np.array(item, np.int64) if isinstance(item, list) else np.array(item, order="C", copy=None)
+    return np.array(item, np.int64) if isinstance(item, list) else np.asarray(item, order="C")

@@ -4,6 +4,8 @@ import ctypes
 from dataclasses import dataclass
 from functools import cache
 
+from stagecast.runtime.backends.cuda_driver import call, driver
+
 _MAJOR, _MINOR = 75, 76  # CUdevice_attribute: the compute capability
 
 
@@ -16,22 +18,18 @@ class Gpu:
 
 @cache
 def visible_gpus() -> tuple[Gpu, ...]:
-    try:
-        driver = ctypes.CDLL("libcuda.so.1")
-    except OSError:
-        return ()
-    if driver.cuInit(0) != 0:  # a driver with no device, or none visible
+    library = driver()
+    if not library or library.cuInit(0) != 0:  # a driver with no device, or none visible
         return ()
 
     def ask(function: str, *arguments: int) -> int:
         value = ctypes.c_int()
-        if status := getattr(driver, function)(ctypes.byref(value), *arguments):
-            raise OSError(f"the CUDA driver failed {function} with status {status}")
+        call(function, ctypes.byref(value), *arguments)
         return value.value
 
     def describe(index: int) -> Gpu:
         device, name = ask("cuDeviceGet", index), ctypes.create_string_buffer(256)
-        driver.cuDeviceGetName(name, len(name), device)
+        call("cuDeviceGetName", name, len(name), device)
         major, minor = (ask("cuDeviceGetAttribute", attribute, device) for attribute in (_MAJOR, _MINOR))
         return Gpu(name.value.decode(), (major, minor), ask("cuDriverGetVersion"))
 
@@ -40,8 +38,5 @@ def visible_gpus() -> tuple[Gpu, ...]:
 
 def is_driver_started() -> bool:
     """Whether this process has used CUDA, after which its forks cannot."""
-    try:
-        driver = ctypes.CDLL("libcuda.so.1")
-    except OSError:
-        return False
-    return driver.cuDeviceGetCount(ctypes.byref(ctypes.c_int())) == 0
+    library = driver()
+    return library is not None and library.cuDeviceGetCount(ctypes.byref(ctypes.c_int())) == 0

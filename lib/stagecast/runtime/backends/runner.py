@@ -8,6 +8,7 @@ import torch
 from stagecast.errors import BackendError, InputError
 from stagecast.model.config import ShapeRange
 from stagecast.model.project import config_file
+from stagecast.runtime.arrays import kind_of
 from stagecast.runtime.backends.signature import Border, Profile, Signature
 
 Tensors = dict[str, torch.Tensor]
@@ -132,7 +133,3 @@ def check_range(label: str, name: str, border: Border, tensor: torch.Tensor, lim
                 f"{label}: {name} has {size:,} on axis {axis} ('{border.shape[axis]}'); the engine "
                 f"takes {low:,} to {high:,}. {mend} in {config_file(model)}."
             )
-
-
-def kind_of(dtype: torch.dtype) -> str:
-    return "bool" if dtype == torch.bool else "float" if dtype.is_floating_point else "integer"

@@ -2,9 +2,11 @@
 
 from __future__ import annotations
 
+import importlib
 import re
 from functools import cache
 from importlib import metadata
+from importlib.util import find_spec
 
 from pydantic import BaseModel
 
@@ -14,6 +16,7 @@ from stagecast.runtime.backends.gpus import visible_gpus
 
 PORTABLE = "portable"
 RTX, STANDARD = "tensorrt-rtx", "tensorrt"
+OLDEST_STANDARD = (10, 3)  # JetPack 6's
 # NVIDIA's support matrix for TensorRT-RTX: Turing, Ampere, Ada and Blackwell RTX cards.
 RTX_CAPABILITIES = {(7, 5), (8, 6), (8, 9), (12, 0), (12, 1)}
 
@@ -71,6 +74,9 @@ def installed_version(package: str) -> str | None:
             return metadata.version(distribution)
         except metadata.PackageNotFoundError:
             continue
+    # A system's package manager may install the module with no record of it.
+    if package == STANDARD and (spec := find_spec(STANDARD)) and spec.origin:
+        return str(importlib.import_module(STANDARD).__version__)
     return None
 
 
@@ -80,5 +86,17 @@ def resolve_target(options: TensorRT) -> Target:
     if package == STANDARD and gpu == PORTABLE:
         raise ConfigError("tensorrt.package: standard TensorRT builds only on a GPU. Use tensorrt-rtx here.")
     if (version := installed_version(package)) is None:
-        raise ConfigError(f"tensorrt.package: {package} is not installed. Run `pip install {package}`.")
+        raise ConfigError(f"tensorrt.package: {_how_to_install(options.package, gpu)}")
+    if package == STANDARD and tuple(map(int, re.findall(r"\d+", version)[:2])) < OLDEST_STANDARD:
+        oldest = ".".join(map(str, OLDEST_STANDARD))
+        raise ConfigError(f"tensorrt.package: TensorRT {version} is installed; stagecast needs {oldest} or later.")
     return Target(package=package, version=version, gpu=gpu)
+
+
+def _how_to_install(chosen: str | None, gpu: str) -> str:
+    if chosen == RTX or gpu == PORTABLE:
+        return f"{RTX} is not installed. Run `pip install {RTX}`."
+    return (
+        f"{STANDARD} is not installed. To use the system's, install its Python package (python3-libnvinfer) and make "
+        f"this environment with --system-site-packages. Otherwise run `pip install {STANDARD}`."
+    )

@@ -11,7 +11,7 @@ from stagecast.atomic import replacing
 from stagecast.errors import BackendError, MissingPluginError
 from stagecast.runtime.backends.signature import Profile, Signature
 from stagecast.runtime.backends.target import Target
-from stagecast.runtime.backends.tensorrt_library import library_for
+from stagecast.runtime.backends.tensorrt_library import Library, library_for
 
 if TYPE_CHECKING:
     import onnx
@@ -53,9 +53,7 @@ def build_engine(
                 shapes.set_shape(name, *(trt.Dims(order(each)) for each in (limits.min, limits.opt, limits.max)))
         check(config.add_optimization_profile(shapes) >= 0, "accept the profile")
     # TensorRT-RTX times no kernels while it builds.
-    timings = None if library.is_rtx or not timing_cache else _read_timings(config, timing_cache)
-    if timings:
-        check(config.set_timing_cache(timings, False), "use the timing cache")
+    timings = None if library.is_rtx or not timing_cache else _use_timings(library, config, timing_cache)
     engine: Any = check(builder.build_serialized_network(network, config), f"build {onnx_file}")
     if timings and timing_cache:
         timings.combine(_read_timings(config, timing_cache), False)  # what other jobs added meanwhile
@@ -126,6 +124,16 @@ def _compare_types(network: tensorrt.INetworkDefinition, signature: Signature, o
                 f"{onnx_file}: '{name}' is {border.dtype} in the graph, but {found.get(name, 'absent')} in the engine. "
                 "Convert it in a TorchStage, so that the graph has the type that TensorRT gives it."
             )
+
+
+def _use_timings(library: Library, config: tensorrt.IBuilderConfig, path: Path) -> Any:
+    """TensorRT refuses timings from a card with other properties, even one of the same name. It then starts anew."""
+    timings = _read_timings(config, path)
+    if not config.set_timing_cache(timings, False):
+        library.forget_errors()
+        timings = config.create_timing_cache(b"")
+        library.check(config.set_timing_cache(timings, False), "use an empty timing cache")
+    return timings
 
 
 def _read_timings(config: tensorrt.IBuilderConfig, path: Path) -> Any:

@@ -59,9 +59,12 @@ class Library:
             causes = [*dict.fromkeys(self._errors), self.target.support_warning()]
             if topk := re.search(r"ITopKLayer (\S+): .*K exceeds the maximum value allowed \((\d+)", str(causes)):
                 action += f": node '{topk[1]}' keeps more than {int(topk[2]):,} values. Move it to a TorchStage"
-            self._errors.clear()
+            self.forget_errors()
             raise BackendError("\n  ".join([f"{self.target.package} could not {action}.", *filter(None, causes)]))
         return result
+
+    def forget_errors(self) -> None:
+        self._errors.clear()
 
 
 def existing_plugin(path: Path) -> Path:

@@ -11,9 +11,9 @@ from dataclasses import dataclass, field
 from typing import Any, NamedTuple, Protocol
 
 import numpy as np
-import torch
 
 from stagecast.model.stages import BoxSelection
+from stagecast.runtime.arrays import to_numpy
 
 SMALLEST_SCORE_ERROR = 1e-6
 
@@ -28,16 +28,13 @@ class Boxes:
 
     @classmethod
     def of(cls, predictions: Mapping[str, Any]) -> "Boxes":
-        def column(name: str, dtype: torch.dtype) -> np.ndarray:
-            return torch.as_tensor(predictions[name]).to("cpu", dtype, copy=True).numpy()
-
-        scores = column("scores", torch.float64)
+        scores = to_numpy(predictions["scores"], float)
         return cls(
-            column("boxes", torch.float64),
+            to_numpy(predictions["boxes"], float),
             scores,
-            column("labels", torch.int64),
-            column("proposals", torch.int64) if "proposals" in predictions else None,
-            column("margins", torch.float64) if "margins" in predictions else np.full(len(scores), np.nan),
+            to_numpy(predictions["labels"], int),
+            to_numpy(predictions["proposals"], int) if "proposals" in predictions else None,
+            to_numpy(predictions["margins"], float) if "margins" in predictions else np.full(len(scores), np.nan),
         )
 
     @property

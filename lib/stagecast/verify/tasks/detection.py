@@ -5,10 +5,10 @@ from collections.abc import Mapping, Sequence
 from typing import Any
 
 import numpy as np
-import torch
 
 from stagecast.errors import DataError
 from stagecast.model.stages import BoxSelection
+from stagecast.runtime.arrays import is_array
 from stagecast.verify.limits import TIES
 from stagecast.verify.measurements import REFERENCE_IS_NAN, Figure, Gate
 from stagecast.verify.metric import Metric
@@ -59,7 +59,7 @@ class Detection(Task, ABC):
 
     @classmethod
     def _are_boxes(cls, predictions: Predictions) -> bool:
-        if not all(isinstance(predictions.get(key), torch.Tensor) for key in BOX_KEYS):
+        if not all(is_array(predictions.get(key)) for key in BOX_KEYS):
             return False
         boxes, scores, labels = (predictions[key] for key in BOX_KEYS)
         return boxes.ndim == 2 and boxes.shape[1] in cls.widths and scores.shape == labels.shape == boxes.shape[:1]

@@ -36,7 +36,7 @@ def profile_of(stage: GraphStage, inputs: Tensors) -> Profile:
         name: [stage.onnx_dynamic_axes.get(name, {}).get(axis, size) for axis, size in enumerate(shape)]
         for name, shape in shapes.items()
     }
-    return resolve_profile(declared, [shapes], {axis: each.limit for axis, each in stage.capacities.items()}, {})
+    return resolve_profile(declared, [shapes], stage.capacities, {})
 
 
 def plain_engine(stage: GraphStage, example: Callable[[], Tensors], profile: Profile, folder: Path) -> TensorRTRunner:

@@ -1,5 +1,6 @@
 import pytest
 
+from stagecast import Capacity
 from stagecast.errors import ConfigError
 from stagecast.model.config import ShapeRange
 from stagecast.runtime.backends.signature import resolve_profile
@@ -16,8 +17,10 @@ def span(low, usual, high, *rest):
     ("capacities", "configured", "rows"),
     [
         ({}, {}, (1, 20, 60)),
-        ({"rows": 500}, {}, (1, 20, 500)),
-        ({"rows": 500}, {"mask": span(2, 3, 40)}, (2, 3, 40)),
+        ({"rows": Capacity(500)}, {}, (1, 20, 500)),
+        ({"rows": Capacity(500, min=25)}, {}, (25, 25, 500)),
+        ({"rows": Capacity(500, min=1, opt=250)}, {}, (1, 250, 500)),
+        ({"rows": Capacity(500)}, {"mask": span(2, 3, 40)}, (2, 3, 40)),
     ],
 )
 def test_config_comes_before_capacities_and_those_before_frames(capacities, configured, rows):

@@ -26,6 +26,7 @@ from stagecast.lidar.voxels import voxelize
 from stagecast.model.config import Onnx
 from stagecast.models.bevfusion.encoder import ResidualBlock
 from stagecast.runtime.backends.pytorch import AcceleratedRunner, TorchRunner
+from stagecast.runtime.backends.signature import Signature
 from stagecast.runtime.pipeline import StagedPipeline
 from tests.lidar.test_pillars import crowded_cloud
 from tests.support import DEVICE, HAS_GPU, Function, assert_good, on_both, operators, with_statistics
@@ -211,7 +212,9 @@ class ImplicitGemm(OpRun):
     op_domain = "autoware"
 
     def _run(self, features, filters, pairs, mask, order, bias=None, act_type=0, **_):
+        bias = np.zeros(1, features.dtype) if bias is None else bias
         assert features.dtype == filters.dtype == bias.dtype
+        assert features.dtype in (np.float32, np.float16)
         gathered = tables.look_up(torch.tensor(features).float(), torch.tensor(pairs.T)).flatten(1).numpy()
         result = gathered @ filters.reshape(len(filters), -1).T + bias
         return ((result.clip(0) if act_type == 1 else result).astype(features.dtype),)
@@ -256,6 +259,23 @@ def test_the_plugin_form_keeps_its_contract_and_its_numbers(do_sort):
         assert operators(model).count("Relu") == 1  # the one after the residual
         weights = {tensor.name: tensor for tensor in model.graph.initializer}[products[0].input[1]]
         assert (weights.dims, weights.data_type) == ([8, 3, 3, 3, 5], 1 if precision == "fp32" else 10)
+
+
+@torch.no_grad()
+def test_the_plugin_form_can_have_five_inputs_and_is_never_bf16_nor_captured():
+    network = residual_network()
+    glue, graph = staged(network, form="plugin", fuse_bias=False)
+    inputs = glue.fn(StageContext(zip(("features", "indices"), voxels(40), strict=True)))
+    exported, _ = export_stage(graph, inputs, Onnx())
+    np.testing.assert_allclose(run_with_stand_ins(exported, inputs), network(*inputs.values()), atol=1e-4, rtol=1e-4)
+    assert Signature.of(exported).waits_for_host
+    for precision, expected in (("fp16", onnx.TensorProto.FLOAT16), ("bf16", onnx.TensorProto.FLOAT)):
+        model = convert_precision(exported, precision, [], half_operators=graph.half_operators).model
+        types = {each.name: each.data_type for each in model.graph.initializer}
+        types |= {each.name: each.type.tensor_type.elem_type for each in [*model.graph.value_info, *model.graph.input]}
+        products = [node for node in model.graph.node if node.op_type == "ImplicitGemm"]
+        assert [(len(node.input), len(node.attribute)) for node in products] == [(5, 6)] * 4
+        assert {types[name] for node in products for name in [*node.input[:2], *node.output]} == {expected}
 
 
 def test_a_users_spconv_network_deploys_and_matches_spconv(project):

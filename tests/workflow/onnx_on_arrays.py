@@ -1,7 +1,6 @@
 """A bundle's graph on the CPU, where `stagecast verify` would run its engine."""
 
 import onnx
-import onnxruntime
 from onnx.reference import ReferenceEvaluator
 
 from stagecast.runtime.backends.array_runner import ArrayRunner
@@ -14,10 +13,7 @@ class OnnxOnArrays(ArrayRunner):
     def __init__(self, path, signature, plugins, change):
         super().__init__(signature)
         self._change = change
-        if plugins:
-            self._session = ReferenceEvaluator(onnx.load(path), new_ops=plugins)
-        else:
-            self._session = onnxruntime.InferenceSession(path, providers=["CPUExecutionProvider"])
+        self._session = ReferenceEvaluator(onnx.load(path), new_ops=list(plugins))
 
     def execute(self, inputs):
         names = list(self.signature.outputs)

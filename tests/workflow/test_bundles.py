@@ -2,6 +2,7 @@ import json
 import shutil
 import subprocess
 from pathlib import Path
+from unittest import mock
 
 import pytest
 import torch
@@ -10,8 +11,14 @@ import yaml
 import stagecast
 from stagecast.errors import StagecastError
 from stagecast.lidar.simulator import SimulatedScenes
+from stagecast.runtime.bundle import open_bundle
+from stagecast.verify.bundle_checks import check_against_bundle
+from stagecast.verify.measurements import Measurements
+from stagecast.verify.verdict import judge
 from tests.models.detection import assert_same_boxes, shipped_model
-from tests.support import HAS_GPU, Project, on_both
+from tests.support import HAS_GPU, on_both
+from tests.workflow.onnx_on_arrays import check_on_cpu
+from tests.workflow.vehicle import Vehicle
 
 DEMO = "centerpoint_demo"
 FEW_SCENES = {"target": "stagecast.lidar.simulator:SimulatedScenes", "args": {"frames": 4}}
@@ -32,11 +39,11 @@ def test_a_bundle_made_with_no_gpu_stands_alone(project, tmp_path):
     parameters = yaml.safe_load((bundle / "centerpoint_ml_package.param.yaml").read_text())["/**"]["ros__parameters"]
     assert (parameters["model_params"]["max_voxel_size"], parameters["model_params"]["downsample_factor"]) == (9000, 2)
     encoder = json.loads((bundle / "bundle.json").read_text())["graphs"]["pts_voxel_encoder_centerpoint"]
-    assert "--maxShapes=input_features:9000x32x11" in encoder["trtexec"]
+    assert all(f"--{end}Shapes=input_features:9000x32x11" in encoder["trtexec"] for end in ("min", "opt", "max"))
     points = SimulatedScenes(seed=9)[0]["points"]
     assert_same_boxes(shipped_model(DEMO), points, stagecast.load(bundle, "onnx")({"points": points}))
 
-    vehicle = Project(tmp_path)
+    vehicle = Vehicle(tmp_path)
     assert "built" in vehicle.stagecast("build", bundle)
     output = vehicle.stagecast("verify", bundle, succeeds=HAS_GPU)
     assert output.count("executed  tensorrt/cuda") == 2 if HAS_GPU else "no GPU" in output
@@ -53,6 +60,30 @@ def test_a_failed_variant_is_not_bundled(project):
     with pytest.raises(StagecastError, match="verification failed"):
         project.make("bundle")
     assert not list(Path("results").rglob("bundle.json"))
+
+
+def assert_verified_by_its_boxes(bundle, folder, plugins):
+    def failures(check):
+        report = judge(bundle.plan, bundle.manifest, {stage: Measurements(checks=[check])}, bundle.verification)
+        statuses = {each.name: each.status for each in report.checks[0].findings}
+        assert "skipped" not in statuses.values()
+        assert (report.verdict == "failed") == ("failed" in statuses.values())
+        return {name for name, status in statuses.items() if status == "failed"}
+
+    def changed(change):
+        """The same frames' outputs again, since the stand-ins are slow."""
+        frames = iter(outputs)
+        runner = mock.Mock(executed_by="", side_effect=lambda _: change(next(frames)))
+        return failures(check_against_bundle(bundle, folder, stage, lambda: runner))
+
+    stage, outputs = "bevfusion_lidar", []
+    check = check_on_cpu(bundle, folder, stage, plugins, lambda each: outputs.append(each) or each)
+    assert (failures(check), check.frames) == (set(), 2)
+    assert not changed(lambda each: {name: values[..., ::-1] for name, values in each.items()})
+    swapped_sizes = [0, 1, 2, 4, 3, *range(5, 10)]
+    assert changed(lambda each: each | {"bbox_pred": each["bbox_pred"][swapped_sizes]}) == {"boxes.size"}
+    assert "boxes.lost" in changed(lambda each: each | {"label_pred": each["label_pred"] * 0})
+    assert changed(lambda each: each | {"score": each["score"] * float("nan")}) == {"boxes"}
 
 
 @torch.no_grad()
@@ -81,7 +112,11 @@ def test_bevfusions_single_graph_decoded_as_the_node_does_gives_the_models_boxes
         ("score", 1),
         ("label_pred", 7),
     ]
-    assert node["voxels_num"][2] == 40_000
+    assert (node["trt_precision"], node["image_feature_channel"]) == ("strongly-typed", 0)
+    description = open_bundle(bundle)
+    for limits in description.graphs["bevfusion_lidar"].profile.values():
+        assert [limits.min[0], limits.opt[0], limits.max[0]] == node["voxels_num"] == [1, 20_000, 40_000]
+    assert_verified_by_its_boxes(description, bundle, [GetIndicePairsImplicitGemm, ImplicitGemm])
 
     points, pipeline = SimulatedScenes(seed=9)[0]["points"], project.load("pytorch", name)
     pipeline.steps[0].run(context := pipeline.start({"points": points}))

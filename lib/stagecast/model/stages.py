@@ -53,10 +53,13 @@ class Capacity:
     """The most that a dynamic axis may hold.
 
     Glue that pads the axis to a fixed size names, as `count`, the context entry with the true size.
+    `min` and `opt` are the profile's other two sizes, where the frames must not decide them.
     """
 
     limit: int
     count: str | None = None
+    min: int | None = None
+    opt: int | None = None
 
 
 @dataclass(frozen=True)
@@ -91,6 +94,7 @@ class GraphStage:
     half_operators: Sequence[str] = ()
     unordered_by: str | None = None
     accelerated: torch.nn.Module | None = None
+    loaded_by: str | None = None
 
     def __post_init__(self) -> None:
         check_name(self.name)

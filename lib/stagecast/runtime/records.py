@@ -64,10 +64,10 @@ class GraphPlan(Record):
     trained_ranges: dict[str, float] | None = None  # by module, from a checkpoint that QAT wrote
     found: FoundGraph | None = None  # the calls that it stands for, where the model declares no stages
     seen_ends: list[str] = []  # of "min" and "max": those that get no headroom, since the module refuses it
+    loaded_by: str | None = None  # a program that fixes its borders and its profile
 
     def profile(self, configured: Mapping[str, ShapeRange]) -> Profile:
-        limits = {axis: capacity.limit for axis, capacity in self.capacities.items()}
-        return resolve_profile(self.inputs, self.shapes_seen, limits, configured, self.seen_ends)
+        return resolve_profile(self.inputs, self.shapes_seen, self.capacities, configured, self.seen_ends)
 
 
 class Plan(Record):

@@ -205,6 +205,7 @@ class Planner:
             input_types=recorder.types[graph.name],
             trained_ranges=self._trained.get(graph.name, {}) if self._trained else None,
             found=found_in(graph),
+            loaded_by=graph.loaded_by,
         )
         if declaration.found and not declaration.found.is_whole_model:
             declaration.seen_ends = self._refused_ends(graph, declaration)

@@ -1,9 +1,9 @@
 """The config checks that must wait until a model's stages are known."""
 
 from stagecast.errors import ConfigError, choices
-from stagecast.model.config import DEFAULT, PRECISIONS, ModelConfig
+from stagecast.model.config import DEFAULT, PRECISIONS, ModelConfig, StageOptions
 from stagecast.model.project import config_file
-from stagecast.runtime.records import Plan
+from stagecast.runtime.records import GraphPlan, Plan
 
 
 def check_against_plan(model: str, config: ModelConfig, plan: Plan) -> None:
@@ -17,6 +17,7 @@ def check_against_plan(model: str, config: ModelConfig, plan: Plan) -> None:
             raise error(f"stages.{name}.accelerated: the stage offers no accelerated module.")
         try:
             plan.graphs[name].profile(options.input_shapes)
+            _check_interface(plan.graphs[name], options)
         except ConfigError as problem:
             raise error(f"stages.{name}.{problem}") from None
 
@@ -31,3 +32,16 @@ def check_against_plan(model: str, config: ModelConfig, plan: Plan) -> None:
     for key in ("agreement", "quantized_agreement"):
         for name in getattr(config.verification, key).keys() - set(plan.gates):
             raise error(f"verification.{key}.{name}: unknown key. {choices(name, plan.gates)}")
+
+
+def _check_interface(graph: GraphPlan, options: StageOptions) -> None:
+    if not graph.loaded_by:
+        return
+    changed = [key for key in ("half_borders", "channels_last", "dynamic_axes") if getattr(options, key)]
+    if graph.profile(options.input_shapes) != graph.profile({}):
+        changed.append("input_shapes")
+    if changed:
+        raise ConfigError(
+            f"{changed[0]}: {graph.loaded_by} loads this graph, and needs the types and shapes that the model "
+            "declares. Remove this key; the model's arguments set its capacities."
+        )

@@ -38,7 +38,8 @@ def convert_precision(
 ) -> Converted:
     """Convert an fp32 graph, with ranges measured on `frames`, which hold its inputs.
 
-    `half_operators` are the custom operators whose float inputs and outputs may all be half.
+    `half_operators` are the custom operators whose float inputs and outputs may all be fp16. Plugins seldom take
+    bf16, so there they stay in fp32.
     """
     if precision == "fp32":
         return Converted(model)
@@ -62,7 +63,8 @@ def convert_precision(
                 peaks[name] = max(peaks[name], peak if np.isfinite(peak) else 0)
 
     for_outputs = channels.protect(peaks)
-    reasons = Islands(graph.toposort(), half, peaks).find(keep_fp32, half_operators, for_outputs)
+    plugins = half_operators if precision == "fp16" else ()
+    reasons = Islands(graph.toposort(), half, peaks).find(keep_fp32, plugins, for_outputs)
     retype(graph, half, reasons, half_borders)
     remove_redundant(graph.toposort())
     islands = defaultdict(list)

@@ -53,13 +53,15 @@ def sparse_stages(
     count: str | None = None,
     form: str = "standard",
     do_sort: bool = True,
+    fuse_bias: bool = True,
     **fields: Any,
 ) -> list[Stage]:
     """Stages that run `network(features [N, channels], indices [N, 4])` on one frame.
 
     `inputs` names those two in the context, and `count` their true number of rows if they are padded.
     `capacities` are the most voxels at the input and after each strided convolution; the last one
-    serves for the rest. `fields` go to the GraphStage.
+    serves for the rest. Without `fuse_bias` the plugin's products have five inputs, which all its releases take.
+    `fields` go to the GraphStage.
     """
     if form not in FORMS:
         raise ConfigError(f"sparse convolution has no form '{form}'. {choices(form, FORMS)}")
@@ -69,7 +71,7 @@ def sparse_stages(
     layout = Layout.of(name, deployed, example, capacities)
     deployed.to(next(network.parameters()).device)
     if form == "plugin":
-        return _plugin_stages(layout, _WithPlugin(deployed, do_sort), inputs, outputs, count, fields)
+        return _plugin_stages(layout, _WithPlugin(deployed, do_sort), inputs, outputs, count, fuse_bias, fields)
 
     features = f"{name}_features"
     axes = {table: {0: layout.axis(level_after(*use))} for use, table in layout.convolutions.items()}
@@ -105,6 +107,7 @@ def _plugin_stages(
     inputs: tuple[str, str],
     outputs: Sequence[str],
     count: str | None,
+    fuse_bias: bool,
     fields: dict[str, Any],
 ) -> list[Stage]:
     from stagecast.lidar.sparse.plugin import GEMM, fold_bias_and_relu
@@ -125,7 +128,7 @@ def _plugin_stages(
             onnx_dynamic_axes={each: {0: axis} for each in names},
             capacities={axis: Capacity(layout.limits[()], count)},
             torch_fallback_backends=(Backend.ONNX,),
-            onnx_transforms=(fold_bias_and_relu,),
+            onnx_transforms=(fold_bias_and_relu,) if fuse_bias else (),
             half_operators=(GEMM,),
             **fields,
         ),

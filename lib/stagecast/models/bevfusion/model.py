@@ -12,8 +12,9 @@ from stagecast.errors import ConfigError, choices
 from stagecast.lidar.grid import NAN_PADDING, POINT_FEATURES, VoxelGrid, checked_points, unless_empty, without_intensity
 from stagecast.lidar.sparse import sparse_stages
 from stagecast.lidar.voxels import bounded_voxels, voxelize
+from stagecast.model.config import Factory
 from stagecast.model.stages import Stage, graph_stages
-from stagecast.models.bevfusion.autoware import node_parameters, node_stages
+from stagecast.models.bevfusion.autoware import node_parameters, node_stages, node_tasks
 from stagecast.models.bevfusion.coder import Proposals, QueryCoder
 from stagecast.models.bevfusion.encoder import SparseEncoder
 from stagecast.models.bevfusion.head import DECODERS, Queries, TransFusionHead
@@ -71,6 +72,7 @@ class BEVFusion(nn.Module):
         octaves: int = 5,
         decoder: str = "mmdet3d",
         predicts_top: bool = False,
+        fuse_bias: bool = True,
     ) -> None:
         super().__init__()
         self.grid = VoxelGrid(tuple(point_range), tuple(voxel_size))
@@ -84,6 +86,7 @@ class BEVFusion(nn.Module):
         if octaves < 1:
             raise ConfigError(f"octaves is {octaves}. For no sines and cosines, write encode_means: false.")
         self.layout, self.sparse_form, self.do_sort = layout, "plugin" if layout == "autoware" else sparse_form, do_sort
+        self.fuse_bias = fuse_bias
         width, height, depth = self.grid.shape
         highest = [*point_range[3:], max_intensity, max_time_lag] if use_intensity else [*point_range[3:], max_time_lag]
         self.use_intensity, self.point_features = use_intensity, len(highest)
@@ -145,6 +148,7 @@ class BEVFusion(nn.Module):
             count="voxel_count",
             form=self.sparse_form,
             do_sort=self.do_sort,
+            fuse_bias=self.fuse_bias,
             half_borders=("lidar_bev",),
             channels_last=("lidar_bev",),
         )
@@ -166,6 +170,9 @@ class BEVFusion(nn.Module):
 
     def bundle_files(self) -> dict[str, str]:
         return node_parameters(self) if self.layout == "autoware" else {}
+
+    def bundle_tasks(self) -> dict[str, Factory]:
+        return node_tasks(self) if self.layout == "autoware" else {}
 
     def assemble_predictions(self, fields: Mapping[str, torch.Tensor]) -> Padded:
         return Padded({name: fields[name] for name in PREDICTIONS if name in fields}, fields["box_count"])

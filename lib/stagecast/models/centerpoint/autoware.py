@@ -6,15 +6,21 @@ The node reads `dim` as width, length, height, and publishes the yaw -atan2(rot[
 from __future__ import annotations
 
 import copy
+import math
 from typing import TYPE_CHECKING
 
 import torch
 
+from stagecast.errors import ConfigError
 from stagecast.models.centerpoint.head import HeadMaps
-from stagecast.models.ros import parameter_file
+from stagecast.models.ros import grid_parameters, parameter_file
 
 if TYPE_CHECKING:
     from stagecast.models.centerpoint.model import CenterPoint
+
+NODE = "Autoware's CenterPoint node"
+PILLAR_CHANNELS = 32
+ENCODER_INPUTS = {4: (9, 10), 5: (11,)}  # by the number of point features
 
 
 def _swap_sizes(dim: torch.Tensor, axis: int) -> torch.Tensor:
@@ -42,15 +48,39 @@ def maps_from_node(maps: HeadMaps) -> HeadMaps:
 
 
 def node_parameters(model: CenterPoint) -> dict[str, str]:
+    """Planning asks for these, so that is when a model that the node cannot run is refused."""
+    grid, layers = model.grid, model.pts_voxel_encoder.pfn_layers
+    first, last = (layers[place].get_submodule("linear") for place in (0, -1))
+    stride = model.coder.cell_size[0] / grid.voxel_size[0]
+    assert isinstance(first, torch.nn.Linear) and isinstance(last, torch.nn.Linear)
+    if problem := _misfit(model.point_features, first.in_features, last.out_features, stride):
+        raise ConfigError(f"layout: autoware: {NODE} {problem}. Change the model, or use layout: points.")
+    names = [name.upper().replace("MOTORCYCLE", "MOTORBIKE") for name in model.classes]
+    # The node starts only with a threshold for each class, and drops what lies beyond the last distance.
+    reach = float(math.ceil(math.sqrt(2) * max(map(abs, grid.point_range))))
+    thresholds = {name: [float(model.coder.score_threshold)] for name in names}
     parameters = {
-        "class_names": [name.upper().replace("MOTORCYCLE", "MOTORBIKE") for name in model.classes],
+        "class_names": names,
         "point_feature_size": model.point_features,
         "max_voxel_size": model.max_pillars,
-        "point_cloud_range": [float(value) for value in model.grid.point_range],
-        "voxel_size": [float(value) for value in model.grid.voxel_size],
-        "downsample_factor": round(model.coder.cell_size[0] / model.grid.voxel_size[0]),
-        "encoder_in_feature_size": model.point_features + model.decorations,
+        **grid_parameters(grid),
+        "downsample_factor": round(stride),
+        "encoder_in_feature_size": first.in_features,
         "has_variance": False,
         "has_twist": True,
+        "detection_score_thresholds": {"distance_bin_upper_limits": [reach], "min_confidence_scores": thresholds},
     }
     return {"centerpoint_ml_package.param.yaml": parameter_file({"model_params": parameters})}
+
+
+def _misfit(point_features: int, encoder_inputs: int, encoder_outputs: int, stride: float) -> str | None:
+    if point_features not in ENCODER_INPUTS:
+        return f"gives 4 or 5 features a point, but the model reads {point_features}"
+    if encoder_inputs not in ENCODER_INPUTS[point_features]:
+        counts = " or ".join(map(str, ENCODER_INPUTS[point_features]))
+        return f"makes {counts} encoder inputs of {point_features} point features, but the model takes {encoder_inputs}"
+    if encoder_outputs != PILLAR_CHANNELS:
+        return f"takes {PILLAR_CHANNELS} features a pillar, but encoder_channels ends in {encoder_outputs}"
+    if not math.isclose(stride, round(stride)):
+        return f"needs a whole number of pillars to a cell of the head, but the strides give {stride:g}"
+    return None

@@ -15,7 +15,7 @@ from torch import nn
 from stagecast import Capacity, GraphStage, StageContext, TorchStage
 from stagecast.lidar.pillar_rows import pad_rows, paint_canvas, pillar_rows
 from stagecast.model.stages import Stage
-from stagecast.models.centerpoint.autoware import head_for_node, maps_from_node
+from stagecast.models.centerpoint.autoware import NODE, head_for_node, maps_from_node
 from stagecast.models.centerpoint.encoder import PillarEncoder
 from stagecast.models.centerpoint.head import HeadMaps
 from stagecast.models.centerpoint.reached_network import ReachedNetwork
@@ -86,7 +86,9 @@ def autoware_layout(model: CenterPoint) -> list[Stage]:
             inputs=("input_features",),
             outputs=("pillar_features",),
             onnx_dynamic_axes={"input_features": {0: "pillars"}, "pillar_features": {0: "pillars"}},
-            capacities={"pillars": Capacity(model.max_pillars, "pillar_count")},
+            # The node discards an engine with any other profile.
+            capacities={"pillars": Capacity(model.max_pillars, "pillar_count", model.max_pillars, model.max_pillars)},
+            loaded_by=NODE,
         ),
         *_from_pillar_features(model, "pts_backbone_neck_head_centerpoint"),
     ]
@@ -117,6 +119,7 @@ def _from_pillar_features(
             half_borders=fast_borders,
             channels_last=fast_borders,
             accelerated=accelerated,
+            loaded_by=NODE if model.layout == "autoware" else None,
         ),
         TorchStage("decode", partial(_decode, model)),
     ]

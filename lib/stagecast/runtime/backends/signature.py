@@ -9,6 +9,7 @@ from pydantic import BaseModel
 
 from stagecast.errors import ConfigError, choices
 from stagecast.model.config import ShapeRange
+from stagecast.model.stages import Capacity
 
 if TYPE_CHECKING:
     import onnx
@@ -68,7 +69,7 @@ class Signature(BaseModel):
 def resolve_profile(
     declared: Mapping[str, Sequence[int | str]],
     seen: Sequence[Mapping[str, Sequence[int]]],
-    capacities: Mapping[str, int],
+    capacities: Mapping[str, Capacity],
     configured: Mapping[str, ShapeRange],
     seen_ends: Collection[str] = (),
 ) -> Profile:
@@ -100,13 +101,15 @@ def resolve_profile(
         for axis, size in enumerate(shape):
             if isinstance(size, str) and size not in ranges:
                 sizes = sorted(max(frame[name][axis], 1) for frame in seen)
-                largest = capacities.get(size, sizes[-1] * HEADROOM)
+                capacity = capacities.get(size, Capacity(sizes[-1] * HEADROOM))
                 # Any number of rows works, but a convolution fails to build for an image of one pixel.
                 is_count = axis == 0 or size in capacities or len(shape) <= 3
                 smallest = 1 if is_count else max(sizes[0] // HEADROOM, 1)
                 smallest = sizes[0] if "min" in seen_ends else smallest
-                largest = sizes[-1] if "max" in seen_ends else largest
-                ranges[size] = (smallest, min(sizes[len(sizes) // 2], largest), largest)
+                smallest = capacity.min or smallest
+                largest = sizes[-1] if "max" in seen_ends else capacity.limit
+                usual = capacity.opt or max(sizes[len(sizes) // 2], smallest)
+                ranges[size] = (smallest, min(usual, largest), largest)
 
     def shape_range(shape: Sequence[int | str]) -> ShapeRange:
         low, usual, high = zip(*(ranges[size] if isinstance(size, str) else (size,) * 3 for size in shape), strict=True)

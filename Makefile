@@ -7,7 +7,7 @@ EXTRAS ?= dev,$(shell nvidia-smi -L >/dev/null 2>&1 && echo gpu || echo cpu)
 TORCH ?= torch==2.13.0
 INSTALLED := .venv/.installed
 
-.PHONY: install engines test test-slow lint
+.PHONY: install vehicle engines test test-slow lint
 
 install: $(INSTALLED)
 
@@ -21,6 +21,15 @@ $(INSTALLED): pyproject.toml
 	$(BIN)/python -m pip install --quiet --no-deps --upgrade --target .venv/stubs/package tensorrt-stubs==10.13.0.35.1
 	sed -E 's/, in: /, inputs: /; /def add_scale_nd/s/: int\)/: int = 0)/' \
 		.venv/stubs/package/tensorrt_bindings/tensorrt.pyi | sed '1i # mypy: ignore-errors' > .venv/stubs/tensorrt.pyi
+	touch $@
+
+# What a vehicle has: Python 3.10 and no torch. TensorRT-RTX stands in for the system's TensorRT.
+vehicle: .vehicle/.installed
+
+.vehicle/.installed: pyproject.toml
+	test -x .vehicle/bin/python || micromamba create --yes --quiet --prefix $(CURDIR)/.vehicle \
+		--override-channels --channel conda-forge python=3.10 pip
+	.vehicle/bin/python -m pip install --quiet --no-compile --editable . tensorrt-rtx
 	touch $@
 
 engines: install

@@ -1,5 +1,6 @@
 import pytest
 import torch
+from torch.utils._pytree import tree_map_only
 
 from stagecast.errors import DeclarationError
 from tests.support import compared
@@ -9,7 +10,28 @@ t = torch.tensor
 
 
 def compare(reference, test):
-    return compared([{"output": reference}], [{"output": test}]).outputs
+    """`stagecast verify` has arrays where the workflow has tensors, and must measure the same."""
+    sides = [{"output": reference}], [{"output": test}]
+    found, on_arrays = (
+        compared(*sides).outputs,
+        compared(*tree_map_only(torch.Tensor, torch.Tensor.numpy, sides)).outputs,
+    )
+    assert found.keys() == on_arrays.keys()
+    for name, each in found.items():
+        other = on_arrays[name].model_dump()
+        for key, value in each.model_dump().items():
+            same = pytest.approx(other[key], rel=1e-4) if isinstance(value, float) else other[key]
+            assert (value.replace("torch.", "") if isinstance(value, str) else value) == same
+    return found
+
+
+@pytest.mark.parametrize("shape", [(), (7,), (300, 5), (2, 40, 24), (1, 24, 9, 9)])
+def test_scores_and_labels_of_any_rank_are_measured(shape):
+    scores = torch.rand(shape)
+    noisy = scores + 0.05 * torch.randn(shape)
+    found = compare({"score": scores, "label": (scores * 4).int()}, {"score": noisy, "label": (noisy * 4).int()})
+    assert found["output[score]"].max_abs == pytest.approx(float((noisy - scores).abs().max()))
+    assert found["output[label]"].unequal == int(((scores * 4).int() != (noisy * 4).int()).sum())
 
 
 def test_it_recurses_through_lists_and_tuples():

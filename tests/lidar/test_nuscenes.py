@@ -100,6 +100,19 @@ def test_sweeps_and_boxes_are_the_devkits(tmp_path, version):
             )
 
 
+def test_as_in_mmdetection3d_a_key_frame_can_stay_whole_and_pad_a_scenes_start(tmp_path):
+    generate(tmp_path, "annotation")
+    plain, theirs = (
+        NuScenesFrames(tmp_path, sweeps=5, keep_key_frame_whole=option, pad_empty_sweeps=option)
+        for option in (False, True)
+    )
+    whole = [np.fromfile(tmp_path / f"{i}+08.pcd.bin", "f4").reshape(-1, 5) * [1, 1, 1, 1, 0] for i in (0, 3)]
+    first, second = plain[0]["points"], plain[1]["points"]
+    assert len(first) < len(whole[0])
+    np.testing.assert_allclose(theirs[0]["points"], np.vstack([whole[0], *[first] * 4]))
+    np.testing.assert_allclose(theirs[1]["points"], np.vstack([whole[1], second[second[:, 4] > 0]]))
+
+
 def test_a_camera_sees_a_box_where_the_devkit_does(tmp_path):
     devkit = pytest.importorskip("nuscenes")
     generate(tmp_path, "annotation")

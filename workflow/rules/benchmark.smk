@@ -15,6 +15,7 @@ rule benchmark_variant:
     threads: 16
     resources:
         gpu=deployment.gpus,
+        gpu_model=deployment.gpu_model,
         mem_mb=16000,
         runtime=30,
     params:

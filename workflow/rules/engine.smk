@@ -11,6 +11,7 @@ rule engine:
         WORK.log("engine-{precision}-{target}-{stage}"),
     resources:
         gpu=deployment.gpus,
+        gpu_model=deployment.gpu_model,
         mem_mb=16000,
         runtime=120,
     params:

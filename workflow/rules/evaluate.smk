@@ -1,24 +1,53 @@
-rule measure_metric:
+rule score_frames:
     input:
-        when_stale("measure_metric"),
+        when_stale("score_frames"),
         model=result(WORK.whole_model),
         graphs=for_each_graph(rules.precision.output.record),
         builds=for_each_graph(rules.engine.output.record),
         tunings=tuning_if_asked,
         choices=search_if_auto,
     output:
-        checks=DRAFT.evaluation_checks,
+        scores=DRAFT.scores("{shard}"),
     log:
-        WORK.log("measure_metric-{precision}-{target}"),
+        WORK.log("score_frames-{precision}-{target}-{shard}"),
+    wildcard_constraints:
+        shard=r"\d+of\d+",
     threads: step_threads
     resources:
         gpu=deployment.gpus,
+        gpu_model=deployment.gpu_model,
         mem_mb=16000,
         runtime=240,
     params:
+        settings=deployment.settings("score_frames"),
+    message:
+        "{wildcards.model}/{wildcards.precision}: evaluating, part {wildcards.shard}"
+    script:
+        "../scripts/score_frames.py"
+
+
+def scores_of_shards(wildcards):
+    graphs_of(wildcards.model)
+    shards = deployment.evaluation_shards(wildcards, on_cluster=workflow.non_local_exec or workflow.remote_exec)
+    return [result(DRAFT.scores(shard))(wildcards) for shard in shards]
+
+
+rule measure_metric:
+    input:
+        when_stale("measure_metric"),
+        model=result(WORK.whole_model),
+        scores=scores_of_shards,
+    output:
+        checks=DRAFT.evaluation_checks,
+    log:
+        WORK.log("measure_metric-{precision}-{target}"),
+    resources:
+        mem_mb=8000,
+        runtime=60,
+    params:
         settings=deployment.settings("measure_metric"),
     message:
-        "{wildcards.model}/{wildcards.precision}: evaluating"
+        "{wildcards.model}/{wildcards.precision}: computing the metric"
     script:
         "../scripts/measure_metric.py"
 

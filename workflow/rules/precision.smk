@@ -15,6 +15,7 @@ rule search:
     threads: 8
     resources:
         gpu=deployment.gpus,
+        gpu_model=deployment.gpu_model,
         mem_mb=16000,
         runtime=240,
     params:

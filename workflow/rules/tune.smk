@@ -13,6 +13,7 @@ rule tune:
     threads: step_threads
     resources:
         gpu=deployment.gpus,
+        gpu_model=deployment.gpu_model,
         mem_mb=16000,
         runtime=30,
     params:

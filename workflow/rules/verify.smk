@@ -15,6 +15,7 @@ rule verify_stage:
     threads: step_threads
     resources:
         gpu=deployment.gpus,
+        gpu_model=deployment.gpu_model,
         mem_mb=16000,
         runtime=60,
     params:
@@ -40,6 +41,7 @@ rule verify_pipeline:
     threads: step_threads
     resources:
         gpu=deployment.gpus,
+        gpu_model=deployment.gpu_model,
         mem_mb=16000,
         runtime=60,
     params:

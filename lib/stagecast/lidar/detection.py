@@ -4,6 +4,7 @@ import numpy as np
 
 from stagecast.lidar import pictures
 from stagecast.lidar.detection_metric import DetectionMetric
+from stagecast.lidar.nuscenes_metric import NuScenesMetric
 from stagecast.verify.measurements import Gate
 from stagecast.verify.picture import Picture
 from stagecast.verify.task import Predictions
@@ -21,6 +22,11 @@ class Detection3D(Detection):
     # A network that cannot tell a heading gives a sine and a cosine near 0, and rounding turns those anywhere.
     quantiles = {"heading": 0.95}
 
+    def __init__(self, model: object = None, official: bool = False) -> None:
+        """With `official`, the metric is that of nuScenes' own evaluation."""
+        super().__init__(model)
+        self._is_official = official
+
     def distances(self, first: np.ndarray, second: np.ndarray) -> np.ndarray:
         return np.linalg.norm(first[:, None, :2] - second[None, :, :2], axis=2)
 
@@ -35,7 +41,7 @@ class Detection3D(Detection):
         }
 
     def box_metric(self) -> DetectionMetric:
-        return DetectionMetric(self.classes)
+        return (NuScenesMetric if self._is_official else DetectionMetric)(self.classes)
 
     def draw_boxes(self, sample: Predictions, boxes: np.ndarray, test: np.ndarray | None) -> Picture:
         return pictures.draw_boxes(pictures.points_of(sample), boxes, test)

@@ -1,10 +1,11 @@
 """nuScenes' detection metric: average precision over centre distances, and the errors of the matches."""
 
-from collections import defaultdict
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 import numpy as np
+
+from stagecast.verify.metric import frame_numbers
 
 DISTANCES = (0.5, 1.0, 2.0, 4.0)
 ERROR_DISTANCE = DISTANCES.index(2.0)
@@ -14,92 +15,110 @@ RECALLS = np.linspace(0, 1, 101)
 # Recall and precision below 10% are left out, as noise.
 FIRST_RECALL, LEAST_PRECISION = 11, 0.1
 
-_ROW = np.dtype(
-    [("frame", "i4"), ("label", "i4"), ("score", "f4"), ("hit", "?", len(DISTANCES)), ("error", "f4", len(ERRORS))]
-)
-
 
 class DetectionMetric:
     name = "mAP"
+    errors: tuple[str, ...] = ERRORS
 
     def __init__(self, class_names: Sequence[str] = ()) -> None:
         self._names = dict(enumerate(class_names))
-        self._rows: dict[str, list[np.ndarray]] = defaultdict(list)
-        self._truths: dict[str, list[np.ndarray]] = defaultdict(list)
+        self.frames: list[dict[str, tuple[np.ndarray, np.ndarray]]] = []  # by range: predictions, labels' classes
 
     def add(self, predictions: Mapping[str, Any], labels: Mapping[str, Any]) -> None:
         scores = np.asarray(predictions["scores"])
-        order = np.argsort(-scores, kind="stable")
-        boxes, found = _with_velocity(predictions["boxes"])[order], np.asarray(predictions["labels"])[order]
-        truths, classes = _with_velocity(labels["boxes"]), np.asarray(labels["classes"], int)
+        order = _best_first(scores)
+        boxes, found = with_velocity(predictions["boxes"])[order], np.asarray(predictions["labels"])[order]
+        truths, classes = with_velocity(labels["boxes"]), np.asarray(labels["classes"], int)
         distance = np.hypot(boxes[:, None, 0] - truths[:, 0], boxes[:, None, 1] - truths[:, 1])
         rows, columns = np.nonzero((distance < DISTANCES[-1]) & (found[:, None] == classes))
         by_score_then_distance = np.lexsort((distance[rows, columns], rows))
         rows, columns = rows[by_score_then_distance], columns[by_score_then_distance]
-        gaps, errors = distance[rows, columns], _errors(boxes[rows], truths[columns])
+        gaps, errors = distance[rows, columns], self._pair_errors(boxes[rows], truths[columns], classes[columns])
         reach, true_reach = np.hypot(*boxes[:, :2].T), np.hypot(*truths[:, :2].T)
 
+        fields = [("hit", "?", len(DISTANCES)), ("error", "f4", len(self.errors))]
+        row_type = np.dtype([("frame", "i4"), ("label", "i4"), ("score", "f4"), *fields])
+        self.frames.append(frame := {})
         for band, (near, far) in RANGES.items():
             inside, truly_inside = (near <= reach) & (reach < far), (near <= true_reach) & (true_reach < far)
-            table = np.zeros(len(boxes), _ROW)
-            table["frame"], table["label"], table["score"] = len(self._rows[band]), found, scores[order]
+            table = np.zeros(len(boxes), row_type)
+            table["label"], table["score"] = found, scores[order]
             eligible = inside[rows] & truly_inside[columns]
             for level, limit in enumerate(DISTANCES):
                 pairs = _claim(np.flatnonzero(eligible & (gaps < limit)), rows, columns)
                 table["hit"][rows[pairs], level] = True
                 if level == ERROR_DISTANCE:
                     table["error"][rows[pairs]] = errors[pairs]
-            self._rows[band].append(table[inside])
-            self._truths[band].append(classes[truly_inside])
+            frame[band] = table[inside][::-1], classes[truly_inside]  # so that sorting again keeps the order of ties
 
     def scorer(self) -> Callable[[np.ndarray], float]:
         """The mAP when each frame counts as often as its weight says."""
         classes = self._by_class("")
 
         def score(weights: np.ndarray) -> float:
-            present = [(rows, total) for rows, frames in classes.values() if (total := weights[frames].sum())]
-            return float(
-                np.mean([_average_precision(rows, weights[rows["frame"]], total) for rows, total in present] or [0])
-            )
+            totals = {label: weights[frames].sum() for label, (_, frames) in classes.items()}
+            scored = [(rows, totals[label]) for label, (rows, _) in classes.items() if self._counts(totals[label])]
+            return float(np.mean([_average_precision(r, weights[r["frame"]], total) for r, total in scored] or [0]))
 
         return score
 
     def values(self) -> dict[str, float]:
-        """Means are over the classes that have a label."""
         result = {}
         for band in RANGES:
-            classes = self._by_class(band)
-            precisions = {
-                label: _average_precision(rows, np.ones(len(rows)), len(frames))
-                for label, (rows, frames) in classes.items()
+            classes = {
+                label: (rows, len(frames))
+                for label, (rows, frames) in self._by_class(band).items()
+                if (len(frames) if band else self._counts(len(frames)))
             }
-            if precisions:
+            precisions = {label: _average_precision(r, np.ones(len(r)), count) for label, (r, count) in classes.items()}
+            errors = {label: self._class_errors(label, rows, count) for label, (rows, count) in classes.items()}
+            if classes:
                 result[f"mAP{band}"] = float(np.mean(list(precisions.values())))
-                errors = {label: _mean_errors(rows, len(frames)) for label, (rows, frames) in classes.items()}
-                means = np.mean(list(errors.values()), axis=0).tolist()
-                result |= {f"{name} error{band}": value for name, value in zip(ERRORS, means, strict=True)}
+            for name in self.errors:
+                if known := [each[name] for each in errors.values() if name in each]:
+                    result[f"{name} error{band}"] = float(np.mean(known))
             for label, precision in precisions.items():
                 title = f"{self._names.get(label, label)}{band}"
                 result[f"AP {title}"] = precision
                 if not band:
-                    result |= {
-                        f"{name} error {title}": value for name, value in zip(ERRORS, errors[label], strict=True)
-                    }
+                    result |= {f"{name} error {title}": value for name, value in errors[label].items()}
         return result
+
+    def _counts(self, labels: float) -> bool:
+        """Whether a class with so many labels is part of the means."""
+        return labels > 0
+
+    def _pair_errors(self, boxes: np.ndarray, truths: np.ndarray, classes: np.ndarray) -> np.ndarray:
+        """A row for each pair, and a column for each of `errors`."""
+        gap = boxes - truths
+        overlap = np.minimum(boxes[:, 3:6], truths[:, 3:6]).prod(axis=1)
+        scale = 1 - overlap / (boxes[:, 3:6].prod(axis=1) + truths[:, 3:6].prod(axis=1) - overlap)
+        turn = np.abs((gap[:, 6] + np.pi) % (2 * np.pi) - np.pi)
+        return np.stack([np.hypot(*gap[:, :2].T), scale, turn, np.hypot(*gap[:, 7:9].T)], axis=1)
+
+    def _class_errors(self, label: int, rows: np.ndarray, truths: int) -> dict[str, float]:
+        return dict(zip(self.errors, _mean_errors(rows, truths), strict=True))
 
     def _by_class(self, band: str) -> dict[int, tuple[np.ndarray, np.ndarray]]:
         """Each class's predictions by falling score, and the frame of each of its labels."""
-        rows, truths = np.concatenate(self._rows[band]), np.concatenate(self._truths[band])
-        rows = rows[np.argsort(-rows["score"], kind="stable")]
-        frames = np.repeat(np.arange(len(self._truths[band])), [len(each) for each in self._truths[band]])
-        return {label: (rows[rows["label"] == label], frames[truths == label]) for label in np.unique(truths).tolist()}
+        tables, classes = zip(*(frame[band] for frame in self.frames), strict=True)
+        rows, truths = np.concatenate(tables), np.concatenate(classes)
+        rows["frame"], frames = frame_numbers(tables), frame_numbers(classes)
+        rows = rows[_best_first(rows["score"])]
+        labels = sorted({*self._names, *np.unique(truths).tolist()})
+        return {label: (rows[rows["label"] == label], frames[truths == label]) for label in labels}
 
 
-def _with_velocity(boxes: Any) -> np.ndarray:
+def with_velocity(boxes: Any) -> np.ndarray:
     given = np.asarray(boxes, float)
-    result = np.full((len(given), 9), np.nan)
+    result = np.full((len(given), max(given.shape[-1], 9)), np.nan)
     result[:, : given.shape[-1]] = given
     return result
+
+
+def _best_first(scores: np.ndarray) -> np.ndarray:
+    """Of equal scores the later comes first, as in the devkit. In fp16 many are equal."""
+    return np.argsort(scores, kind="stable")[::-1]
 
 
 def _claim(pairs: np.ndarray, rows: np.ndarray, columns: np.ndarray) -> list[int]:
@@ -113,17 +132,9 @@ def _claim(pairs: np.ndarray, rows: np.ndarray, columns: np.ndarray) -> list[int
     return claimed
 
 
-def _errors(boxes: np.ndarray, truths: np.ndarray) -> np.ndarray:
-    gap = boxes - truths
-    overlap = np.minimum(boxes[:, 3:6], truths[:, 3:6]).prod(axis=1)
-    scale = 1 - overlap / (boxes[:, 3:6].prod(axis=1) + truths[:, 3:6].prod(axis=1) - overlap)
-    turn = np.abs((gap[:, 6] + np.pi) % (2 * np.pi) - np.pi)
-    return np.stack([np.hypot(*gap[:, :2].T), scale, turn, np.hypot(*gap[:, 7:].T)], axis=1)
-
-
 def _average_precision(rows: np.ndarray, weights: np.ndarray, truths: float) -> float:
     counted = weights > 0
-    if not counted.any():
+    if not counted.any() or not truths:
         return 0.0
     weights = weights[counted]
     hits, total = (rows["hit"][counted].T * weights).cumsum(axis=1), weights.cumsum()

@@ -15,25 +15,16 @@ from scipy.spatial.transform import Rotation
 from stagecast.errors import DataError, choices
 from stagecast.lidar.cameras import Camera, camera_entries
 from stagecast.lidar.columns import FEATURES
+from stagecast.lidar.nuscenes_metric import CLASSES, OFFICIAL
+from stagecast.lidar.nuscenes_splits import scenes_of
 from stagecast.lidar.readers import BinFrames
 from stagecast.lidar.sweeps import Accumulation, Sweep, pose_matrix
 from stagecast.model.frames import Frame, FrameFiles
 from stagecast.model.images import open_image
 
-CLASSES = (
-    "car",
-    "truck",
-    "construction_vehicle",
-    "bus",
-    "trailer",
-    "barrier",
-    "motorcycle",
-    "bicycle",
-    "pedestrian",
-    "traffic_cone",
-)
 _SYNONYMS = {"construction": "construction_vehicle", "trafficcone": "traffic_cone"}
 _NOT_SCORED = {"wheelchair", "stroller", "personal_mobility"}
+_RACK = "static_object.bicycle_rack"
 SWEEPS = 10
 OWN_VEHICLE = 1.0  # returns within this many metres, in both x and y, are dropped
 LONGEST_TRACK_GAP = 1.5  # seconds between two labels from which a velocity is still taken
@@ -56,6 +47,9 @@ class NuScenesFrames(FrameFiles):
         model_intensity_max: float | None = None,
         cameras: Sequence[str] = (),
         own_vehicle: float = OWN_VEHICLE,
+        split: str | Sequence[str] | None = None,
+        keep_key_frame_whole: bool = False,
+        pad_empty_sweeps: bool = False,
     ) -> None:
         versions = [each.parent.name for each in path.glob("*/sample_data.json")]
         version = version or (versions[0] if len(versions) == 1 else None)
@@ -64,7 +58,7 @@ class NuScenesFrames(FrameFiles):
                 f"data.args.version: name the folder of {path} that has the tables. {choices(version, versions)}"
             )
         self._root, self._folder, self.label_names = path, path / str(version), list(classes)
-        self._accumulation = Accumulation(sweeps, features, own_vehicle)
+        self._accumulation = Accumulation(sweeps, features, own_vehicle, keep_key_frame_whole, pad_empty_sweeps)
         self._options = (columns, features, intensity_max, model_intensity_max)
         self._table = cache(self._read_table)
 
@@ -73,6 +67,8 @@ class NuScenesFrames(FrameFiles):
         if channel not in lidars:
             raise DataError(f"data.args.channel: name the LiDAR. {choices(channel, lidars)}")
         key_frames = sorted(lidars[channel], key=lambda row: row["timestamp"])
+        if split is not None:
+            key_frames = self._in_split(key_frames, split)
         self._images = self._images_by_sample([cameras] if isinstance(cameras, str) else cameras)
         self._key_frames = [row for row in key_frames if all(row["sample_token"] in each for each in self._images)]
         if not self._key_frames:
@@ -94,7 +90,9 @@ class NuScenesFrames(FrameFiles):
         sweeps = islice(self._sweeps(key, from_world), self._accumulation.sweeps)
         frame: Frame = {"points": self._accumulation.merge(sweeps)}
         frame |= camera_entries([self._camera(images[token], from_world) for images in self._images])
-        return frame | ({"labels": self._boxes(token, from_world)} if self._labels else {})
+        return frame | (
+            {"labels": self._boxes(token, from_world) | {OFFICIAL: self._in_world(key)}} if self._labels else {}
+        )
 
     def _key_rows(self, modality: str) -> dict[str, list[Row]]:
         by_channel = defaultdict(list)
@@ -103,6 +101,20 @@ class NuScenesFrames(FrameFiles):
             if row["is_key_frame"] and sensor["modality"] == modality:
                 by_channel[sensor["channel"]].append(row)
         return by_channel
+
+    def _in_split(self, key_frames: list[Row], split: str | Sequence[str]) -> list[Row]:
+        names = {token: row["name"] for token, row in self._table("scene").items()}
+        wanted = scenes_of(split, self._folder, names.values())
+        if absent := sorted(wanted - set(names.values())):
+            raise DataError(
+                f"data.args.split: {self._folder} lacks {len(absent)} of its {len(wanted)} scenes, such as "
+                f"{absent[0]}. For a part of a dataset, list the scenes' names."
+            )
+        scenes = (self._row("sample", row["sample_token"])["scene_token"] for row in key_frames)
+        chosen = [row for row, scene in zip(key_frames, scenes, strict=True) if names.get(scene) in wanted]
+        if not chosen:
+            raise DataError(f"data.args.split: {split!r} has no key frame in {self._folder}.")
+        return chosen
 
     def _images_by_sample(self, cameras: Sequence[str]) -> list[dict[str, Row]]:
         channels = self._key_rows("camera") if cameras else {}
@@ -127,22 +139,51 @@ class NuScenesFrames(FrameFiles):
         return Camera(str(file), open_image(file, file), intrinsics, size, from_world @ self._to_world(row))
 
     def _boxes(self, sample_token: str, from_world: np.ndarray) -> dict[str, torch.Tensor]:
-        boxes, classes = [], []
+        scored = self._scored(sample_token, self.label_names)
+        return {
+            "boxes": torch.from_numpy(self._rows_of([label for label, _ in scored], from_world)).float(),
+            "classes": torch.tensor([self.label_names.index(name) for _, name in scored], dtype=torch.int64),
+        }
+
+    def _in_world(self, key: Row) -> dict[str, Any]:
+        """What the official metric needs. It scores along the world's axes, and the LiDAR is tilted against those."""
+        from_world = np.eye(4)
+        from_world[:3, 3] = -np.array(self._row("ego_pose", key["ego_pose_token"])["translation"])
+        scored = self._scored(key["sample_token"], CLASSES)
+        racks = [label for label in self._labels.get(key["sample_token"], ()) if self._category(label) == _RACK]
+        return {
+            "lidar_pose": torch.from_numpy(from_world @ self._to_world(key)),
+            "boxes": torch.from_numpy(self._rows_of([label for label, _ in scored], from_world)),
+            "names": [name for _, name in scored],
+            "attributes": [self._attribute(label) for label, _ in scored],
+            "rack_poses": torch.from_numpy(np.reshape([from_world @ _pose(rack) for rack in racks], (-1, 4, 4))),
+            "rack_sizes": torch.from_numpy(self._rows_of(racks, from_world)[:, 3:6].copy()),
+        }
+
+    def _scored(self, sample_token: str, classes: Sequence[str]) -> list[tuple[Row, str]]:
+        """The labels that have one of these classes and a point, each with its class."""
+        scored = []
         for label in self._labels.get(sample_token, ()):
-            parts = self._row("category", self._row("instance", label["instance_token"])["category_token"])[
-                "name"
-            ].split(".")
-            known = [name for part in parts if (name := _SYNONYMS.get(part, part)) in self.label_names]
-            if not known or parts[-1] in _NOT_SCORED or not label["num_lidar_pts"] + label.get("num_radar_pts", 0):
-                continue
+            parts = self._category(label).split(".")
+            known = [name for part in parts if (name := _SYNONYMS.get(part, part)) in classes]
+            if known and parts[-1] not in _NOT_SCORED and label["num_lidar_pts"] + label.get("num_radar_pts", 0):
+                scored.append((label, known[0]))
+        return scored
+
+    def _rows_of(self, labels: Sequence[Row], from_world: np.ndarray) -> np.ndarray:
+        rows = []
+        for label in labels:
             pose, (width, length, height) = from_world @ _pose(label), label["size"]
             velocity = from_world[:2, :3] @ self._velocity(label)
-            boxes.append([*pose[:3, 3], length, width, height, np.arctan2(pose[1, 0], pose[0, 0]), *velocity])
-            classes.append(self.label_names.index(known[0]))
-        return {
-            "boxes": torch.tensor(boxes, dtype=torch.float32).reshape(-1, 9),
-            "classes": torch.tensor(classes, dtype=torch.int64),
-        }
+            rows.append([*pose[:3, 3], length, width, height, np.arctan2(pose[1, 0], pose[0, 0]), *velocity])
+        return np.array(rows, float).reshape(-1, 9)
+
+    def _category(self, label: Row) -> str:
+        return self._row("category", self._row("instance", label["instance_token"])["category_token"])["name"]
+
+    def _attribute(self, label: Row) -> str:
+        tokens = label.get("attribute_tokens")
+        return self._row("attribute", tokens[0])["name"] if tokens else ""
 
     def _velocity(self, label: Row) -> np.ndarray:
         ends = [self._row("sample_annotation", label[side]) if label[side] else label for side in ("prev", "next")]

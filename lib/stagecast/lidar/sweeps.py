@@ -23,6 +23,8 @@ class Accumulation:
     sweeps: int
     features: Sequence[str]
     own_vehicle: float  # returns within this many metres, in both x and y, are dropped
+    keeps_latest_whole: bool = False  # they are dropped only from the earlier sweeps
+    pads: bool = False  # copies of the latest stand in where there is no earlier sweep at all
 
     def __post_init__(self) -> None:
         if not isinstance(self.sweeps, int) or self.sweeps < 1:
@@ -34,14 +36,19 @@ class Accumulation:
         """It may change the sweeps' points."""
         clouds: list[np.ndarray] = []
         for points, motion, lag in sweeps:
-            if self.own_vehicle:
-                points = points[np.abs(points[:, :2]).max(axis=1) >= self.own_vehicle]
+            if clouds or not self.keeps_latest_whole:
+                points = self._beyond_vehicle(points)
             if clouds:
                 points[:, :3] = points[:, :3] @ motion[:3, :3].T + motion[:3, 3]
             if "time" in self.features:
                 points[:, self.features.index("time")] = lag
             clouds.append(points)
+        if self.pads and len(clouds) == 1:
+            clouds += [self._beyond_vehicle(clouds[0])] * (self.sweeps - 1)
         return torch.from_numpy(np.concatenate(clouds))
+
+    def _beyond_vehicle(self, points: np.ndarray) -> np.ndarray:
+        return points[np.abs(points[:, :2]).max(axis=1) >= self.own_vehicle] if self.own_vehicle else points
 
 
 def pose_matrix(rotation: Rotation, translation: ArrayLike) -> np.ndarray:

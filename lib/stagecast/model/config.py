@@ -200,6 +200,7 @@ class Onnx(Section):
 class TensorRT(Section):
     package: Literal["tensorrt", "tensorrt-rtx"] | None = None
     gpu: str | None = None
+    slurm_gpu_model: Annotated[str, Field(pattern=r"^[\w.]+$")] | None = None
     workspace_size: Annotated[ByteSize, Field(gt=0)] = ByteSize(4 << 30)
     plugin_libraries: list[str] = []
     cuda_graphs: bool = True
@@ -387,6 +388,7 @@ class ProjectConfig(Section):
     override: dict[str, Any] = {}
     store: str = ".stagecast/store"
     jobs_per_gpu: PositiveInt = 1
+    evaluation_jobs: PositiveInt | None = None
     bundle_partial: bool = False
     mlflow: Tracking | None = None
 

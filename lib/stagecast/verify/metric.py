@@ -1,7 +1,7 @@
 """A metric on two backends over the same frames, and how sure its drop is."""
 
 import math
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence, Sized
 from typing import Any, Protocol
 
 import numpy as np
@@ -14,7 +14,10 @@ FrameScore = Callable[[Any, Any], float]
 
 
 class Metric(Protocol):
-    """It keeps a few numbers a frame. `scorer` gives its main figure when each frame counts as a weight says."""
+    """It keeps a few numbers a frame. `scorer` gives its main figure when each frame counts as a weight says.
+
+    If it keeps them in a list `frames`, one entry a frame, an evaluation can be split into jobs.
+    """
 
     name: str
 
@@ -23,23 +26,28 @@ class Metric(Protocol):
     def scorer(self) -> Callable[[np.ndarray], float]: ...
 
 
+def frame_numbers(parts: Sequence[Sized]) -> np.ndarray:
+    """The frame of each row, once the frames' rows are concatenated."""
+    return np.repeat(np.arange(len(parts)), [len(each) for each in parts])
+
+
 class MeanMetric:
     """The mean of a user's `function(predictions, labels)`, for which higher is better."""
 
     def __init__(self, function: FrameScore) -> None:
         self.name, self._function = getattr(function, "func", function).__name__, function
-        self._scores: list[float] = []
+        self.frames: list[float] = []
 
     def add(self, predictions: Any, labels: Any) -> None:
         if not math.isfinite(score := float(self._function(predictions, labels))):
             raise DataError(f"the metric {self.name} gave {score} for a frame; expected a finite number.")
-        self._scores.append(score)
+        self.frames.append(score)
 
     def values(self) -> dict[str, float]:
-        return {self.name: float(np.mean(self._scores))}
+        return {self.name: float(np.mean(self.frames))}
 
     def scorer(self) -> Callable[[np.ndarray], float]:
-        return lambda weights: float(np.average(self._scores, weights=weights))
+        return lambda weights: float(np.average(self.frames, weights=weights))
 
 
 class PairedMetric:
@@ -47,30 +55,31 @@ class PairedMetric:
 
     def __init__(self, choose: Callable[[Any, Any], Metric | None]) -> None:
         self._choose = choose
-        self._sides: list[Metric] = []
+        self.sides: list[Metric] = []
         self._frames = 0
         self.unusable: str | None = None  # why labelled frames gave no metric
 
     def add(self, expected: Mapping[str, Any], actual: Mapping[str, Any], labels: Any) -> None:
         if labels is None or self.unusable:
             return
-        if not self._sides:
-            self._sides = [metric for _ in range(2) if (metric := self._choose(expected, labels))]
-        if not self._sides:
+        if not self.sides:
+            self.sides = [metric for _ in range(2) if (metric := self._choose(expected, labels))]
+        if not self.sides:
             self.unusable = "the metric: the task cannot read these labels, and verification.metric is not set"
             return
-        for side, predictions in zip(self._sides, (expected, actual), strict=True):
+        for side, predictions in zip(self.sides, (expected, actual), strict=True):
             side.add(predictions, labels)
         self._frames += 1
 
     def result(self) -> MetricDrop | None:
-        if not self._frames:
-            return None
-        first, second = (side.scorer() for side in self._sides)
-        # Both sides see the same resampled frames, so how hard a frame is cancels out.
-        draws = np.random.default_rng(0).multinomial(self._frames, np.full(self._frames, 1 / self._frames), RESAMPLES)
-        low, high = np.quantile([first(weights) - second(weights) for weights in draws], [0.025, 0.975])
-        reference, test = (side.values() for side in self._sides)
-        return MetricDrop(
-            name=self._sides[0].name, frames=self._frames, reference=reference, test=test, interval=(low, high)
-        )
+        return metric_drop(self.sides, self._frames) if self._frames else None
+
+
+def metric_drop(sides: Sequence[Metric], frames: int) -> MetricDrop:
+    """`sides` are the reference's metric and the test's."""
+    first, second = (side.scorer() for side in sides)
+    # Both sides see the same resampled frames, so how hard a frame is cancels out.
+    draws = np.random.default_rng(0).multinomial(frames, np.full(frames, 1 / frames), RESAMPLES)
+    low, high = np.quantile([first(weights) - second(weights) for weights in draws], [0.025, 0.975])
+    reference, test = (side.values() for side in sides)
+    return MetricDrop(name=sides[0].name, frames=frames, reference=reference, test=test, interval=(low, high))

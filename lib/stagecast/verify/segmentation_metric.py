@@ -11,14 +11,14 @@ class SegmentationMetric:
 
     def __init__(self, class_names: Sequence[str] = ()) -> None:
         self._names = dict(enumerate(class_names))
-        self._frames: list[np.ndarray] = []
+        self.frames: list[np.ndarray] = []
 
     def add(self, predictions: Mapping[str, Any], labels: Any) -> None:
         truth, found = (np.asarray(each, int).ravel() for each in (labels, predictions["labels"]))
         truth, found = truth[truth >= 0], found[truth >= 0]
         classes = max(truth.max(initial=0), found.max(initial=0)) + 1
         parts = (truth[truth == found], truth, found[found >= 0])
-        self._frames.append(np.array([np.bincount(part, minlength=classes) for part in parts]))
+        self.frames.append(np.array([np.bincount(part, minlength=classes) for part in parts]))
 
     def scorer(self) -> Callable[[np.ndarray], float]:
         counts = self._counts()
@@ -31,8 +31,8 @@ class SegmentationMetric:
 
     def _counts(self) -> np.ndarray:
         """[frames, (correct, labelled, predicted), classes]."""
-        classes = max(frame.shape[1] for frame in self._frames)
-        return np.array([np.pad(frame, ((0, 0), (0, classes - frame.shape[1]))) for frame in self._frames])
+        classes = max(frame.shape[1] for frame in self.frames)
+        return np.array([np.pad(frame, ((0, 0), (0, classes - frame.shape[1]))) for frame in self.frames])
 
 
 def _overlaps(counts: np.ndarray) -> dict[int, float]:

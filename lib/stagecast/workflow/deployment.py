@@ -18,10 +18,12 @@ from stagecast.runtime.records import Plan
 from stagecast.workflow.currency import Currency
 from stagecast.workflow.job_record import read_records
 from stagecast.workflow.ledger import Ledger
-from stagecast.workflow.paths import HASH_MEMO, PROJECT, Work
+from stagecast.workflow.paths import HASH_MEMO, PROJECT, Work, job_name
 from stagecast.workflow.request import SITE_KEY
 from stagecast.workflow.step import ConfiguredModel
 from stagecast.workflow.validation import check_against_plan
+
+CLUSTER_EVALUATION_JOBS = 8
 
 
 @contextmanager
@@ -94,6 +96,19 @@ class Deployment:
 
     def gpus(self, wildcards: Any) -> int:
         return int(not self.models[wildcards.model].target.is_portable)
+
+    def gpu_model(self, wildcards: Any) -> str | None:
+        """Slurm would hand a card to any job that names one."""
+        return self.project.models[wildcards.model].tensorrt.slurm_gpu_model if self.gpus(wildcards) else None
+
+    def evaluation_shards(self, wildcards: Any, on_cluster: bool) -> list[str]:
+        """The figures do not depend on how the frames were shared out, so those that are current keep their shards."""
+        currency, names = self.currency(wildcards.model), dict(wildcards.items())
+        count = self.project.settings.evaluation_jobs or (CLUSTER_EVALUATION_JOBS if on_cluster else 1)
+        if not currency.causes("measure_metric", names):
+            inputs = currency.records[job_name("measure_metric", names)].inputs
+            count = len(inputs.keys() - {str(Work(wildcards.model).whole_model)})
+        return [f"{number}of{count}" for number in range(1, count + 1)]
 
 
 def is_overview_whole() -> bool:

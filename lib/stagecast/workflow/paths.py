@@ -14,7 +14,9 @@ HASH_MEMO = Path(".stagecast/hashes.json")
 
 
 def job_name(step: str, wildcards: Mapping[str, str]) -> str:
-    return "-".join([step, *(wildcards[name] for name in ("precision", "target", "stage") if name in wildcards)])
+    return "-".join(
+        [step, *(wildcards[name] for name in ("precision", "target", "stage", "shard") if name in wildcards)]
+    )
 
 
 def graph_record(onnx_file: Path) -> Path:
@@ -91,6 +93,10 @@ class VariantWork(VariantPaths):
     @property
     def pipeline_checks(self) -> Path:
         return self.target_folder / "pipeline" / "checks.json"
+
+    def scores(self, shard: str) -> Path:
+        """`shard` is written as 3of8."""
+        return self.target_folder / "scores" / shard / "scores.pickle"
 
     @property
     def evaluation_checks(self) -> Path:

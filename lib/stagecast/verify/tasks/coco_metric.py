@@ -5,6 +5,8 @@ from typing import Any
 
 import numpy as np
 
+from stagecast.verify.metric import frame_numbers
+
 OVERLAPS = np.linspace(0.5, 0.95, 10)
 RECALLS = np.linspace(0, 1, 101)
 MOST_BOXES = 100  # of one class in one frame
@@ -28,36 +30,37 @@ class CocoMetric:
 
     def __init__(self, class_names: Sequence[str] = (), decode: Callable[[Any], Mapping[str, Any]] = dict) -> None:
         self._names, self._decode = dict(enumerate(class_names)), decode
-        self._rows = [np.zeros(0, _ROW)]
-        self._truths: list[np.ndarray] = []
+        self.frames: list[tuple[np.ndarray, np.ndarray]] = []  # the predictions, and the labels' classes
 
     def add(self, predictions: Mapping[str, Any], labels: Mapping[str, Any]) -> None:
         decoded = self._decode(predictions)
         boxes, scores, found = (np.asarray(decoded[key]) for key in ("boxes", "scores", "labels"))
         truths, classes = np.asarray(labels["boxes"], float).reshape(-1, 4), np.asarray(labels["classes"], int)
         order = np.argsort(-scores, kind="stable")
+        tables = [np.zeros(0, _ROW)]
         for label in np.unique(found):
             chosen = order[found[order] == label][:MOST_BOXES]
             table = np.zeros(len(chosen), _ROW)
-            table["frame"], table["label"], table["score"] = len(self._truths), label, scores[chosen]
+            table["label"], table["score"] = label, scores[chosen]
             table["hit"] = _hits(overlaps(boxes[chosen].astype(float), truths[classes == label]))
-            self._rows.append(table)
-        self._truths.append(classes)
+            tables.append(table)
+        self.frames.append((np.concatenate(tables), classes))
 
     def scorer(self) -> Callable[[np.ndarray], float]:
         classes = self._by_class()
         return lambda weights: _mean(_precisions(classes, weights))
 
     def values(self) -> dict[str, float]:
-        precisions = _precisions(self._by_class(), np.ones(len(self._truths)))
+        precisions = _precisions(self._by_class(), np.ones(len(self.frames)))
         by_class = {f"AP {self._names.get(label, label)}": value for label, value in precisions.items()}
         return {self.name: _mean(precisions), **by_class}
 
     def _by_class(self) -> dict[int, tuple[np.ndarray, np.ndarray]]:
         """Each class's predictions by falling score, and the frame of each of its labels."""
-        rows, truths = np.concatenate(self._rows), np.concatenate(self._truths)
+        tables, classes = zip(*self.frames, strict=True)
+        rows, truths = np.concatenate(tables), np.concatenate(classes)
+        rows["frame"], frames = frame_numbers(tables), frame_numbers(classes)
         rows = rows[np.argsort(-rows["score"], kind="stable")]
-        frames = np.repeat(np.arange(len(self._truths)), [len(each) for each in self._truths])
         return {label: (rows[rows["label"] == label], frames[truths == label]) for label in np.unique(truths).tolist()}
 
 

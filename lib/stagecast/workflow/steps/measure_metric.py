@@ -1,62 +1,37 @@
-"""The metric over a whole set of frames, on every backend that the machine runs."""
+"""The metric over the whole evaluation set, from the scores of its shards."""
 
+import pickle
 from pathlib import Path
-from typing import Any, NamedTuple, Self
+from typing import NamedTuple, Self
 
-from stagecast.errors import DataError
-from stagecast.model.config import Data, Factory
-from stagecast.runtime.records import Search
+from stagecast.model import import_paths
+from stagecast.model.config import Factory
 from stagecast.workflow.job import Job
-from stagecast.workflow.manifest import Assembly
 from stagecast.workflow.paths import PROJECT
 from stagecast.workflow.step import ConfiguredModel, Step, Wildcards
+from stagecast.workflow.watcher import ANYWHERE
 
 
 class MeasureMetric(Step):
-    assembly: Assembly
-    data: Data
     metric: Factory | None
-    quantization_frames: int
 
     class Inputs(NamedTuple):
         model: Path
-        graphs: list[Path]
-        builds: list[Path]
-        tunings: list[Path]
-        choices: list[Path]  # only for `auto`, whose search has used some of the frames
+        scores: list[Path]
 
     class Outputs(NamedTuple):
         checks: Path
 
     @classmethod
     def configure(cls, model: ConfiguredModel, wildcards: Wildcards) -> Self:
-        config = model.config
-        return cls(
-            assembly=Assembly.of(model),
-            data=config.data,
-            metric=config.verification.metric,
-            quantization_frames=config.quantization_frames(),
-        )
+        return cls(metric=model.config.verification.metric)
 
     def run(self, job: Job, inputs: Inputs, outputs: Outputs) -> None:
-        with job.gpu(self.assembly.machine.target):
-            from stagecast.model.split import split_frames
-            from stagecast.verify.evaluation import evaluate
-            from stagecast.workflow.rebuilding import planned_pipelines
+        from stagecast.verify.evaluation import merge_scores
+        from stagecast.workflow.planned import PlannedModel
 
-            pipelines, task, names = planned_pipelines(job, self.assembly, inputs)
-            with job.watcher.watching("data"):
-                part = split_frames(self.data, PROJECT, self.quantization_frames, task.classes).evaluate
-            searched = {index for path in inputs.choices for index in Search.read(path).frames_used}
-
-            def read(index: int) -> Any:
-                with job.watcher.watching("data"):
-                    return part.source[index]
-
-            if not getattr(part.source, "matches_any", True):
-                raise DataError(f"data: no label is named as one of the model's classes, {', '.join(task.classes)}.")
-            indices = [index for index in part.indices if index not in searched]
-            starts = {run[0] for run in part.runs()} if self.data.sequence else ()
-            evaluate(pipelines, read, indices, names, task, self.metric, starts).write(outputs.checks)
-        job.watcher.include_modules("data", self.data.modules())
-        job.depend_on("data")
+        # The scores are objects of the task's metric, whose code may lie in the project.
+        for factory in filter(None, [PlannedModel.read(inputs.model).task, self.metric]):
+            import_paths.resolve(factory.target, PROJECT)
+            job.watcher.include_modules(ANYWHERE, [factory.module])
+        merge_scores([pickle.loads(path.read_bytes()) for path in inputs.scores]).write(outputs.checks)

@@ -1,0 +1,3 @@
+from stagecast.workflow.launch import launch
+
+launch(snakemake, "score_frames")

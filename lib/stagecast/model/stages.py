@@ -6,7 +6,7 @@ import re
 from collections import Counter
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
-from enum import StrEnum
+from enum import Enum
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, NamedTuple
 
@@ -18,6 +18,12 @@ if TYPE_CHECKING:
 
 # Model and stage names become file names and Snakemake wildcards.
 NAME_PATTERN = r"[A-Za-z0-9_][A-Za-z0-9_.+\-]*"
+
+
+class StrEnum(str, Enum):
+    """Python 3.10 has none."""
+
+    __str__ = str.__str__
 
 
 class Backend(StrEnum):
@@ -47,10 +53,13 @@ class Capacity:
     """The most that a dynamic axis may hold.
 
     Glue that pads the axis to a fixed size names, as `count`, the context entry with the true size.
+    `min` and `opt` are the profile's other two sizes, where the frames must not decide them.
     """
 
     limit: int
     count: str | None = None
+    min: int | None = None
+    opt: int | None = None
 
 
 @dataclass(frozen=True)
@@ -85,6 +94,7 @@ class GraphStage:
     half_operators: Sequence[str] = ()
     unordered_by: str | None = None
     accelerated: torch.nn.Module | None = None
+    loaded_by: str | None = None
 
     def __post_init__(self) -> None:
         check_name(self.name)
@@ -161,6 +171,11 @@ class BoxSelection:
     max_boxes: int | None = None
     rival_distance: float = 0.0  # how near a box must be to suppress another, in the task's measure
     two_stage: bool = False  # its boxes are refined from proposals, among which there are ties that nobody sees
+
+
+def class_names(model: object) -> list[str]:
+    classes = getattr(model, "classes", ())  # other models have a count by this name
+    return [str(name) for name in classes] if isinstance(classes, Sequence) else []
 
 
 def graph_stages(stages: Iterable[Stage]) -> list[GraphStage]:

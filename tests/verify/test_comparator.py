@@ -76,3 +76,9 @@ def test_masks_in_the_same_places_agree():
 
 def test_large_integers_are_compared_exactly():
     assert compare(t([2**60]), t([2**60 + 1]))["output"].unequal == 1
+
+
+@pytest.mark.parametrize(("shape", "is_one_channel"), [((1, 500, 1), True), ((9, 1, 40, 40), True), ((1, 7, 1), False)])
+def test_the_long_axes_of_a_batch_with_one_channel_hold_places(shape, is_one_channel):
+    scores = torch.rand(shape)
+    assert ("channel" not in compare(scores, scores + 0.1)["output"].where) == is_one_channel

@@ -147,7 +147,7 @@ def _spacing(means: np.ndarray) -> float:
     return float((ranked[step:] - ranked[:-step]).min() * len(means) / step) if len(means) > 1 else 0.0
 
 
-def choose_axis(variations: dict[Axis, Variation]) -> Axis:
+def choose_axis(variations: dict[Axis, Variation], rank: int) -> Axis:
     """The usual axis, unless another has enough values and sets the scales much better apart."""
 
     def typical_deviation(axis: Axis) -> float:
@@ -158,6 +158,10 @@ def choose_axis(variations: dict[Axis, Variation]) -> Axis:
     candidates = [axis for axis, each in variations.items() if len(each.low) > 1]
     if not candidates:
         return None
+    # In a batch with one channel, as in [1, anchors, 1] or [masks, 1, height, width], a long axis holds places.
+    is_one_channel = rank > 2 and likely_axes(rank)[0] not in candidates
+    if is_one_channel and len(variations[candidates[0]].low) >= MANY_CHANNELS:
+        candidates.insert(0, None)
     chosen, *others = candidates
     for axis in others:
         if variations[axis].count >= FEW_VALUES and 2 * typical_deviation(axis) < typical_deviation(chosen):

@@ -100,6 +100,7 @@ class Tally:
         self._name = name
         self._result = Difference()
         self._worst_frame = ""
+        self._rank = 0
         self._variations: dict[Axis, Variation] = {}
         self._gaps: dict[Axis, Gaps] = {}
         self._moved: dict[Axis, tuple[np.ndarray, np.ndarray]] = {}  # by rounding: the largest and the mean
@@ -161,7 +162,7 @@ class Tally:
         xp.abs(gaps, out=gaps)
         if not xp.isfinite(gaps.max()):
             gaps = self._finite_gaps(reference, test, gaps, frame)
-        is_first = not self._variations
+        is_first, self._rank = not self._variations, reference.ndim
         for axis in likely_axes(reference.ndim) if is_first else list(self._variations):
             if not is_first and not self._fits(axis, reference):
                 del self._variations[axis]
@@ -212,7 +213,7 @@ class Tally:
                 )
 
     def _describe_floats(self, result: Difference, strict: float, factor: float) -> None:
-        axis = choose_axis(self._variations)
+        axis = choose_axis(self._variations, self._rank)
         variation, gaps = self._variations[axis], self._gaps[axis]
         floor, ranges = LAST_BITS * variation.magnitude, variation.range
         shares = _ratio(gaps.largest - floor, ranges)

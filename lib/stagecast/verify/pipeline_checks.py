@@ -111,7 +111,10 @@ class PipelineVerifier:
             def predict(sample: dict[str, torch.Tensor]) -> dict[str, Any]:
                 return {name: value for name, value in forward(sample).items() if name in wanted}
 
-            Comparison(check, saved.__getitem__, self._task).run(saved, predict)
+            # This model is the reference, so that its last bits can show what another order of summing explains.
+            comparison, in_turn = Comparison(check, Reference(predict), self._task), iter(saved.values())
+            comparison.run(saved, lambda _: next(in_turn))
+            comparison.explain(list(saved), rounded_references(predict, "fp32"))
         return check
 
     def _new_reference(self) -> Predictor:

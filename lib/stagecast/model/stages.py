@@ -95,6 +95,7 @@ class GraphStage:
     unordered_by: str | None = None
     accelerated: torch.nn.Module | None = None
     loaded_by: str | None = None
+    trims_padding: bool = False
 
     def __post_init__(self) -> None:
         check_name(self.name)

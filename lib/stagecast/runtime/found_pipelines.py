@@ -29,17 +29,18 @@ def open_pipeline(
 ) -> StagedPipeline:
     """For stages that were declared or found."""
     found = found_in(stages[0])
-    kind = StagedPipeline if found is None else WholeModelPipeline if found.is_whole_model else GluedPipeline
+    if found and not found.is_whole_model:
+        return GluedPipeline(model, stages, runners, device, name, False, is_sequence)
+    kind = WholeModelPipeline if found else StagedPipeline
     return kind(model, stages, runners, device, name, cuda_graphs, is_sequence)
 
 
 class WholeModelPipeline(StagedPipeline):
     """One graph is all of `forward`."""
 
-    @property
-    def _found(self) -> FoundGraph:
-        self._require_open()
-        return _graphs_of(self.stages)[self.stages[0].name]
+    def __init__(self, *arguments: Any) -> None:
+        super().__init__(*arguments)
+        (self._found,) = _graphs_of(self.stages).values()
 
     def _inputs_of(self, sample: Mapping[str, Any]) -> Sample:
         inputs, (link,) = model_inputs(sample), self._found.links
@@ -69,7 +70,6 @@ class GluedPipeline(StagedPipeline):
     def __init__(self, *arguments: Any) -> None:
         super().__init__(*arguments)
         self._stand_ins: StandIns | None = StandIns(self.model, _graphs_of(self.stages), self.runners, self.name)
-        self._replayer = None
         self.capture_blocker = "'forward' is the model's own Python, which may branch"
 
     @property

@@ -18,7 +18,9 @@ from stagecast.model.samples import Sample, model_inputs
 from stagecast.model.stages import GraphStage, Padded, Stage, StageContext, TorchStage, graph_stages
 from stagecast.model.state import Snapshot
 from stagecast.runtime.backends.cuda_graphs import Recording, Replayer, buckets_between
+from stagecast.runtime.backends.pytorch import AcceleratedRunner
 from stagecast.runtime.backends.runner import Runner, Tensors
+from stagecast.runtime.capacities import Capacities
 from stagecast.runtime.carried import CarriedEntries
 from stagecast.runtime.transfer import copy_on, to_host
 
@@ -67,7 +69,7 @@ class StagedPipeline:
     ) -> None:
         self.model, self.stages, self.runners, self.device, self.name = model, stages, runners, device, name
         self._graphs = graph_stages(stages)
-        self._limits = [(graph.name, axis, each) for graph in self._graphs for axis, each in graph.capacities.items()]
+        self._capacities = Capacities(name, self._graphs)
         self._padding: Mapping[str, float] = getattr(model, "input_padding", {})
         self.capture_blocker: str | None = None
         self._capturable = len(stages) + 1
@@ -158,15 +160,15 @@ class StagedPipeline:
         """Run these steps, then bring the predictions and the true counts to the host in one wait."""
         for step in steps:
             step.run(context)
-        predictions, counts = to_host((context[_PREDICTIONS], self._counts(context)), self.device)
-        self._check_counts(counts)
+        predictions, counts = to_host((context[_PREDICTIONS], self._capacities.counts(context)), self.device)
+        self._capacities.check_counts(counts)
         self._carried.take_from(context)
         return predictions.trimmed() if isinstance(predictions, Padded) else predictions
 
     def check_limits(self, last_graph: GraphStage, context: StageContext) -> None:
         """The checks of capacity that are left for a frame that stops before the last graph."""
-        self._check_sizes(last_graph, context)
-        self._check_counts(self._counts(context))
+        self._capacities.check_sizes(last_graph, context)
+        self._capacities.check_counts(self._capacities.counts(context))
 
     def _require_open(self) -> None:
         if not self._graphs:
@@ -174,19 +176,6 @@ class StagedPipeline:
 
     def _on_device(self) -> torch.cuda.device:
         return torch.cuda.device(self.device.index if self.device.type == "cuda" else -1)
-
-    def _counts(self, context: StageContext) -> list[Any]:
-        return [context[limit.count] if limit.count else 0 for _, _, limit in self._limits]
-
-    def _check_counts(self, counts: Sequence[Any]) -> None:
-        for (stage, axis, capacity), count in zip(self._limits, counts, strict=True):
-            size = int(count)
-            if size < 0:  # how glue on the device refuses indices without a wait of its own
-                raise InputError(
-                    f"{self.name}/{stage}: {-size:,} of this frame's indices on axis '{axis}' lie outside the grid. "
-                    "Drop them in the stage that makes them."
-                )
-            self._check_capacity(stage, axis, capacity.limit, size)
 
     def _run_stage(self, stage: Stage, context: StageContext, gives_fields: bool) -> None:
         context.reader = stage.name
@@ -206,14 +195,11 @@ class StagedPipeline:
             context[FIELDS] = context.get(FIELDS, {}) | {keys.get(name, name): v for name, v in written.items()}
 
     def _run_graph(self, stage: GraphStage, context: StageContext) -> Tensors:
-        self._check_sizes(stage, context)
-        return self.runners[stage.name]({name: graph_input(context[name]) for name in stage.inputs})
-
-    def _check_sizes(self, stage: GraphStage, context: StageContext) -> None:
-        for name in stage.inputs:
-            for position, axis in stage.onnx_dynamic_axes.get(name, {}).items():
-                if axis in stage.capacities:
-                    self._check_capacity(stage.name, axis, stage.capacities[axis].limit, context[name].shape[position])
+        self._capacities.check_sizes(stage, context)
+        runner, inputs = self.runners[stage.name], {name: graph_input(context[name]) for name in stage.inputs}
+        if stage.trims_padding and self.device.type == "cuda" and not isinstance(runner, AcceleratedRunner):
+            inputs = self._capacities.without_padding(stage, inputs, context)
+        return runner(inputs)
 
     def _assemble(self, context: StageContext) -> None:
         assemble, fields = getattr(self.model, ASSEMBLY, None), self._fields(context)
@@ -224,13 +210,6 @@ class StagedPipeline:
 
     def _inputs_of(self, sample: Mapping[str, Any]) -> Sample:
         return model_inputs(sample)
-
-    def _check_capacity(self, stage: str, axis: str, limit: int, size: int) -> None:
-        if size > limit:
-            raise InputError(
-                f"{self.name}/{stage}: this frame has {size:,} on axis '{axis}'; the model's capacity is "
-                f"{limit:,}. Raise that limit in the model's arguments, and deploy again."
-            )
 
     def _replay(self, inputs: Sample) -> _Progress | None:
         if not self._replayer or not all(isinstance(each, torch.Tensor) for each in inputs.values()):
@@ -246,8 +225,7 @@ class StagedPipeline:
             step.run(context)
         if self._capturable == len(self.steps):
             # What is not kept here, the graphs of other buckets can reuse.
-            counts = (limit.count for _, _, limit in self._limits if limit.count)
-            needed = [_PREDICTIONS, *counts, *self._carried.names]
+            needed = [_PREDICTIONS, *self._capacities.count_names, *self._carried.names]
             context = StageContext({name: context[name] for name in needed})
         return _Progress(context, self._capturable)
 
@@ -262,7 +240,8 @@ class StagedPipeline:
                     return
 
         recording.rehearse(inspect)
-        if not any(step.name in self.runners for step in self.steps[: self._capturable]):
+        reaches_a_graph = any(step.name in self.runners for step in self.steps[: self._capturable + 1])
+        if not (self._capturable and reaches_a_graph):
             self._replayer = None  # nothing worth recording; each engine replays on its own
         return self._replayer is not None
 

@@ -95,6 +95,7 @@ def sparse_stages(
             capacities={
                 layout.axis(level): Capacity(limit, layout.count(level)) for level, limit in layout.limits.items()
             },
+            trims_padding=True,
             accelerated=_OnTables(deployed, layout, given, TritonTables),
             **fields,
         ),

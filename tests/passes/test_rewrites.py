@@ -9,7 +9,7 @@ import torch
 from torch import nn
 
 from stagecast.graph.passes.graph import export_graph, import_graph
-from stagecast.graph.passes.rewrites import FOLDING, SPEED, apply_rewrites
+from stagecast.graph.passes.rewrites import FOLDING, FOR_HALF_PRECISION, SPEED, apply_rewrites
 from tests.support import Function, assert_computes, exported, operators, run_onnx, with_statistics
 
 seeds = pytest.mark.parametrize("seed", range(8))
@@ -17,7 +17,7 @@ seeds = pytest.mark.parametrize("seed", range(8))
 
 def rewritten(module, *inputs, **fields):
     graph = import_graph(exported(with_statistics(module), *inputs, **fields))
-    fired = apply_rewrites(graph, SPEED)
+    fired = apply_rewrites(graph, [*SPEED, *FOR_HALF_PRECISION])
     assert_computes(model := export_graph(graph), module, *inputs)
     return fired, operators(model)
 
@@ -168,3 +168,52 @@ def test_redundant_nodes_go_but_a_lossy_cast_stays(seed):
     assert [op for op in operators(result) if op != "Transpose"] == ["Cast", "Cast", "Add", "Mul"]
     assert operators(result).count("Transpose") <= 1
     assert len(result.graph.initializer) == 1
+
+
+@pytest.mark.parametrize("seed", range(20))
+def test_a_strided_stem_reads_blocks_of_pixels(seed):
+    draw = random.Random(seed)
+    stride = draw.choice([2, 3, 4])
+    kernel = [draw.randint(stride, 7) for _ in range(2)]
+    padding = [draw.randint((size - stride + 1) // 2, size - 1) for size in kernel]
+    module = nn.Conv2d(channels := draw.randint(1, 4), 5, kernel, stride, padding, bias=seed % 2)
+    fired, _ = rewritten(module, torch.randn(2, channels, 4 * stride, 5 * stride))
+    assert fired["space_to_depth"] == 1
+
+
+@pytest.mark.parametrize(
+    ("conv", "width"),
+    [
+        (nn.Conv2d(3, 4, 3, 2, 1), 9),
+        (nn.Conv2d(3, 4, 3, 1, 1), 8),
+        (nn.Conv2d(3, 4, 3, 2, 1, dilation=2), 8),
+        (nn.Conv2d(3, 3, 3, 2, 1, groups=3), 8),
+        (nn.Conv2d(8, 4, 3, 2, 1), 8),
+    ],
+)
+def test_other_convolutions_keep_their_stride(conv, width):
+    assert not rewritten(conv, torch.randn(1, conv.in_channels, 8, width))[0]
+
+
+@pytest.mark.parametrize(
+    ("out_channels", "table_rows", "bias", "fires"),
+    [(4, 20, True, 1), (6, 20, False, 1), (8, 20, True, 0), (4, 5, True, 0)],
+)
+def test_gathered_rows_are_multiplied_first_where_that_writes_no_more(out_channels, table_rows, bias, fires):
+    def forward(self, x, table):
+        return self.layer(nn.functional.embedding(table, nn.functional.pad(x, (0, 0, 1, 0))).flatten(1))
+
+    module = Function(forward, layer=nn.Linear(9 * 6, out_channels, bias))
+    fired, _ = rewritten(module, torch.randn(20, 6), torch.randint(21, (table_rows, 9)), dynamo=True)
+    assert fired["multiply_before_gather"] == fires
+
+
+def test_a_mask_that_is_built_from_constants_becomes_one():
+    def forward(self, x):
+        regions = torch.zeros(150, 150)
+        regions[:100, 40:] = 1
+        return x + torch.where(regions - regions.T != 0, -100.0, 0.0)
+
+    fired, ops = rewritten(Function(forward), torch.randn(2, 150, 150), dynamo=True)
+    assert fired["fold_constants"]
+    assert ops == ["Add"]

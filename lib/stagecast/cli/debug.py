@@ -15,6 +15,7 @@ from stagecast.cli.workflow import bring_up_to_date, current_plan
 from stagecast.errors import ConfigError, choices
 from stagecast.graph.files import save_model
 from stagecast.graph.passes.names import modules_of
+from stagecast.graph.passes.rewrites import FOR_HALF_PRECISION
 from stagecast.graph.precision.convert import convert_precision
 from stagecast.graph.precision.probe import HALF_TYPES
 from stagecast.graph.tf32 import safe_from_tf32
@@ -127,13 +128,14 @@ def _tried_advice(
     if record.precision not in HALF_TYPES:
         return None
     work, configured = Work(model.name), model.config.stage(stage).keep_fp32
-    export = onnx.load(work.exported(stage))
+    export, rewrites = onnx.load(work.exported(stage)), FOR_HALF_PRECISION if model.config.onnx.rewrites else ()
     error_of = ProbedError(export, planned, recorded_inputs(work.frames("verify", stage)))
 
     @cache
     def error_with(*groups: str) -> float:
         frames = map(safetensors.numpy.load_file, listed_frames(work.frames("calibrate", stage)))
-        return error_of(convert_precision(export, record.precision, frames, [*configured, *groups]).model)
+        kept = [*configured, *groups]
+        return error_of(convert_precision(export, record.precision, frames, kept, rewrites=rewrites).model)
 
     gate = model.config.verification.agreement_for(record.precision).get(RELATIVE_ERROR.name, RELATIVE_ERROR.limit)
     if error_with() <= gate:

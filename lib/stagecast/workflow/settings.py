@@ -22,6 +22,7 @@ class PrecisionSettings(BaseModel):
     """How one stage's export becomes the graph that ships."""
 
     name: str
+    rewrites: bool = False
     keep_fp32: list[str] = []
     unquantized: list[str] = []
     quantization: Quantization | None = None
@@ -29,10 +30,13 @@ class PrecisionSettings(BaseModel):
     @classmethod
     def of(cls, model: ConfiguredModel, precision: str, stage: str) -> PrecisionSettings:
         name, options = model.config.stage_precision(stage, precision), model.config.stage(stage)
+        if name == "fp32":
+            return cls(name=name)
+        half = cls(name=name, rewrites=model.config.onnx.rewrites, keep_fp32=options.keep_fp32)
         if name not in QUANTIZED:
-            return cls(name=name, keep_fp32=[] if name == "fp32" else options.keep_fp32)
+            return half
         calibration = Quantization(**model.config.quantization.model_dump(exclude={"search_frames"}))
-        return cls(name=name, keep_fp32=options.keep_fp32, unquantized=options.unquantized, quantization=calibration)
+        return half.model_copy(update={"unquantized": options.unquantized, "quantization": calibration})
 
 
 class EngineSettings(Builder):

@@ -14,6 +14,7 @@ from stagecast.errors import ConfigError, DataError
 from stagecast.graph.files import check_graph, save_model
 from stagecast.graph.passes.channels_last import channels_last
 from stagecast.graph.passes.graph import export_graph, import_graph
+from stagecast.graph.passes.rewrites import FOR_HALF_PRECISION
 from stagecast.hashing import file_hash
 from stagecast.model.config import QUANTIZED, float_precision
 from stagecast.model.project import config_file
@@ -102,13 +103,15 @@ class GraphShipper:
                 link_file(self._source.with_name(file), path.with_name(file))
             return self.exported
         model = self.quantizer.quantized(choice.precision, choice.layers) if choice.layers else onnx.load(self._source)
-        islands, notes = dict[str, list[str]](), list(choice.notes)
+        islands, notes, rewrites = dict[str, list[str]](), list(choice.notes), self.exported.rewrites
         if choice.precision != "fp32":
             from stagecast.graph.precision.convert import convert_precision  # loads ONNX Runtime
 
             kept = (self._settings.keep_fp32, declaration.half_borders, declaration.half_operators)
             frames = _frames(self._frame_lists[:1])
-            converted = convert_precision(model, float_precision(choice.precision), frames, *kept)
+            last_rewrites = FOR_HALF_PRECISION if self._settings.rewrites and not choice.layers else ()
+            converted = convert_precision(model, float_precision(choice.precision), frames, *kept, last_rewrites)
+            rewrites = rewrites | converted.rewrites
             model, islands, notes = converted.model, converted.islands, [*notes, *converted.notes]
         if declaration.channels_last:
             graph = import_graph(model)
@@ -118,7 +121,7 @@ class GraphShipper:
             precision=choice.precision if choice.layers else float_precision(choice.precision),
             signature=Signature.of(model, declaration.channels_last),
             weights=self.exported.weights,
-            rewrites=self.exported.rewrites,
+            rewrites=rewrites,
             islands=islands,
             layers=self.placement(choice),
             notes=notes,

@@ -6,13 +6,16 @@ from collections.abc import Callable, Sequence
 import onnx_graphsurgeon as gs
 
 from stagecast.graph.passes.fold_batchnorm import fold_batchnorm
+from stagecast.graph.passes.fold_constants import fold_constants
 from stagecast.graph.passes.fold_weights import fold_weights
 from stagecast.graph.passes.graph import has_subgraph, refresh
 from stagecast.graph.passes.hoist_maximum import hoist_maximum
 from stagecast.graph.passes.merge_convolutions import merge_convolutions
+from stagecast.graph.passes.multiply_before_gather import multiply_before_gather
 from stagecast.graph.passes.narrow_inputs import cast_bytes_first, narrow_inputs
 from stagecast.graph.passes.remove_idle_masks import remove_idle_masks
 from stagecast.graph.passes.remove_redundant import remove_redundant
+from stagecast.graph.passes.space_to_depth import space_to_depth
 from stagecast.graph.passes.split_broadcast_matmul import split_broadcast_matmul
 from stagecast.graph.passes.two_level_topk import two_level_topk
 from stagecast.graph.passes.unroll_maximum import unroll_maximum
@@ -29,6 +32,7 @@ FOLDING: tuple[Rewrite, ...] = (
     remove_redundant,
 )
 SPEED: tuple[Rewrite, ...] = (
+    fold_constants,
     merge_convolutions,
     two_level_topk,
     split_broadcast_matmul,
@@ -36,6 +40,8 @@ SPEED: tuple[Rewrite, ...] = (
     unroll_maximum,
     remove_redundant,
 )
+# These pay only on tensor cores, and would move the places at which 8-bit layers are quantized.
+FOR_HALF_PRECISION: tuple[Rewrite, ...] = (multiply_before_gather, space_to_depth)
 
 
 def apply_rewrites(graph: gs.Graph, rewrites: Sequence[Rewrite]) -> Counter[str]:

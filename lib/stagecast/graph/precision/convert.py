@@ -13,6 +13,7 @@ from stagecast.errors import ExportError
 from stagecast.graph.passes.graph import export_graph, has_subgraph, import_graph
 from stagecast.graph.passes.names import name_every_node
 from stagecast.graph.passes.remove_redundant import remove_redundant
+from stagecast.graph.passes.rewrites import Rewrite, apply_rewrites
 from stagecast.graph.precision.islands import Islands
 from stagecast.graph.precision.output_channels import OutputChannels
 from stagecast.graph.precision.probe import HALF_TYPES, RangeProbe
@@ -26,6 +27,7 @@ class Converted:
     model: onnx.ModelProto
     islands: dict[str, list[str]] = field(default_factory=dict)  # reason to node names
     notes: list[str] = field(default_factory=list)
+    rewrites: dict[str, int] = field(default_factory=dict)  # how often each fired
 
 
 def convert_precision(
@@ -35,8 +37,9 @@ def convert_precision(
     keep_fp32: Sequence[str] = (),
     half_borders: Collection[str] = (),
     half_operators: Collection[str] = (),
+    rewrites: Sequence[Rewrite] = (),
 ) -> Converted:
-    """Convert an fp32 graph, with ranges measured on `frames`, which hold its inputs.
+    """Convert an fp32 graph after `rewrites`, with ranges measured on `frames`, which hold its inputs.
 
     `half_operators` are the custom operators whose float inputs and outputs may all be fp16. Plugins seldom take
     bf16, so there they stay in fp32.
@@ -48,6 +51,8 @@ def convert_precision(
     graph = import_graph(model)
     check_convertible(graph)
     name_every_node(graph)
+    if fired := apply_rewrites(graph, rewrites):
+        model = export_graph(graph)
 
     notes = []
     peaks: dict[str, float] = defaultdict(float)
@@ -70,7 +75,7 @@ def convert_precision(
     islands = defaultdict(list)
     for name, reason in reasons.items():
         islands[reason].append(name)
-    return Converted(export_graph(graph), dict(islands), notes)
+    return Converted(export_graph(graph), dict(islands), notes, fired)
 
 
 def check_convertible(graph: gs.Graph) -> None:

@@ -35,7 +35,9 @@ class VerifyStage(Step):
         config, stage = model.config, wildcards["stage"]
         in_fp16 = None
         if config.stage_precision(stage, wildcards["precision"]) in ("int8", "fp8") and not model.target.is_portable:
-            half = PrecisionSettings(name="fp16", keep_fp32=config.stage(stage).keep_fp32)
+            half = PrecisionSettings(
+                name="fp16", rewrites=config.onnx.rewrites, keep_fp32=config.stage(stage).keep_fp32
+            )
             in_fp16 = TrialSettings(precision=half, engine=EngineSettings.of(model, stage))
         scenarios, accelerated = config.verification.scenarios, config.stage(stage).accelerated
         if not model.is_tuned:

@@ -6,6 +6,7 @@ from stagecast.lidar.simulator import SimulatedScenes
 from stagecast.lidar.sparse import SparseConv3d
 from stagecast.models.bevfusion import BEVFusion
 from stagecast.models.bevfusion.coder import Proposals, QueryCoder
+from stagecast.models.bevfusion.encoder import SparseEncoder
 from stagecast.models.bevfusion.kernels import decode_boxes, encode_means
 from tests.models.detection import assert_same_boxes, shipped_model, vehicle_recall_and_precision
 from tests.support import BACKENDS, DEVICE, assert_good, on_both
@@ -48,10 +49,13 @@ def test_the_kernels_decode_as_the_coder_does(radius):
 
 
 @on_both
-def test_the_kernel_encodes_means_as_the_encoder_does():
-    encoder, means = shipped_model(DEMO).pts_middle_encoder.to(DEVICE), 10 * torch.rand(70, 5, device=DEVICE)
+@pytest.mark.parametrize(("features", "octaves", "padding"), [(5, 5, 14), (4, 4, 0)])
+def test_the_kernel_encodes_means_as_the_encoder_does(features, octaves, padding):
+    bounds = [-38.4, -38.4, -3, 0, 0][:features], [38.4, 38.4, 5, 255, 0.5][:features]
+    encoder = SparseEncoder((8, 8, 41), *bounds, (16,), 0, octaves).to(DEVICE)
+    means = 10 * torch.rand(70, features, device=DEVICE)
     actual = encode_means(means, encoder.lowest, encoder.frequencies, encoder.phases, torch.float32)
-    torch.testing.assert_close(actual, torch.nn.functional.pad(encoder.encoded(means), (0, 14)), atol=2e-4, rtol=0)
+    torch.testing.assert_close(actual, torch.nn.functional.pad(encoder.encoded(means), (0, padding)), atol=2e-4, rtol=0)
 
 
 @pytest.mark.parametrize("backend", BACKENDS[1:])

@@ -2,6 +2,8 @@
 
 import copy
 import random
+from pathlib import Path
+from unittest import mock
 
 import numpy as np
 import onnx
@@ -23,7 +25,8 @@ from stagecast.lidar.sparse.table_kernels import build_tables
 from stagecast.lidar.sparse.tile_kernels import group_into_tiles
 from stagecast.lidar.voxel_kernels import average_points
 from stagecast.lidar.voxels import voxelize
-from stagecast.model.config import Onnx
+from stagecast.model.building import build_model
+from stagecast.model.config import Factory, Onnx
 from stagecast.models.bevfusion.encoder import ResidualBlock
 from stagecast.runtime.backends.pytorch import AcceleratedRunner, TorchRunner
 from stagecast.runtime.backends.signature import Signature
@@ -276,6 +279,17 @@ def test_the_plugin_form_can_have_five_inputs_and_is_never_bf16_nor_captured():
         products = [node for node in model.graph.node if node.op_type == "ImplicitGemm"]
         assert [(len(node.input), len(node.attribute)) for node in products] == [(5, 6)] * 4
         assert {types[name] for node in products for name in [*node.input[:2], *node.output]} == {expected}
+
+
+def test_spconv_layers_with_the_algorithm_of_its_cuda_builds_run_on_the_cpu():
+    spconv = pytest.importorskip("spconv.pytorch")
+    args = {"in_channels": 5, "out_channels": 4, "kernel_size": 3, "bias": False}
+    args["algo"] = spconv.ConvAlgo.MaskImplicitGemm
+    with mock.patch("spconv.pytorch.conv.CPU_ONLY_BUILD", False):
+        layer = build_model(Factory(target="spconv.pytorch:SubMConv3d", args=args), Path())
+    features, indices = voxels(40)
+    with torch.no_grad():
+        assert layer(spconv.SparseConvTensor(features, indices, [99] * 3, 1)).features.shape == (len(features), 4)
 
 
 def test_a_users_spconv_network_deploys_and_matches_spconv(project):

@@ -25,6 +25,7 @@ EXTENSION = Extension(
     },
     reader_options=PointOptions,
     libraries={"rosbag": "rosbags", "ply": "trimesh"},
+    adapters={"spconv": "stagecast.lidar.spconv_on_cpu:use_native_algorithm"},
     tasks={
         "detection3d": "stagecast.lidar.detection:Detection3D",
         "point_segmentation": "stagecast.lidar.segmentation:PointSegmentation",

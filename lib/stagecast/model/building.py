@@ -11,7 +11,7 @@ import torch
 from torch.nn.modules.batchnorm import _BatchNorm
 
 from stagecast.errors import ConfigError, DataError
-from stagecast.model import import_paths
+from stagecast.model import extensions, import_paths
 from stagecast.model.checkpoints import TrainedRanges, load_strictly, read_checkpoint, read_trained_ranges
 from stagecast.model.config import Checkpoint, Factory
 from stagecast.model.nesting import plain
@@ -25,6 +25,8 @@ def build_model(factory: Factory, project: Path, weights: Path | None = None, se
         model = import_paths.call(factory.target, located(factory.target, factory.args, project), project)
     if not isinstance(model, torch.nn.Module):
         raise ConfigError(f"model.target '{factory.target}' gave a {type(model).__name__}, not a torch Module.")
+    for adapter in extensions.adapters():
+        import_paths.resolve(adapter, project)(model)
     if weights:
         load_strictly(model, read_checkpoint(weights), weights)
     return model.eval()

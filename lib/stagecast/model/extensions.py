@@ -1,6 +1,7 @@
 """What the packages for a sensor add to the core. Each declares it in a module `extension`, which imports no torch."""
 
 import importlib
+import sys
 from collections.abc import Mapping
 from dataclasses import dataclass
 from functools import cache
@@ -20,6 +21,7 @@ class Extension:
     reader_options: type[BaseModel]  # keys beside `format`, which the reader gets as arguments
     libraries: Mapping[str, str]  # a format, to the module that stagecast's extra of the same name installs
     tasks: Mapping[str, str]  # a value of `task`, to its import path
+    adapters: Mapping[str, str]  # a library, to the import path of a function that readies a model built with it
 
 
 @cache
@@ -31,6 +33,11 @@ def extensions() -> list[Extension]:
 def readers() -> dict[str, str]:
     added = {name: path for extension in extensions() for name, path in extension.readers.items()}
     return added | {IMAGES: "stagecast.model.image_folder:ImageFrames"}
+
+
+def adapters() -> list[str]:
+    """Those of the libraries that have been imported."""
+    return [path for each in extensions() for library, path in each.adapters.items() if library in sys.modules]
 
 
 def libraries() -> dict[str, str]:

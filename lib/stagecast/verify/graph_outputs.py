@@ -31,7 +31,7 @@ class GraphOutputs(Task):
 
     def unpadded(self, outputs: Predictions, inputs: Predictions) -> dict[str, Array]:
         counts: dict[int | str, int] = {
-            axis: int(inputs[str(each.count)]) for axis, each in self._capacities.items() if each.count in inputs
+            axis: int(inputs[str(each.count)].item()) for axis, each in self._capacities.items() if each.count in inputs
         }
         return {
             name: tensor[tuple(slice(counts.get(axis)) for axis in self._signature.outputs[name].shape[: tensor.ndim])]

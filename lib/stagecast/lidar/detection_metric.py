@@ -19,6 +19,7 @@ FIRST_RECALL, LEAST_PRECISION = 11, 0.1
 class DetectionMetric:
     name = "mAP"
     errors: tuple[str, ...] = ERRORS
+    scores_absent_classes = False  # whether a class with no label counts in the means, with an AP of 0
 
     def __init__(self, class_names: Sequence[str] = ()) -> None:
         self._names = dict(enumerate(class_names))
@@ -56,23 +57,23 @@ class DetectionMetric:
         classes = self._by_class("")
 
         def score(weights: np.ndarray) -> float:
-            totals = {label: weights[frames].sum() for label, (_, frames) in classes.items()}
-            scored = [(rows, totals[label]) for label, (rows, _) in classes.items() if self._counts(totals[label])]
-            return float(np.mean([_average_precision(r, weights[r["frame"]], total) for r, total in scored] or [0]))
+            precisions = []
+            for rows, frames in classes.values():
+                if (total := weights[frames].sum()) or self.scores_absent_classes:
+                    precisions.append(_average_precision(rows, weights[rows["frame"]], total))
+            return float(np.mean(precisions or [0]))
 
         return score
 
     def values(self) -> dict[str, float]:
         result = {}
         for band in RANGES:
-            classes = {
-                label: (rows, len(frames))
-                for label, (rows, frames) in self._by_class(band).items()
-                if (len(frames) if band else self._counts(len(frames)))
-            }
-            precisions = {label: _average_precision(r, np.ones(len(r)), count) for label, (r, count) in classes.items()}
-            errors = {label: self._class_errors(label, rows, count) for label, (rows, count) in classes.items()}
-            if classes:
+            precisions, errors = {}, {}
+            for label, (rows, frames) in self._by_class(band).items():
+                if len(frames) or (self.scores_absent_classes and not band):
+                    precisions[label] = _average_precision(rows, np.ones(len(rows)), len(frames))
+                    errors[label] = self._class_errors(label, rows, len(frames))
+            if precisions:
                 result[f"mAP{band}"] = float(np.mean(list(precisions.values())))
             for name in self.errors:
                 if known := [each[name] for each in errors.values() if name in each]:
@@ -83,10 +84,6 @@ class DetectionMetric:
                 if not band:
                     result |= {f"{name} error {title}": value for name, value in errors[label].items()}
         return result
-
-    def _counts(self, labels: float) -> bool:
-        """Whether a class with so many labels is part of the means."""
-        return labels > 0
 
     def _pair_errors(self, boxes: np.ndarray, truths: np.ndarray, classes: np.ndarray) -> np.ndarray:
         """A row for each pair, and a column for each of `errors`."""

@@ -90,9 +90,9 @@ class NuScenesFrames(FrameFiles):
         sweeps = islice(self._sweeps(key, from_world), self._accumulation.sweeps)
         frame: Frame = {"points": self._accumulation.merge(sweeps)}
         frame |= camera_entries([self._camera(images[token], from_world) for images in self._images])
-        return frame | (
-            {"labels": self._boxes(token, from_world) | {OFFICIAL: self._in_world(key)}} if self._labels else {}
-        )
+        if self._labels:
+            frame["labels"] = {**self._boxes(token, from_world), OFFICIAL: self._in_world(key)}
+        return frame
 
     def _key_rows(self, modality: str) -> dict[str, list[Row]]:
         by_channel = defaultdict(list)

@@ -43,6 +43,7 @@ class NuScenesMetric(DetectionMetric):
     """Boxes are scored along the world's axes, from the vehicle. A tenth column numbers their attributes."""
 
     errors = (*ERRORS, "attribute")
+    scores_absent_classes = True
 
     def __init__(self, class_names: Sequence[str] = ()) -> None:
         super().__init__(CLASSES)
@@ -75,9 +76,6 @@ class NuScenesMetric(DetectionMetric):
         scores = [max(1 - values[f"{name} error"], 0) for name in self.errors]
         nds = (MAP_WEIGHT * values["mAP"] + sum(scores)) / (MAP_WEIGHT + len(scores))
         return {"mAP": values["mAP"], "NDS": nds} | values
-
-    def _counts(self, labels: float) -> bool:
-        return True
 
     def _pair_errors(self, boxes: np.ndarray, truths: np.ndarray, classes: np.ndarray) -> np.ndarray:
         errors, column = super()._pair_errors(boxes, truths, classes), ERRORS.index("orientation")

@@ -5,7 +5,9 @@ from stagecast.model.stages import NAME_PATTERN
 from stagecast.runtime.paths import ModelPaths, VariantPaths
 from stagecast.workflow.deployment import Deployment, is_overview_whole, plain_errors
 from stagecast.workflow.paths import Work, graph_record
+from stagecast.workflow.server_start import JobServer
 
+server = JobServer()
 with plain_errors():
     deployment = Deployment(config, is_cluster_job=workflow.remote_exec)
 

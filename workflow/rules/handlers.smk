@@ -2,14 +2,16 @@ import sys
 
 from stagecast.hashing import remember_hashes
 from stagecast.workflow.paths import HASH_MEMO
-from stagecast.workflow.server import start_server
 
 trackers = []
 
 
 def start_run():
-    if not workflow.non_local_exec:
-        start_server({job.rule.name for job in workflow.dag.needrun_jobs() if job.rule.script})
+    steps = {job.rule.name for job in workflow.dag.needrun_jobs() if job.rule.script}
+    if workflow.non_local_exec:
+        server.stop()
+    else:
+        server.serve(steps, will_trace="export" in steps or deployment.has_new_code())
     remember_hashes(HASH_MEMO)
     if settings := deployment.project.settings.mlflow:
         from stagecast.workflow.tracking import Tracker

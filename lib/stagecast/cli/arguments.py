@@ -23,8 +23,10 @@ def require_workflow() -> None:
 
 def run(snakemake_arguments: Sequence[str]) -> None:
     from stagecast.cli.workflow import snakemake_command
+    from stagecast.workflow.server_start import start_server_ahead
 
     require_workflow()
+    start_server_ahead()
     os.execv(sys.executable, [*snakemake_command(), *snakemake_arguments])
 
 

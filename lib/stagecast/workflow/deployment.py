@@ -9,7 +9,7 @@ from contextlib import contextmanager
 from importlib.util import find_spec
 from typing import Any
 
-from stagecast.errors import ConfigError, StagecastError
+from stagecast.errors import ArtifactError, ConfigError, StagecastError
 from stagecast.hashing import file_hash, recall_hashes
 from stagecast.model.project import config_file, read_project
 from stagecast.runtime.backends.gpus import visible_gpus
@@ -81,6 +81,13 @@ class Deployment:
                 check_against_plan(model, self.project.models[model], plan)
             self._plans[model] = (content, plan)
         return list(self._plans[model][1].graphs)
+
+    def has_new_code(self) -> bool:
+        """Whether some model was never planned, or its code has changed since. A guess, on which only speed depends."""
+        try:
+            return any(Plan.read(Work(model).plan).code.changes(PROJECT) for model in self.models)
+        except ArtifactError:
+            return True
 
     def settings(self, step: str) -> Callable[[Any], str]:
         """A rule's `params`."""

@@ -1,17 +1,24 @@
 """Whether a found graph exports, equals PyTorch, and is one that TensorRT takes.
 
-Planning runs the graph's own `export` and `verify_export` jobs ahead of time, so that none is done twice.
+Planning runs the graph's own `export` and `verify_export` jobs ahead of time, so that none is done twice. The run's
+server does them side by side.
 """
 
+import os
 import re
 import tempfile
+import threading
+from collections.abc import Sequence
+from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
+from functools import partial
 from pathlib import Path
 
 import onnx
+import torch
 
 from stagecast.atomic import read_json, write_json
-from stagecast.errors import BackendError, ExportError, MissingPluginError
+from stagecast.errors import BackendError, ExportError, MissingPluginError, StagecastError
 from stagecast.hashing import file_hash
 from stagecast.model.config import Onnx, TensorRT, Verification
 from stagecast.runtime.backends.target import PORTABLE, RTX, installed_version, resolve_target
@@ -20,14 +27,18 @@ from stagecast.runtime.records import GraphRecord
 from stagecast.verify.gates import Gates
 from stagecast.verify.measurements import Measurements
 from stagecast.verify.verdict import judge_check
-from stagecast.workflow.job import Job
-from stagecast.workflow.paths import Work, graph_record
+from stagecast.workflow.job import Job, run_job
+from stagecast.workflow.job_record import JobRecord, read_record
+from stagecast.workflow.launch import ask_server
+from stagecast.workflow.paths import Work, graph_record, job_name
 from stagecast.workflow.recording import CALIBRATE, VERIFY
+from stagecast.workflow.request import SERVER_VARIABLE, Request
 from stagecast.workflow.step import step_type
 
 STEP, FILE = "trial", "reason.json"
 # The size of what these give depends on the values, so an engine with one would wait for the host.
 COUNTING_OPS = {"NonZero", "Unique", "NonMaxSuppression", "Compress"}
+_IN_THIS_PROCESS = threading.Lock()  # neither the exporter nor the watcher can be shared
 
 
 class GraphTrials:
@@ -40,15 +51,23 @@ class GraphTrials:
         # TensorRT-RTX parses without a GPU, which planning does not have on a cluster.
         parsing = TensorRT(package="tensorrt-rtx", gpu=PORTABLE) if installed_version(RTX) else TensorRT()
         self._parser = resolve_target(parsing)
+        self._parsing = threading.Lock()
 
-    def objection(self, stage: str) -> str | None:
-        """To a stage whose files planning has written."""
+    def objections(self, stages: Sequence[str]) -> list[str | None]:
+        """To stages whose files planning has written."""
+        cores = torch.get_num_threads()
+        if SERVER_VARIABLE not in os.environ or not stages:
+            return [self._objection(stage, cores) for stage in stages]
+        with ThreadPoolExecutor(cores) as pool:
+            return list(pool.map(partial(self._objection, threads=-(-cores // len(stages))), stages))
+
+    def _objection(self, stage: str, threads: int) -> str | None:
         work = self._work
         files = [work.module(stage), work.declaration(stage), work.frames(CALIBRATE, stage), work.frames(VERIFY, stage)]
         key = [stage, self._export, self._parser, self._caveats, [file_hash(file) for file in files]]
 
         def write(folder: Path) -> bool:
-            write_json(folder / FILE, self._try(stage))
+            write_json(folder / FILE, self._try(stage, threads))
             return True
 
         with tempfile.TemporaryDirectory() as folder:
@@ -56,29 +75,33 @@ class GraphTrials:
                 self._job.store.produce(STEP, key, Path(folder), write)
             return read_json(Path(folder, FILE))
 
-    def _try(self, stage: str) -> str | None:
+    def _try(self, stage: str, threads: int) -> str | None:
         work, graph = self._work, self._work.exported(stage)
         planned = {"module": work.module(stage), "declaration": work.declaration(stage)}
         exported = {"onnx": graph, "record": graph_record(graph)}
-        jobs = []
+        checks = work.export_checks(stage)
+        calibration, verification = ({"frames": work.frames(part, stage)} for part in (CALIBRATE, VERIFY))
+        export = self._job.trial("export", stage, self._export, planned | calibration, exported)
+        verify = self._job.trial(
+            "verify_export", stage, self._verify, planned | exported | verification, {"checks": checks}
+        )
         try:
-            inputs = planned | {"frames": work.frames(CALIBRATE, stage)}
-            jobs.append(self._job.run_ahead("export", stage, self._export, inputs, exported))
+            _run(export, threads)
             self._parse(graph)
-            inputs, checks = planned | exported | {"frames": work.frames(VERIFY, stage)}, work.export_checks(stage)
-            jobs.append(self._job.run_ahead("verify_export", stage, self._verify, inputs, {"checks": checks}))
+            _run(verify, threads)
             reason = self._difference(Measurements.read(checks))
         except (ExportError, BackendError) as error:
             reason = _without_places(str(error), stage, graph)
-        for job in jobs if reason else ():
-            job.take_back()
+        if reason:
+            _take_back(export)
+            _take_back(verify)
         return reason
 
     def _parse(self, graph: Path) -> None:
         nodes = onnx.load(graph, load_external_data=False).graph.node
         if counting := next((node for node in nodes if node.op_type in COUNTING_OPS), None):
             raise BackendError(f"the size of what its node '{counting.name}' gives depends on the values")
-        with suppress(MissingPluginError):  # the engine's own job has the plugins
+        with self._parsing, suppress(MissingPluginError):  # the engine's own job has the plugins
             parse_graph(graph, GraphRecord.read(graph_record(graph)).signature, self._parser)
 
     def _difference(self, measured: Measurements) -> str | None:
@@ -88,6 +111,28 @@ class GraphTrials:
                 problem = check.error or next(each for each in judged.findings if each.status == "failed")
                 return f"its export does not compute what it does: {problem}"
         return None
+
+
+def _run(request: Request, threads: int) -> None:
+    succeeded = ask_server(request, threads)
+    if succeeded is None:
+        with _IN_THIS_PROCESS:
+            succeeded = run_job(request)
+    if not succeeded:
+        record = JobRecord.read(_record_of(request))
+        kind = ExportError if record.is_export_error else StagecastError
+        raise kind(str(record.error).partition(": ")[2])
+
+
+def _take_back(request: Request) -> None:
+    """Remove what a job wrote in the work folder, with its record and its log."""
+    if record := read_record(_record_of(request)):
+        for path in [*map(Path, record.files), record.path, Path(request.log)]:
+            path.unlink(missing_ok=True)
+
+
+def _record_of(request: Request) -> Path:
+    return Work(request.wildcards["model"]).job_record(job_name(request.step, request.wildcards))
 
 
 def _without_places(message: str, stage: str, graph: Path) -> str:

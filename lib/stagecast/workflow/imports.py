@@ -40,9 +40,12 @@ class Imports:
 def reachable(modules: Iterable[str], files: Iterable[Path]) -> Imports:
     found = Imports()
     pending = [*files, *(file for name in modules for file in _files_of(name, found))]
+    seen = set()
     while pending:
-        file = pending.pop()
-        if file not in found.files and is_own_code(str(file)) and file.is_file():
+        if (file := pending.pop()) in seen:
+            continue
+        seen.add(file)
+        if is_own_code(str(file)) and file.is_file():
             found.files.add(file)
             pending += _imported_by(file, found)
     return found
@@ -53,7 +56,7 @@ def _imported_by(file: Path, found: Imports) -> Iterator[Path]:
         tree = ast.parse(file.read_bytes())
     except (SyntaxError, ValueError):  # a compiled module, or one that nothing can import
         return
-    for node in ast.walk(tree):
+    for node in _statements(tree):
         if isinstance(node, ast.Import):
             for alias in node.names:
                 yield from _files_of(alias.name, found)
@@ -66,6 +69,14 @@ def _imported_by(file: Path, found: Imports) -> Iterator[Path]:
                     yield from _files_of(name, found)
 
 
+def _statements(node: ast.AST) -> Iterator[ast.AST]:
+    """No expression holds an import, and most nodes are expressions."""
+    for block in ("body", "orelse", "finalbody", "handlers", "cases"):
+        for child in getattr(node, block, ()):
+            yield child
+            yield from _statements(child)
+
+
 def _files_of(name: str, found: Imports) -> Iterator[Path]:
     """The module's file and those of its packages. Nothing is imported."""
     top, *rest = name.split(".")
@@ -76,6 +87,8 @@ def _files_of(name: str, found: Imports) -> Iterator[Path]:
     try:
         spec = find_spec(top)
     except ValueError:  # a module that was made in memory
+        return
+    if spec and spec.origin and is_installed(spec.origin):
         return
     if spec and spec.origin:
         yield Path(spec.origin).absolute()

@@ -13,7 +13,7 @@ from typing import Any, get_origin, get_type_hints
 
 from pydantic import TypeAdapter
 
-from stagecast.errors import StagecastError, describe
+from stagecast.errors import ExportError, StagecastError, describe
 from stagecast.hashing import file_hash, recall_hashes
 from stagecast.model.dependencies import Dependencies
 from stagecast.runtime.backends.target import Target
@@ -22,7 +22,7 @@ from stagecast.workflow.gpu_lock import own_gpu
 from stagecast.workflow.imports import is_own_code
 from stagecast.workflow.job_record import JobRecord, read_record
 from stagecast.workflow.ledger import Ledger
-from stagecast.workflow.paths import HASH_MEMO, PROJECT, Work
+from stagecast.workflow.paths import HASH_MEMO, PROJECT, Work, job_name
 from stagecast.workflow.released import files_of_first_release
 from stagecast.workflow.request import Request
 from stagecast.workflow.step import Step, step_type
@@ -95,26 +95,22 @@ class Job:
         self._remove_leftovers()
         record.write(record.path)
 
-    def run_ahead(
+    def trial(
         self, step: str, stage: str, settings: Step, inputs: Mapping[str, Path], outputs: Mapping[str, Path]
-    ) -> Job:
-        """Run a later job of this model now. It leaves the record that Snakemake's own run of it would."""
+    ) -> Request:
+        """A later job of this model, to be run now. It leaves the record that Snakemake's own run of it would."""
         files = [{name: [str(path)] for name, path in each.items()} for each in (inputs, outputs)]
         wildcards = {"model": self.model, "stage": stage}
-        request = Request(step, wildcards, settings.model_dump_json(), files[0], files[1], "", self._request.site)
-        job = Job(request)
-        job.execute()
-        return job
-
-    def take_back(self) -> None:
-        """Remove what this job wrote in the work folder, and its record."""
-        for path in [*map(Path, self.record.files), self.record.path]:
-            path.unlink(missing_ok=True)
+        log = Work(self.model).log(job_name(step, wildcards))
+        return Request(
+            step, wildcards, settings.model_dump_json(), files[0], files[1], str(log), self._request.site, is_trial=True
+        )
 
     def record_failure(self, cause: str, details: str) -> None:
         place = "/".join(self.wildcards[name] for name in ("model", "precision", "stage") if name in self.wildcards)
         self.record.error, self.record.files = f"{place}, {self.record.step}: {cause}", self._previous_files
-        print(f"error: {self.record.error}", file=sys.stderr)
+        if not self._request.is_trial:
+            print(f"error: {self.record.error}", file=sys.stderr)
         with suppress(OSError):  # the disk may be full
             self.record.write(self.record.path)
             Path(self._request.log).write_text(f"{details}\n{self.record.error}\n", encoding="utf-8")
@@ -175,6 +171,7 @@ def _recording_failure(job: Job) -> Iterator[None]:
     try:
         yield
     except (Exception, SystemExit) as error:  # the user's code may call sys.exit
+        job.record.is_export_error = isinstance(error, ExportError)
         job.record_failure(_explain(error), traceback.format_exc())
 
 

@@ -22,7 +22,8 @@ class JobRecord(Record):
     dependencies: list[Dependencies] = []  # what the user's code read
     reused: bool = False  # the store had the result
     again: str | None = None  # why the next run must repeat it, whatever has changed
-    error: str | None = None
+    error: str | None = None  # its place, a colon and the cause
+    is_export_error: bool = False  # the module cannot be a graph
 
     @property
     def name(self) -> str:

@@ -16,7 +16,7 @@ LARGE_GRAPH_BYTES = 64 << 20
 
 def launch(snakemake: Any, step: str) -> None:
     request = Request.of(snakemake, step)
-    succeeded = None if _is_large_build(request) else _ask_server(request)
+    succeeded = None if _is_large_build(request) else ask_server(request)
     if succeeded is None:
         from stagecast.workflow.supervisor import supervise
 
@@ -30,11 +30,12 @@ def _is_large_build(request: Request) -> bool:
     return request.step == "engine" and os.stat(request.inputs["onnx"][0]).st_size > LARGE_GRAPH_BYTES  # noqa: PTH116
 
 
-def _ask_server(request: Request) -> bool | None:
-    """None if there is no server, or if it did not answer."""
+def ask_server(request: Request, threads: int | None = None) -> bool | None:
+    """Whether the job succeeded. None if there is no server, or if it did not answer."""
     if SERVER_VARIABLE not in os.environ:
         return None
-    message = {"request": request, "environment": dict(os.environ), "folder": os.getcwd()}  # noqa: PTH109
+    environment = os.environ | ({"OMP_NUM_THREADS": str(threads)} if threads else {})
+    message = {"request": request, "environment": environment, "folder": os.getcwd()}  # noqa: PTH109
     try:
         with socket.socket(socket.AF_UNIX) as connection:
             connection.connect(os.environ[SERVER_VARIABLE])

@@ -139,7 +139,8 @@ class Planner:
             stages = finder.stages()
             planned = self._plan_stages(stages)
             tried = [] if by_hand else [stage for stage in stages if stage.name not in settings.profiled]
-            refused = [(stage, reason) for stage in tried if (reason := trials.objection(stage.name))]
+            reasons = trials.objections([stage.name for stage in tried])
+            refused = [(stage, reason) for stage, reason in zip(tried, reasons, strict=True) if reason]
             if not refused:
                 break
             for stage, reason in refused:

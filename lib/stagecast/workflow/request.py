@@ -3,6 +3,7 @@
 from typing import Any, NamedTuple
 
 SERVER_VARIABLE = "STAGECAST_JOB_SERVER"
+WILL_TRACE = "will trace"  # a message to the server: some graph is about to be exported
 SITE_KEY = "stagecast_site"  # in Snakemake's `config`: what jobs must know of the machine, and changes no result
 
 
@@ -14,6 +15,7 @@ class Request(NamedTuple):
     outputs: dict[str, list[str]]
     log: str
     site: dict[str, Any]
+    is_trial: bool = False  # planning asked for it, and will deal with a failure
 
     @classmethod
     def of(cls, snakemake: Any, step: str) -> "Request":

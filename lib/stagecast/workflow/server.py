@@ -3,7 +3,6 @@
 It never runs a user's code or a job itself, so jobs share nothing but what was imported.
 """
 
-import atexit
 import gc
 import importlib
 import json
@@ -12,102 +11,104 @@ import select
 import shutil
 import signal
 import socket
-import subprocess
 import sys
-import tempfile
-from collections.abc import Collection
+from collections.abc import Callable
 from contextlib import suppress
+from functools import partial
 from pathlib import Path
+from typing import Any
 
 from stagecast.runtime.backends.gpus import is_driver_started
-from stagecast.workflow.request import SERVER_VARIABLE, Request
+from stagecast.workflow.request import WILL_TRACE, Request
 
 # Jobs wait for the first group. The rest is imported while the model is planned.
 FIRST = ("stagecast.workflow.supervisor", "torch", "stagecast.workflow.planner")
-FOR_EXPORT = (
-    "torch._dynamo",
-    "onnxscript.optimizer",
-    "torch.onnx._internal.exporter._compat",
-    "stagecast.graph.export.exporter",
-)
 LATER = (
+    "stagecast.graph.export.simplify",
+    "stagecast.graph.export.exporter",
     "stagecast.verify.export_checks",
     "stagecast.verify.stage_checks",
     "stagecast.verify.pipeline_checks",
     "stagecast.graph.precision.convert",
-    "stagecast.report.page",
+    "stagecast.workflow.rebuilding",
+    "stagecast.workflow.shipping",
 )
-_LIGHT_STEPS = {"verdict", "gate", "page", "judge_evaluation", "evaluation_gate", "publish_graph"}
+# It brings pandas, and planning must see for itself whether a model imports that.
+PAGES = "stagecast.report.page"
 
 
-def start_server(steps: Collection[str]) -> None:
-    """`steps` are those that the run is known to need. The server ends with this process."""
-    if set(steps) <= _LIGHT_STEPS:
-        return
-    folder = tempfile.mkdtemp(prefix="stagecast-")  # only its owner can reach the socket
-    atexit.register(shutil.rmtree, folder, ignore_errors=True)
-    with socket.socket(socket.AF_UNIX) as listener:
-        try:
-            listener.bind(address := str(Path(folder, "jobs")))
-        except OSError:  # the path is too long for a socket, so each job imports for itself
-            return
-        listener.listen(socket.SOMAXCONN)
-        later = [*FOR_EXPORT, *LATER] if {"plan", "export"} & set(steps) else LATER
-        command = [sys.executable, "-P", "-m", __name__, str(listener.fileno()), *later]
-        # A fork cannot use CUDA once its parent has, and with this torch counts the cards without it.
-        environment = os.environ | {"PYTORCH_NVML_BASED_CUDA_CHECK": "1", "OPENBLAS_NUM_THREADS": "1"}
-        server = subprocess.Popen(command, stdin=subprocess.PIPE, pass_fds=[listener.fileno()], env=environment)
-    atexit.register(server.kill)
-    os.environ[SERVER_VARIABLE] = address
-
-
-def serve(listener: socket.socket, later: list[str]) -> None:
+def serve(listener: socket.socket) -> None:
     gc.disable()  # imports make no garbage, and a collection would touch every shared page
     for module in FIRST:
         importlib.import_module(module)
     from stagecast.workflow.watcher import installed_packages
 
     installed_packages()
+    chores: list[Callable[[], object]] = [partial(importlib.import_module, module) for module in LATER]
     # Once it has stopped, each job runs in its own process.
     while not is_driver_started():
-        ready, _, _ = select.select([listener, sys.stdin], [], [], 0 if later else None)
+        ready, _, _ = select.select([listener, sys.stdin], [], [], 0 if chores else None)
         if sys.stdin in ready:  # Snakemake has gone
             return
         if ready:
-            _fork_job(listener)
+            chores += _answer(listener)
         else:
-            with suppress(ImportError):  # torch may move its own modules; the job then imports what it needs
-                importlib.import_module(later.pop(0))
+            with suppress(Exception):  # a job then does the same, and reports what is wrong
+                chores.pop(0)()
 
 
-def _fork_job(listener: socket.socket) -> None:
+def _answer(listener: socket.socket) -> list[Callable[[], object]]:
+    """Returns what is worth preparing from now on."""
     connection, _ = listener.accept()
+    with connection:
+        message = json.loads(connection.makefile("rb").readline() or b"null")
+        if message == WILL_TRACE:
+            return [_rehearse_export]
+        if message is None:  # the caller was killed
+            return []
+        request = Request(*message["request"])
+        if request.step != "plan" or PAGES not in sys.modules:
+            _fork_job(listener, connection, request, message)
+    return [partial(importlib.import_module, PAGES)] if request.step == "verify_pipeline" else []
+
+
+def _rehearse_export() -> None:
+    """Over half of a small export is what torch and onnxscript set up on first use."""
+    import torch
+
+    from stagecast.graph.export.exporter import export_stage
+    from stagecast.model.config import Onnx
+    from stagecast.model.stages import GraphStage
+
+    export_stage(GraphStage("rehearsal", torch.nn.ReLU(), ["x"], ["y"]), {"x": torch.ones(2)}, Onnx(rewrites=False))
+
+
+def _fork_job(listener: socket.socket, connection: socket.socket, request: Request, message: dict[str, Any]) -> None:
+    from stagecast.workflow.supervisor import supervise
+
     gc.freeze()
     with suppress(ChildProcessError):
         while os.waitpid(-1, os.WNOHANG)[0]:
             pass
     if os.fork():
-        connection.close()
         return
     try:
         listener.close()
         gc.enable()
-        connection.sendall(b"1" if _run(connection) else b"0")
+        os.chdir(message["folder"])
+        os.environ.clear()
+        os.environ.update(message["environment"])
+        os.dup2(os.open(os.devnull, os.O_RDONLY), sys.stdin.fileno())
+        connection.sendall(b"1" if supervise(request, connection) else b"0")
     finally:
         os._exit(0)
 
 
-def _run(connection: socket.socket) -> bool:
-    from stagecast.workflow.supervisor import supervise
-
-    message = json.loads(connection.makefile("rb").readline())
-    os.chdir(message["folder"])
-    os.environ.clear()
-    os.environ.update(message["environment"])
-    os.dup2(os.open(os.devnull, os.O_RDONLY), sys.stdin.fileno())
-    return supervise(Request(*message["request"]), connection)
-
-
 if __name__ == "__main__":
     signal.signal(signal.SIGINT, signal.SIG_DFL)  # an interrupt ends it without a traceback
-    serve(socket.socket(fileno=int(sys.argv[1])), sys.argv[2:])
+    with socket.socket(fileno=int(sys.argv[1])) as server_socket:
+        try:
+            serve(server_socket)
+        finally:
+            shutil.rmtree(Path(server_socket.getsockname()).parent, ignore_errors=True)
+    os._exit(0)  # unloading torch takes longer than the end of a run

@@ -37,7 +37,7 @@ def fold_constants(graph: gs.Graph) -> int:
 
 
 def _nodes_on_constants(graph: gs.Graph) -> list[gs.Node]:
-    nodes, known = [], set()
+    nodes, known = [], set[str]()
     for node in graph.nodes:
         is_ready = all(isinstance(each, gs.Constant) or each.name in known or not each.name for each in node.inputs)
         if is_ready and not node.domain and node.op not in _KEPT_OPS and _can_be_stored(graph, node):

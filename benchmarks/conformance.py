@@ -19,7 +19,7 @@ from benchmarks.conformance_cases import Call, Calls, calls_of
 from stagecast import GraphStage
 from stagecast.errors import ExportError
 from stagecast.graph.export.exporter import export_stage
-from stagecast.graph.sessions import ExactSession
+from stagecast.graph.passes.sessions import ExactSession
 from stagecast.model.config import Onnx
 
 SAMPLES = 12

@@ -26,7 +26,7 @@ def fold_constants(graph: gs.Graph) -> int:
     ]
     if not results:
         return 0
-    from stagecast.graph.sessions import ExactSession  # loads ONNX Runtime
+    from stagecast.graph.passes.sessions import ExactSession  # loads ONNX Runtime
 
     values = ExactSession(gs.Graph(nodes, [], results, opset=graph.opset)).run({})
     for node in nodes:

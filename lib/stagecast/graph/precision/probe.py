@@ -19,7 +19,7 @@ from stagecast.graph.passes.graph import (
     replace_reads,
     replace_write,
 )
-from stagecast.graph.sessions import ExactSession
+from stagecast.graph.passes.sessions import ExactSession
 
 FLOAT = onnx.TensorProto.FLOAT
 HALF_TYPES = {"fp16": onnx.TensorProto.FLOAT16, "bf16": onnx.TensorProto.BFLOAT16}

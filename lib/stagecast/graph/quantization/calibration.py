@@ -9,8 +9,8 @@ import onnx_graphsurgeon as gs
 
 from stagecast.errors import DataError
 from stagecast.graph.passes.graph import export_graph
+from stagecast.graph.passes.sessions import ExactSession
 from stagecast.graph.quantization.formats import INT8_LEVELS
-from stagecast.graph.sessions import ExactSession
 from stagecast.model.config import Quantization
 
 BINS = 2048

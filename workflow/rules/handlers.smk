@@ -1,9 +1,13 @@
 import sys
 
 from stagecast.hashing import remember_hashes
+from stagecast.workflow import progress
 from stagecast.workflow.paths import HASH_MEMO
+from stagecast.workflow.request import SHOWS_PROGRESS, SITE_KEY
 
 trackers = []
+shows_progress = progress.NAME in workflow.output_settings.log_handler_settings
+config[SITE_KEY][SHOWS_PROGRESS] = shows_progress
 
 
 def start_run():
@@ -24,7 +28,11 @@ def end_run(is_complete):
 
     outcome = Outcome.of(deployment)
     remember_hashes(HASH_MEMO)
-    print(closing_text(deployment, outcome), file=sys.stderr)
+    text = closing_text(deployment, outcome)
+    if shows_progress:
+        progress.show_closing(text)
+    else:
+        print(text, file=sys.stderr)
     for tracker in trackers:
         tracker.finish(outcome, is_complete)
     with plain_errors():

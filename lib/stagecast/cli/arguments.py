@@ -12,6 +12,13 @@ from stagecast.cli.installation import HOW_TO_COMPLETE, missing_for_workflow
 from stagecast.errors import StagecastError
 from stagecast.model.stages import Backend
 
+SELECT_HELP = "models, as a,b (default: the project's selection)"
+TARGETS = {
+    "bundle": "put each verified precision in a folder that loads by itself",
+    "evaluate": "score the deployed model on the whole evaluation set",
+    "benchmark": "time the deployed model on each backend",
+}
+
 
 def require_workflow() -> None:
     if missing := missing_for_workflow():
@@ -27,7 +34,15 @@ def run(snakemake_arguments: Sequence[str]) -> None:
 
     require_workflow()
     start_server_ahead()
-    os.execv(sys.executable, [*snakemake_command(), *snakemake_arguments])
+    os.execv(sys.executable, [*snakemake_command("stagecast.workflow.snakemake_main"), *snakemake_arguments])
+
+
+def make(arguments: argparse.Namespace) -> None:
+    require_workflow()
+    from stagecast.cli.goals import make
+
+    options = ["--cores", arguments.cores, *(["--verbose"] if arguments.verbose else [])]
+    sys.exit(make(arguments.target, arguments.select, options, arguments.partial))
 
 
 def show(lines: Iterable[str]) -> None:
@@ -149,6 +164,15 @@ def build_parser() -> argparse.ArgumentParser:
     commands = parser.add_subparsers(required=True, metavar="COMMAND")
     commands.add_parser("run", help="run the workflow in this folder; takes Snakemake's arguments")
 
+    for target, purpose in TARGETS.items():
+        command = commands.add_parser(target, help=purpose)
+        command.add_argument("select", nargs="?", help=SELECT_HELP)
+        command.add_argument("--cores", default="all", help="default: all")
+        command.add_argument("--verbose", action="store_true", help="show Snakemake's own output")
+        if target == "bundle":
+            command.add_argument("--partial", action="store_true", help="accept the verdict `partial`, and mark it")
+        command.set_defaults(handler=make, target=target, partial=False)
+
     command = commands.add_parser("init", help="start a project with the demo in it")
     command.add_argument("folder", type=Path, nargs="?", default=Path())
     command.set_defaults(handler=init)
@@ -186,7 +210,7 @@ def build_parser() -> argparse.ArgumentParser:
     command.set_defaults(handler=schema)
 
     command = commands.add_parser("status", help="show what the next run would redo, and why")
-    command.add_argument("select", nargs="?", help="models, as a,b (default: the project's selection)")
+    command.add_argument("select", nargs="?", help=SELECT_HELP)
     command.set_defaults(handler=status)
 
     command = commands.add_parser("debug", help="find the first node at which a graph leaves the reference")

@@ -12,7 +12,7 @@ import torch
 import yaml
 from pydantic import TypeAdapter
 
-from stagecast.cli.workflow import run_quietly
+from stagecast.cli.workflow import run_with_progress
 from stagecast.errors import ConfigError, DataError, StagecastError, describe
 from stagecast.model import stored
 from stagecast.model.building import build_model, has_forward
@@ -69,7 +69,8 @@ def deploy(
     """Build and verify engines for `model`, which is left as it is. Only what changed since the last call is redone.
 
     Each sample holds the keyword arguments of `forward`. With `sequence` they are consecutive frames, and the model may
-    keep state between them. `config` takes any other key of a model's config. A summary is printed.
+    keep state between them. `config` takes any other key of a model's config. Progress is shown as
+    by `stagecast run`, and then a summary.
 
     Raises StagecastError if the verdict is `failed`, or if a step cannot be done.
     """
@@ -156,11 +157,11 @@ def _run_workflow(project: Path, name: str) -> str:
     with contextlib.chdir(project):
         deployment = Deployment({"select": [name]})
         deployment.currency(name)  # so that it can tell this run's jobs from earlier ones
-    result = run_quietly(name, ["engines"], project, with_hooks=True)
+    failure = run_with_progress(name, project)
     with contextlib.chdir(project):
         outcome = Outcome.of(deployment)
         text = closing_text(deployment, outcome, project).strip()
-    if not result.returncode:
+    if failure is None:
         return text
     is_explained = outcome.errors or any(each.report.failures for each in outcome.results)
-    raise StagecastError(text if is_explained else result.stdout.strip())
+    raise StagecastError(text if is_explained else failure)

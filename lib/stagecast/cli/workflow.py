@@ -1,7 +1,10 @@
 """Starting the workflow from a command."""
 
+import json
+import signal
 import subprocess
 import sys
+import tempfile
 from collections.abc import Sequence
 from pathlib import Path
 from typing import TYPE_CHECKING
@@ -14,8 +17,17 @@ if TYPE_CHECKING:
     from stagecast.workflow.step import ConfiguredModel
 
 
-def snakemake_command() -> list[str]:
-    return [sys.executable, "-m", "snakemake", "--snakefile", snakefile()]
+def snakemake_command(module: str = "snakemake") -> list[str]:
+    return [sys.executable, "-m", module, "--snakefile", snakefile()]
+
+
+def run_command() -> list[str]:
+    return [sys.executable, "-m", "stagecast", "run"]
+
+
+def selecting(models: Sequence[str]) -> str:
+    """A value of `--config`."""
+    return f"select={json.dumps(list(models))}"
 
 
 def current_plan(model: str, with_exports: bool = False) -> "tuple[Plan, ConfiguredModel]":
@@ -41,16 +53,34 @@ def bring_up_to_date(model: str, *files: Path) -> None:
     from stagecast.workflow.job_record import read_records
 
     earlier = {record.attempt for record in read_records(model).values()}
-    result = run_quietly(model, files)
+    result = run_quietly([model], files)
     if result.returncode:
         errors = [record.error for record in read_records(model).values() if record.attempt not in earlier]
         raise StagecastError(next(filter(None, errors), None) or result.stdout.strip())
 
 
-def run_quietly(
-    model: str, targets: Sequence[str | Path], project: Path = Path(), with_hooks: bool = False
-) -> subprocess.CompletedProcess[str]:
-    """The hooks start the job server and write the overview."""
-    options = ["--cores", "all", "--quiet", "all", *([] if with_hooks else ["--no-hooks"])]
-    command = [*snakemake_command(), *options, "--config", f"select=['{model}']", "--", *map(str, targets)]
-    return subprocess.run(command, cwd=project, stdout=subprocess.PIPE, stderr=subprocess.STDOUT, text=True)
+def run_quietly(models: Sequence[str], files: Sequence[Path]) -> subprocess.CompletedProcess[str]:
+    """Without the hooks, which start the job server and write the overview."""
+    options = ["--cores", "all", "--quiet", "all", "--no-hooks", "--config", selecting(models)]
+    command = [*snakemake_command(), *options, "--", *map(str, files)]
+    return subprocess.run(command, stdout=subprocess.PIPE, stderr=subprocess.STDOUT, text=True)
+
+
+def run_with_progress(model: str, project: Path) -> str | None:
+    """Deploy a model, and show only the progress. If that fails, returns what the run would have ended with."""
+    with tempfile.NamedTemporaryFile("r", encoding="utf-8") as closing:
+        options = ["--logger-stagecast-closing-file", closing.name, "--config", selecting([model])]
+        # A notebook shows what this process prints, and nothing of its children.
+        stdout, stderr = (None, None) if sys.stderr.isatty() else (subprocess.PIPE, subprocess.STDOUT)
+        command = [*run_command(), *options]
+        with subprocess.Popen(command, cwd=project, text=True, stdout=stdout, stderr=stderr) as process:
+            try:
+                for line in process.stdout or ():
+                    print(line, end="", flush=True)
+            except KeyboardInterrupt:
+                process.send_signal(signal.SIGINT)
+                process.communicate()  # Snakemake gives up its lock as it ends
+                raise
+        if not process.returncode:
+            return None
+        return closing.read().strip() or f"the workflow ended with status {process.returncode}."

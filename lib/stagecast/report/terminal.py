@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import textwrap
 from collections.abc import Sequence
 from typing import TYPE_CHECKING
 
@@ -16,7 +15,18 @@ if TYPE_CHECKING:
     from stagecast.report.tables import VariantResults
 
 
+# A failure's cause must stay on the screen. The page has all the rest.
+MOST_CAUSES, MOST_CAUSE_LINES, MOST_SUGGESTION_LINES = 2, 3, 5
+
+
 def summary(reports: Sequence[Report]) -> str:
+    """The table, and every cause of a failure: for a bundle, which has no page and no config to change."""
+    failures = [f"\n{_causes(report, len(report.failures))}" for report in reports if report.failures]
+    return "\n".join([verdict_table(reports), *failures])
+
+
+def verdict_table(reports: Sequence[Report]) -> str:
+    """With the notes on those that have not failed."""
     rows = []
     for report in reports:
         lead = [report.model, report.precision, report.verdict]
@@ -29,15 +39,16 @@ def summary(reports: Sequence[Report]) -> str:
     headers = ["model", "precision", "verdict", "stage", "engine", "checked (largest difference)"]
     lines = [tabulate(rows, headers, disable_numparse=True), ""]
     lines += [f"target: {target}" for target in dict.fromkeys(report.target for report in reports)]
+    sound = [report for report in reports if not report.failures]
     for title, field in (("not run", "not_checked"), ("fallback", "fallbacks"), ("note", "notes")):
         models: dict[str, set[str]] = {}
-        for report in reports:
+        for report in sound:
             for item in getattr(report, field):
                 models.setdefault(item, set()).add(report.model)
         for item, concerned in models.items():
             is_general = concerned == {report.model for report in reports}
             lines.append(f"{title}{'' if is_general else ' (' + ', '.join(sorted(concerned)) + ')'}: {item}")
-    return "\n".join([*lines, *(f"\n{explain_failure(report)}" for report in reports if report.failures)])
+    return "\n".join(lines)
 
 
 def evaluation_table(variants: Sequence[VariantResults]) -> str:
@@ -66,20 +77,34 @@ def timing_table(variants: Sequence[VariantResults]) -> str:
     return tabulate(rows, headers, floatfmt=".3f") if rows else ""
 
 
-def explain_failure(report: Report) -> str:
-    lines = [
-        f"{report.model}/{report.precision} FAILED",
-        *(textwrap.indent(text, "  ") for text in report.failures),
-    ]
-    if report.suggestion:
-        lines += [
-            f"If the model can bear these differences, put this in {config_file(report.model)}:",
-            "",
-            report.suggestion,
-        ]
-    if any(check.status == "failed" and not check.error for check in report.checks):
-        lines.append(f"To find where it starts: stagecast debug {report.model} {report.precision}")
+def explain_failures(reports: Sequence[Report], change_folder: str = "") -> str:
+    """The last one comes with advice. `change_folder` goes before a command, where the project lies elsewhere."""
+    failed = [report for report in reports if report.failures]
+    if not failed:
+        return ""
+    *others, last = failed
+    lines = [_causes(report, 1) for report in others]
+    lines.append(_causes(last, 1 if last.suggestion else MOST_CAUSES))
+    if last.suggestion and len(last.suggestion.splitlines()) <= MOST_SUGGESTION_LINES:
+        lines += [f"If the model can bear these differences, put this in {config_file(last.model)}:", last.suggestion]
+    elif last.suggestion:
+        lines.append("If the model can bear these differences, its report has tolerances that would hold.")
+    if command := last.debug_command():
+        lines.append(f"To find where it starts: {change_folder}{command}")
+    else:
+        lines.append(f"Once that is mended: {change_folder}stagecast run")
     return "\n".join(lines)
+
+
+def _causes(report: Report, most: int) -> str:
+    source = report.source_of(report.failures[0])
+    title = f"{report.model}/{report.precision} FAILED"
+    if source:
+        title += f", in the code at {source}"
+    if len(report.failures) > most:
+        title += f" ({most} of {len(report.failures)} causes; the report has all)"
+    shown = [line for cause in report.failures[:most] for line in cause.splitlines()[:MOST_CAUSE_LINES]]
+    return "\n  ".join([title, *shown])
 
 
 def _outcome(check: JudgedCheck) -> str:

@@ -89,6 +89,7 @@ class Plan(Record):
     code: Dependencies
     data: Dependencies
     checkpoint: Dependencies = Dependencies()
+    sources: dict[str, str] = {}  # the `file:line` of each graph's `forward`, and of the whole pipeline's
 
 
 class PlacedLayer(BaseModel):

@@ -1,5 +1,7 @@
 """report.json, evaluation.json and benchmark.json. docs/results.md describes them."""
 
+import re
+import shlex
 from typing import Any, Literal
 
 from pydantic import BaseModel
@@ -52,6 +54,17 @@ class Report(Record):
     files: dict[str, str]  # the hashes of what the verdict is about
     covers: str | None = None  # the identity of its manifest, from format version 2 on
     provenance: dict[str, Any]
+    sources: dict[str, str] = {}  # as in the plan
+
+    def source_of(self, failure: str) -> str | None:
+        """The `file:line` of the graph, or of the whole model, with whose name the failure's text begins."""
+        return self.sources.get(re.split("[,:]", failure, maxsplit=1)[0])
+
+    def debug_command(self) -> str | None:
+        """None unless values differ, which is all that `debug` can trace."""
+        if any(check.status == "failed" and not check.error for check in self.checks):
+            return shlex.join(["stagecast", "debug", self.model, self.precision])
+        return None
 
 
 class Evaluation(Record):

@@ -75,6 +75,7 @@ def judge(plan: Plan, manifest: Manifest, measured: Mapping[str, Measurements], 
         files=manifest.files,
         covers=manifest.identity(),
         provenance=manifest.provenance | {"frames": frames, "verification": settings.model_dump(mode="json")},
+        sources=plan.sources,
     )
 
 

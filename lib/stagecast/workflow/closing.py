@@ -1,5 +1,6 @@
 """The end of a run: the overview files, and a text with the results and the cause of each failure."""
 
+import shlex
 from collections import defaultdict
 from dataclasses import dataclass
 from pathlib import Path
@@ -9,29 +10,46 @@ from tabulate import tabulate
 from stagecast.model.project import SWEEP_MARK, config_file
 from stagecast.report.overview import render_overview, summary_table
 from stagecast.report.tables import VariantResults, csv_text
-from stagecast.report.terminal import evaluation_table, summary, timing_table
+from stagecast.report.terminal import evaluation_table, explain_failures, timing_table, verdict_table
 from stagecast.runtime.paths import INDEX_PAGE, RESULTS, SUMMARY, ModelPaths
 from stagecast.verify.gates import Finding
 from stagecast.verify.reports import Report
 from stagecast.verify.suggestions import suggest_yaml
 from stagecast.workflow.deployment import Deployment
+from stagecast.workflow.job_record import JobRecord
 from stagecast.workflow.ledger import Ledger
 from stagecast.workflow.paths import Work
 from stagecast.workflow.released import unlisted_overview
 
 # A failed gate is explained by its report.
 _GATES = ("gate", "evaluation_gate")
+# The quickest command that repeats a step, where that is not `run`.
+_TO_TRY_AGAIN = {
+    "plan": "inspect {model}",
+    "write_bundle": "bundle {model}",
+    "benchmark_variant": "benchmark {model}",
+    "score_frames": "evaluate {model}",
+    "measure_metric": "evaluate {model}",
+}
 
 
 @dataclass
 class Outcome:
     results: list[VariantResults]  # of the variants whose verdict is current
-    errors: dict[str, str]  # by model, the messages of this run's failed jobs
+    failed_jobs: list[JobRecord]  # of this run
     pages: list[str]  # the models whose page is current
+
+    @property
+    def errors(self) -> dict[str, str]:
+        """By model, the messages of its failed jobs."""
+        messages = defaultdict(list)
+        for job in self.failed_jobs:
+            messages[job.wildcards["model"]].append(f"{job.error}\n(traceback in {_log_of(job)})")
+        return {model: "\n".join(each) for model, each in messages.items()}
 
     @classmethod
     def of(cls, deployment: Deployment) -> "Outcome":
-        outcome = cls([], {}, [])
+        outcome = cls([], [], [])
         for name, model in deployment.models.items():
             currency = deployment.currency(name, afresh=True)
             current = [
@@ -41,17 +59,14 @@ class Outcome:
             if len(current) == len(model.config.precisions) and ModelPaths(name).page.exists():
                 outcome.pages.append(name)
             ran = filter(currency.is_from_this_run, currency.records.values())
-            if failed := [each for each in ran if each.error and each.step not in _GATES]:
-                outcome.errors[name] = "\n".join(
-                    f"{each.error}\n(traceback in {Work(name).log(each.name)})" for each in failed
-                )
+            outcome.failed_jobs += [each for each in ran if each.error and each.step not in _GATES]
         return outcome
 
 
 def closing_text(deployment: Deployment, outcome: Outcome, project: Path = Path()) -> str:
     results = outcome.results
     reports = [each.report for each in results]
-    parts = [summary(reports)] if reports else []
+    parts = [verdict_table(reports)] if reports else []
     parts += filter(None, [evaluation_table(results), timing_table(results)])
     if any(SWEEP_MARK in model for model in deployment.models) or (outcome.errors and len(deployment.models) > 1):
         table = summary_table(deployment.variants(), results, outcome.errors)
@@ -59,8 +74,25 @@ def closing_text(deployment: Deployment, outcome: Outcome, project: Path = Path(
         parts.append(tabulate(shown.astype(object).where(shown.notna(), None), "keys", showindex=False, floatfmt=".4g"))
     suggestions = _sweep_suggestions(reports)
     parts += [f"These gates would hold for every checkpoint of {file}:\n\n{text}" for file, text in suggestions.items()]
-    parts += [f"error: {message}" for message in outcome.errors.values()]
-    return "\n" + "\n\n".join([*parts, f"reports: {project / INDEX_PAGE}"])
+    parts.append(f"reports: {project / INDEX_PAGE}")
+    change_folder = "" if project == Path() else f"cd {shlex.quote(str(project))} && "
+    parts += [explain_failures(reports, change_folder), _explain_errors(outcome.failed_jobs, project, change_folder)]
+    return "\n" + "\n\n".join(filter(None, parts))
+
+
+def _explain_errors(jobs: list[JobRecord], project: Path, change_folder: str) -> str:
+    """A cause that stopped several jobs is given once."""
+    if not jobs:
+        return ""
+    by_cause = {str(job.error).partition(": ")[2]: job for job in jobs}
+    lines = [f"error: {job.error}\n(traceback in {project / _log_of(job)})" for job in by_cause.values()]
+    last = list(by_cause.values())[-1]
+    command = _TO_TRY_AGAIN.get(last.step, "run").format(model=shlex.quote(last.wildcards["model"]))
+    return "\n".join([*lines, f"Once that is mended: {change_folder}stagecast {command}"])
+
+
+def _log_of(job: JobRecord) -> Path:
+    return Work(job.wildcards["model"]).log(job.name)
 
 
 def write_overview(deployment: Deployment, outcome: Outcome) -> None:

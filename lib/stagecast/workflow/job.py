@@ -7,7 +7,7 @@ import sys
 import time
 import traceback
 from collections.abc import Iterator, Mapping
-from contextlib import AbstractContextManager, contextmanager, suppress
+from contextlib import AbstractContextManager, contextmanager
 from pathlib import Path
 from typing import Any, get_origin, get_type_hints
 
@@ -20,11 +20,12 @@ from stagecast.runtime.backends.target import Target
 from stagecast.verify.measurements import Measurements
 from stagecast.workflow.gpu_lock import own_gpu
 from stagecast.workflow.imports import is_own_code
+from stagecast.workflow.job_log import add_to_log, logging_to
 from stagecast.workflow.job_record import JobRecord, read_record
 from stagecast.workflow.ledger import Ledger
 from stagecast.workflow.paths import HASH_MEMO, PROJECT, Work, job_name
 from stagecast.workflow.released import files_of_first_release
-from stagecast.workflow.request import Request
+from stagecast.workflow.request import SHOWS_PROGRESS, Request
 from stagecast.workflow.step import Step, step_type
 from stagecast.workflow.store import Store
 from stagecast.workflow.watcher import ANYWHERE, Watcher
@@ -109,11 +110,14 @@ class Job:
     def record_failure(self, cause: str, details: str) -> None:
         place = "/".join(self.wildcards[name] for name in ("model", "precision", "stage") if name in self.wildcards)
         self.record.error, self.record.files = f"{place}, {self.record.step}: {cause}", self._previous_files
-        if not self._request.is_trial:
-            print(f"error: {self.record.error}", file=sys.stderr)
-        with suppress(OSError):  # the disk may be full
+        is_shown_later = self._request.site[SHOWS_PROGRESS]
+        try:
             self.record.write(self.record.path)
-            Path(self._request.log).write_text(f"{details}\n{self.record.error}\n", encoding="utf-8")
+            add_to_log(Path(self._request.log), f"{details}\n{self.record.error}")
+        except OSError:  # the disk may be full
+            is_shown_later = False
+        if not is_shown_later and not self._request.is_trial:
+            print(f"error: {self.record.error}", file=sys.stderr)
 
     def _run(self, inputs: Any, outputs: Any) -> None:
         step = step_type(self.record.step).model_validate(self.record.settings)
@@ -160,9 +164,10 @@ def run_job(request: Request) -> bool:
     recall_hashes(HASH_MEMO)
     job = Job(request)
     with _recording_failure(job):
-        job.execute()
+        with logging_to(Path(request.log), with_output=request.site[SHOWS_PROGRESS]):
+            job.execute()
         outcome = "reused from the store" if job.record.reused else "done"
-        Path(request.log).write_text(f"{outcome} in {time.monotonic() - started:.1f} s\n")
+        add_to_log(Path(request.log), f"{outcome} in {time.monotonic() - started:.1f} s")
     return job.record.error is None
 
 

@@ -34,6 +34,7 @@ from stagecast.verify.limits import GENERAL_GATES
 from stagecast.verify.reference import forward_predictor, named
 from stagecast.verify.task import build_task, recognized_task, shipped_gates
 from stagecast.workflow.fingerprints import Program, tensors_of, values_hash, weights_hash
+from stagecast.workflow.forward_lines import forward_lines
 from stagecast.workflow.job import Job
 from stagecast.workflow.paths import PROJECT, Work
 from stagecast.workflow.planned import PlannedModel, PlannedModule, listed_frames
@@ -110,6 +111,7 @@ class Planner:
             code=code.model_copy(update={"indirect_packages": {}, "unwatched": []}),
             data=data.content(),
             checkpoint=read.content(),
+            sources=forward_lines(model, planned.stages),
         )
 
     def _prepare_model(self) -> None:

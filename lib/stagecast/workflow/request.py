@@ -5,6 +5,7 @@ from typing import Any, NamedTuple
 SERVER_VARIABLE = "STAGECAST_JOB_SERVER"
 WILL_TRACE = "will trace"  # a message to the server: some graph is about to be exported
 SITE_KEY = "stagecast_site"  # in Snakemake's `config`: what jobs must know of the machine, and changes no result
+SHOWS_PROGRESS = "shows_progress"  # in the site: stagecast's logger has the terminal, so jobs print to their logs
 
 
 class Request(NamedTuple):

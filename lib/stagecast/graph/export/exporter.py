@@ -13,6 +13,7 @@ import numpy as np
 import onnx
 import onnx_ir as ir
 import torch
+from torch.fx.experimental.symbolic_shapes import GuardOnDataDependentSymNode
 
 from stagecast.errors import ExportError, StagecastError
 from stagecast.graph.export.attention import FusableProducts, count_attention, fuse_export_attention
@@ -162,7 +163,12 @@ def _explained(stage: GraphStage, error: BaseException) -> BaseException:
         return error
     if isinstance(error, Refused):
         return ExportError(f"stage '{stage.name}' does not export: {error}, or move the call to a TorchStage.{place}")
-    cause = "\n  ".join(str(error).strip().splitlines()[:8])
+    if isinstance(error, GuardOnDataDependentSymNode):
+        return ExportError(
+            f"stage '{stage.name}' does not export: the code branches on, or takes a size from, a tensor's values. "
+            f"Move that code to a TorchStage.{place}"
+        )
+    cause = "\n  ".join(str(error).strip().splitlines()[:4])  # the job's log has the rest
     return ExportError(
         f"stage '{stage.name}' does not export: {type(error).__name__}: {cause}{place}\n"
         "Code that branches on a tensor's values, takes int() of a dynamic size, or calls an operator that ONNX "

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import ctypes
 import importlib
+import logging
 import re
 import sys
 from collections import deque
@@ -19,6 +20,11 @@ if TYPE_CHECKING:
     import tensorrt
 
 T = TypeVar("T")
+WARNING_MARK = "TensorRT: "
+# These describe graphs that are sound, so they go only to a job's log.
+_HARMLESS = re.compile(
+    r"Unused Input|RemoveDeadLayers|Make sure (input|output) .* has Int64 binding|logger passed into .* differs"
+)
 
 
 class Library:
@@ -37,7 +43,7 @@ class Library:
                     errors.append(message.strip())
                 elif severity == base.WARNING and message not in shown:
                     shown.add(message)
-                    print(f"TensorRT: {message}", file=sys.stderr)
+                    _warn(message)
 
         self.logger: tensorrt.ILogger = Logger()
 
@@ -65,6 +71,13 @@ class Library:
 
     def forget_errors(self) -> None:
         self._errors.clear()
+
+
+def _warn(message: str) -> None:
+    if _HARMLESS.search(message):
+        logging.getLogger(__name__).info("TensorRT, harmless: %s", message)
+    else:
+        print(WARNING_MARK + message, file=sys.stderr)
 
 
 def existing_plugin(path: Path) -> Path:

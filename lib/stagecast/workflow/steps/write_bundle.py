@@ -42,7 +42,8 @@ class WriteBundle(Step):
             raise StagecastError(f"a variant that failed verification is not bundled. See {source}.")
         if verdict == "partial" and not self.bundle_partial:
             raise StagecastError(
-                "the verdict is only partial. To bundle it so marked, pass --config bundle_partial=true."
+                "the verdict is only partial. To bundle it so marked, pass --partial to `stagecast bundle`, "
+                "or --config bundle_partial=true to `stagecast run`."
             )
         ledger, destination = job.ledger(variant.folder), outputs.description.parent
         with tempfile.TemporaryDirectory(dir=variant.target_folder, prefix=".bundle") as draft:

@@ -1,0 +1,60 @@
+"""Snakemake's command line, with stagecast's logger wherever jobs are run and the user has asked for no other output.
+
+The logger is registered here, since Snakemake would find it only in an installed package of its own.
+"""
+
+import contextlib
+import io
+import sys
+from argparse import ArgumentParser, Namespace
+
+from snakemake.cli import args_to_api, parse_args
+from snakemake.exceptions import print_exception
+from snakemake.settings.enums import Quietness
+from snakemake.utils import available_cpu_count
+from snakemake_interface_logger_plugins.registry import LoggerPluginRegistry
+
+from stagecast.workflow import progress
+
+VERBOSE = "--verbose"
+
+
+def main(words: list[str]) -> bool:
+    """Whether it succeeded."""
+    if is_verbose := VERBOSE in words:
+        words.remove(VERBOSE)  # a second one reaches Snakemake, which then adds its debugging messages
+    registry = LoggerPluginRegistry()
+    registry.register_plugin(registry.module_prefix + progress.NAME, progress)
+    parser, arguments = parse_args(words) if is_verbose else _parse_quietly(words)
+    if arguments.cores is None and arguments.jobs is None:
+        arguments.cores = available_cpu_count()
+    if not is_verbose and not _wants_other_output(arguments):
+        arguments.logger = [progress.NAME]
+    return args_to_api(arguments, parser)
+
+
+def _parse_quietly(words: list[str]) -> tuple[ArgumentParser, Namespace]:
+    """Snakemake announces its profile before there is any logger."""
+    said = io.StringIO()
+    try:
+        with contextlib.redirect_stderr(said):
+            return parse_args(words)
+    except SystemExit:
+        # The usage alone is over a hundred lines long.
+        _, mark, mistake = said.getvalue().rpartition(": error: ")
+        print(f"error: {mistake}See `stagecast run --help`.\n" if mark else mistake, end="", file=sys.stderr)
+        raise
+
+
+def _wants_other_output(arguments: Namespace) -> bool:
+    is_quiet = {Quietness.ALL, Quietness.PROGRESS, Quietness.RULES} & set(arguments.quiet or ())
+    shows_more = arguments.dryrun or arguments.debug_dag or arguments.printshellcmds or arguments.show_failed_logs
+    return bool(is_quiet or shows_more or arguments.logger)
+
+
+if __name__ == "__main__":
+    try:
+        sys.exit(0 if main(sys.argv[1:]) else 1)
+    except Exception as error:
+        print_exception(error)
+        sys.exit(1)

@@ -2,19 +2,40 @@ PYTHON ?= python3
 CORES ?= 4
 BIN := .venv/bin
 # Standard TensorRT and spconv come only where there is a GPU to use them.
-EXTRAS ?= dev,$(shell nvidia-smi -L >/dev/null 2>&1 && echo gpu || echo cpu)
+GPU_EXTRA := $(shell nvidia-smi -L >/dev/null 2>&1 && echo gpu)
+EXTRAS ?= dev,$(or $(GPU_EXTRA),cpu)
 # The release that the tests run on. Any from 2.11 works: make install TORCH=torch==2.11.0
 TORCH ?= torch==2.13.0
+# Which tests `make test` runs, as a marker expression of pytest. CI sets it to `not slow`, to end within its time.
+MARKERS ?=
+# For `make check`. Each of their files takes under 20 seconds of CPU.
+QUICK_TESTS := tests/config tests/loading tests/passes tests/pipeline \
+	tests/test_docs.py tests/test_layout.py tests/test_stages.py \
+	tests/backends/test_profiles.py tests/backends/test_runners.py \
+	tests/export/test_exporter.py tests/export/test_refusals.py tests/quantize/test_graphs.py \
+	tests/report/test_terminal.py tests/verify/test_agreement.py tests/verify/test_comparator.py \
+	tests/verify/test_metrics.py tests/verify/test_tasks.py
+PYTEST := $(BIN)/python -m pytest --numprocesses 2 --dist worksteal
+# These files say that .venv has what a deploy needs, and that it has the tests' and the linters' packages too.
+DEPLOYABLE := .venv/.deployable
 INSTALLED := .venv/.installed
 
-.PHONY: install vehicle engines test test-slow lint
+.PHONY: install vehicle engines check test lint
 
 install: $(INSTALLED)
 
-$(INSTALLED): pyproject.toml
+define install_with_extras
 	test -x $(BIN)/python || $(PYTHON) -m venv .venv
 	$(BIN)/python -m pip install --quiet '$(TORCH)'
-	$(BIN)/python -m pip install --quiet '$(TORCH)' --editable '.[$(EXTRAS)]'
+	$(BIN)/python -m pip install --quiet '$(TORCH)' --editable '.$(if $(1),[$(1)])'
+	touch $(DEPLOYABLE)
+endef
+
+$(DEPLOYABLE): pyproject.toml
+	$(call install_with_extras,$(GPU_EXTRA))
+
+$(INSTALLED): pyproject.toml
+	$(call install_with_extras,$(EXTRAS))
 	@# The metric's tests compare with the devkit, whose pins would hold NumPy back.
 	$(BIN)/python -m pip install --quiet --no-deps nuscenes-devkit
 	@# The stubs pin one release of TensorRT, and a few of their lines are not valid Python.
@@ -32,14 +53,14 @@ vehicle: .vehicle/.installed
 	.vehicle/bin/python -m pip install --quiet --no-compile --editable . tensorrt-rtx
 	touch $@
 
-engines: install
-	$(BIN)/snakemake --cores $(CORES) engines
+engines: $(DEPLOYABLE)
+	$(BIN)/stagecast run --cores $(CORES) engines
+
+check: lint
+	$(PYTEST) -m 'not slow' $(QUICK_TESTS)
 
 test: install
-	$(BIN)/python -m pytest --numprocesses 2 --dist worksteal -m 'not slow'
-
-test-slow: install
-	$(BIN)/python -m pytest --numprocesses 2 --dist worksteal -m slow
+	$(PYTEST) -m '$(MARKERS)'
 
 lint: install
 	$(BIN)/ruff check .

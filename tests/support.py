@@ -207,6 +207,15 @@ class Project:
         return stagecast.load(self.folder / "results" / model / precision, backend=backend, **options)
 
 
+def assert_brief(output, cause=""):
+    """A run fits on one screen, and a failure's cause is given once, near its end."""
+    lines = output.splitlines()
+    assert len(lines) <= 30, output
+    if cause:
+        assert cause in "\n".join(lines[-10:]), output
+        assert output.count(cause) == 1, output
+
+
 def code_blocks(page, language):
     return re.findall(rf"```{language}\n(.*?)```", (ROOT / page).read_text(), re.DOTALL)
 

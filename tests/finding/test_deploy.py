@@ -12,7 +12,7 @@ from stagecast.errors import StagecastError
 from stagecast.model.stored import identity_of, read_model
 from stagecast.workflow.job_record import read_records
 from tests.finding import habits
-from tests.support import GOOD_VERDICT, code_blocks
+from tests.support import GOOD_VERDICT, assert_brief, code_blocks
 
 SCRIPT = """
 import torch, stagecast, helper
@@ -49,14 +49,16 @@ def attempts(monkeypatch):
 
 def test_a_script_deploys_once_and_code_that_it_patched_is_noticed(project, monkeypatch):
     project.write("helper.py", "GAIN = 2")
-    assert f"verdict: {GOOD_VERDICT}" in python(project, SCRIPT.replace("PATCH", ""))
+    output = python(project, SCRIPT.replace("PATCH", ""))
+    assert output.index("net/fp16: building the engine of layer") < output.index(f"verdict: {GOOD_VERDICT}")
+    assert_brief(output)
     before = attempts(monkeypatch)
     assert "export-layer" in before
     assert f"verdict: {GOOD_VERDICT}" in python(project, SCRIPT.replace("PATCH", "# a comment"))
     assert attempts(monkeypatch) == before
     output = python(project, SCRIPT.replace("PATCH", "helper.GAIN = 3"))
     assert "StagecastError" in output
-    assert "its code on disk is not the code that made them" in output
+    assert_brief(output, "its code on disk is not the code that made them")
 
 
 def test_a_class_from_a_file_that_was_loaded_under_another_name_is_stored_whole(project):

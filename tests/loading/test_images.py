@@ -195,6 +195,9 @@ def test_detrs_processor_is_a_transform_and_its_boxes_are_scored_and_drawn(label
     assert picture.background == task.draw({"x": frame["pixel_values"]}, predictions).background  # and not the mask
     assert picture.strokes[0].path == "M16.0 12.0H48.0V36.0H16.0Z"
     assert "&lt;boat&gt; 100%</text>" in render("picture.svg", picture=picture)
+    (picture,) = task.with_labels(picture, frame, frame["labels"])
+    assert picture.strokes[-1].name == "labels"
+    assert picture.strokes[0].path in picture.strokes[-1].path  # the boat was predicted exactly
 
 
 def test_a_part_with_files_of_its_own_gets_the_transform_too():

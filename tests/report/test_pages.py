@@ -1,6 +1,7 @@
 """The pages as a browser builds them, and the tables as a spreadsheet reads them."""
 
 import os
+import re
 import shutil
 import subprocess
 from html.parser import HTMLParser
@@ -8,6 +9,8 @@ from pathlib import Path
 
 import pandas
 import pytest
+
+from tests.support import assert_brief
 
 
 class Document(HTMLParser):
@@ -65,7 +68,8 @@ def test_evaluation_pages_and_tables_with_names_that_must_stay_text(project, tmp
     assert "report.html" in Path("snakemake.html").read_text()
 
     project.edit(verification={"metric": {"target": "tests.nets:accuracy"}, "expected_metric": 2})
-    assert "expected accuracy" in project.run("evaluate", succeeds=False)
+    assert_brief(project.stagecast("evaluate", "--cores", "2", succeeds=False), "expected accuracy")
+    assert "Why fp16 failed" in Path("results/net/report.html").read_text()
 
 
 def test_a_detectors_page_draws_its_worst_frames(project, tmp_path):
@@ -76,6 +80,8 @@ def test_a_detectors_page_draws_its_worst_frames(project, tmp_path):
     project.make("results/centerpoint_demo/report.html", model="centerpoint_demo")
     page = Document(Path("results/centerpoint_demo/report.html"), tmp_path / "browser")
     paths = [attributes["d"] for tag, attributes in page.tags if tag == "path"]
-    assert len(paths) == 6
+    assert len(paths) == 8  # in each of two frames: the points, both sides' boxes and the labels
     assert all(path.count("M") > 5 for path in paths)
     assert page.text.index("built but not executed") < page.text.index("merge_convolutions")
+    assert re.search(r"engine [\d.]+ [KM]iB", page.text)
+    assert "profile [1, 32, " in page.text

@@ -21,7 +21,7 @@ from stagecast.verify.gates import Gates
 from stagecast.verify.measurements import PIPELINE, Measurements
 from stagecast.verify.verdict import judge
 from stagecast.workflow.paths import Work
-from tests.support import HAS_GPU, assert_good, compared, on_both
+from tests.support import HAS_GPU, assert_brief, assert_good, compared, on_both
 from tests.verify.mutations import change_constant, plant
 
 BACKEND = "tensorrt" if HAS_GPU else "onnx"
@@ -238,5 +238,5 @@ def test_every_graph_that_ships_passes_the_checker(project):
 
 def test_a_crash_in_native_code_is_a_failed_row_with_its_cause(project):
     output = use(project, "Crashes").run(succeeds=False)
-    assert "native code crashed with SIGSEGV" in output.rpartition("error: net, plan")[2]
+    assert_brief(output, "error: net, plan: native code crashed with SIGSEGV")
     assert "SIGSEGV" in Path("results/summary.csv").read_text()

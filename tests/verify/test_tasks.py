@@ -85,6 +85,7 @@ def test_a_classifier_may_break_a_tie_but_not_change_its_mind():
         metric.add({"logits": logits}, label)
     assert metric.values() == {"accuracy": 0.75}
     assert task.draw(IMAGE, {"logits": logits}).caption == "0 47.1%"
+    assert task.with_labels(task.draw(IMAGE, {"logits": logits}), IMAGE, 2)[0].texts[-1].words == "label: 2"
 
 
 def test_image_segmentation_holds_each_class_and_scores_at_the_labels_size():
@@ -98,6 +99,8 @@ def test_image_segmentation_holds_each_class_and_scores_at_the_labels_size():
     metric.add({"out": logits}, truth)
     assert metric.values()["mIoU"] == 1
     assert task.draw(IMAGE, {"out": logits}, {"out": without_the_small_class}).caption == "25 labels differ"
+    _, labelled = task.with_labels(task.draw(IMAGE, {"out": logits}), IMAGE, truth)
+    assert [stroke.name for stroke in labelled.strokes] == ["1", "0"]
 
 
 def test_the_manuals_own_task_is_gated_and_its_gate_can_be_set(project):

@@ -2,14 +2,14 @@ import shutil
 
 import pytest
 
-from tests.support import Project
+from tests.support import Project, assert_brief
 from tests.workflow.small import start
 
 
 @pytest.fixture(scope="session")
 def deployed_once(tmp_path_factory):
     project = start(Project(tmp_path_factory.mktemp("deployed")))
-    project.run()
+    assert_brief(project.run())
     return project.folder
 
 

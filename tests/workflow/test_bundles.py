@@ -28,8 +28,9 @@ FEW_SCENES = {"target": "stagecast.lidar.simulator:SimulatedScenes", "args": {"f
 def test_a_bundle_made_with_no_gpu_stands_alone(project, tmp_path):
     project.use_shipped(DEMO, args={"layout": "autoware", "max_pillars": 9000}, stages={}, data=FEW_SCENES)
     project.edit(DEMO, precisions=["fp16"], onnx={"dynamo": False}, tensorrt={"gpu": "portable"})
-    assert "--config bundle_partial=true" in project.run("bundle", succeeds=False)
-    project.run("--config", "bundle_partial=true", "--", "bundle")
+    assert "pass --partial" in project.stagecast("bundle", "--cores", "2", succeeds=False)
+    output = project.stagecast("bundle", "--cores", "2", "--partial")
+    assert output.endswith(f"bundle: {next(Path('results').rglob('bundle'))}\n")
     bundle = Path(shutil.move(next(Path("results").rglob("bundle")), tmp_path / "on the vehicle"))
     for folder in ("results", "config", ".stagecast"):
         shutil.rmtree(folder)

@@ -11,7 +11,10 @@ import torch
 
 import stagecast
 from stagecast.cli.build import build
+from stagecast.report.page import render_page
+from stagecast.report.tables import VariantResults, model_tables
 from stagecast.runtime.bundle import open_bundle
+from stagecast.runtime.paths import VariantPaths
 from stagecast.verify.gates import Gates
 from stagecast.verify.reports import Report
 from tests.support import ROOT, assert_good
@@ -34,6 +37,8 @@ def test_a_project_its_results_and_its_bundle_load_and_deploy_again(project, tmp
 
     sample, old = {"x": torch.randn(4, 8)}, project.report()
     assert old.format_version == 1
+    variant = VariantResults.read(VariantPaths.of("net", "fp16", old.target))
+    assert "against a gate of 0.02" in render_page("net", [variant], {}, model_tables([variant]))
     kept = Path(shutil.copytree(next(Path("results").rglob("bundle")), tmp_path / "bundle"))
     expected = project.load("pytorch")(sample)
     for folder in ("results/net/fp16", kept):

@@ -11,7 +11,7 @@ from pathlib import Path
 import pytest
 import torch
 
-from tests.support import GOOD_VERDICT, Project, assert_good
+from tests.support import GOOD_VERDICT, Project, assert_brief, assert_good
 from tests.workflow.small import CONFIG, WORK, move_in_older, redone_by, start, weights
 
 
@@ -126,7 +126,7 @@ def test_damage_is_repaired_from_the_store_and_a_damaged_store_by_rebuilding(dep
 def test_after_a_failed_run_the_last_good_variant_loads_but_is_not_shown_as_current(deployed):
     Path("net.pt").write_bytes(b"not a checkpoint")
     output = deployed.run(succeeds=False)
-    assert "checkpoint net.pt is damaged" in output
+    assert_brief(output, "checkpoint net.pt is damaged")
     assert GOOD_VERDICT not in output + Path("results/summary.csv").read_text()
     with pytest.warns(UserWarning, match="verified before a change to net.pt"):
         assert deployed.load("onnx")({"x": torch.ones(3, 8)})["y"].shape == (3, 8)
@@ -141,7 +141,7 @@ def test_the_run_after_a_kill_repairs_it(deployed, moment):
         time.sleep(0.2)
         os.killpg(process.pid, signal.SIGKILL)
     assert "stale" in deployed.stagecast("status")
-    assert "can be removed with the --unlock argument" in deployed.run(succeeds=False)
+    assert_brief(deployed.run(succeeds=False), "stagecast run --unlock")
     deployed.run("--unlock")
     deployed.run()
     assert deployed.report().verdict == GOOD_VERDICT

@@ -12,7 +12,7 @@ import torch
 from PIL import Image
 
 from tests import pretrained
-from tests.support import GOOD_VERDICT, HAS_GPU, ROOT, assert_good, code_blocks, on_both
+from tests.support import GOOD_VERDICT, HAS_GPU, ROOT, assert_brief, assert_good, code_blocks, on_both
 
 
 @on_both
@@ -39,7 +39,8 @@ def test_the_demo_deploys_with_snakemake_in_a_copy_of_the_repository(project):
 
 @on_both
 def test_a_users_two_graphs_deploy_and_a_failure_keeps_its_report(project):
-    project.copy_example("two_graphs").run("engines", "benchmark")
+    assert "median ms" in project.copy_example("two_graphs").stagecast("benchmark", "--cores", "2")
+    assert Path("results/net/report.html").read_text().count("% of the time") >= 4
     report = project.report()
     assert_good(report)
     assert any("seeded" in note for note in report.notes)
@@ -52,23 +53,28 @@ def test_a_users_two_graphs_deploy_and_a_failure_keeps_its_report(project):
 
     project.edit(verification={"tolerance": {"fp16": 1e-6}})
     output = project.run(succeeds=False)
-    assert "net/fp16 FAILED" in output
+    assert_brief(output, "net/fp16 FAILED, in the code at nets.py:")
+    assert output.endswith("stagecast debug net fp16\n")
+    page = Path("results/net/report.html").read_text()
+    assert all(part in page for part in ('href="../../nets.py"', "def forward(", "stagecast debug net fp16"))
+    assert page.index('class="fill-failed"') < page.index('class="fill-held"') < page.index("<details>")
     assert "# observed" in output
     assert (project.report().verdict, project.report(precision="fp32").verdict) == ("failed", GOOD_VERDICT)
-    project.run(succeeds=False)
+    assert "Error in rule gate" in project.run("--verbose", succeeds=False)
 
 
 def test_mistakes_stop_the_run_as_early_as_they_can_be_known(project):
     output = project.use("OneGraph", precision=["fp16"]).run(succeeds=False)
-    assert "config/models/net.yaml: precision: unknown key. Did you mean 'precisions'?" in output
-    assert "Traceback" not in output
+    assert output.startswith("error: config/models/net.yaml: precision: unknown key. Did you mean 'precisions'?")
+    assert len(output.splitlines()) == 1
     assert not Path("results").exists()
 
     output = project.use("OneGraph", checkpoint="absent.pt").run(succeeds=False)
-    assert "checkpoint absent.pt does not exist" in "".join(output.splitlines()[-8:])
+    assert_brief(output, "checkpoint absent.pt does not exist")
+    assert output.endswith("stagecast inspect net\n")
 
     output = project.use("OneGraph", stages={"bodi": {"precision": "fp32"}}).run(succeeds=False)
-    assert "config/models/net.yaml: stages.bodi: the model has no such GraphStage. Did you mean 'body'?" in output
+    assert_brief(output, "config/models/net.yaml: stages.bodi: the model has no such GraphStage. Did you mean 'body'?")
     assert not list(Path("results").rglob("*.onnx"))
 
 

@@ -21,7 +21,7 @@ from stagecast.verify.bundle_checks import verify
 from stagecast.verify.measurements import Measurements
 from stagecast.verify.verdict import judge
 from stagecast.workflow.ledger import LEDGER
-from tests.support import GOOD_VERDICT, HAS_GPU, on_both
+from tests.support import GOOD_VERDICT, HAS_GPU, assert_brief, on_both
 from tests.workflow.onnx_on_arrays import check_on_cpu
 from tests.workflow.small import weights
 
@@ -51,7 +51,7 @@ def test_files_of_the_users_among_the_results_stay(deployed):
 @pytest.mark.parametrize("name", ["summary.csv", "net/differences.csv", "net/report.html"])
 def test_a_file_in_the_way_stops_the_run_and_is_named(deployed, name):
     mine = deployed.write(f"results/{name}", "mine")
-    assert f"results/{name} is in the way" in deployed.run(succeeds=False)
+    assert_brief(deployed.run(succeeds=False), f"results/{name} is in the way")
     assert mine.read_text() == "mine"
     mine.unlink()
     deployed.run()

@@ -48,9 +48,10 @@ def test_python_3_10_builds_a_bundles_engines_and_holds_its_graphs_to_the_gates(
     sound, faulty = on_the_vehicle("-c", GATES_ON_THE_CPU, bundle).split("model ", 2)[1:]
     assert re.search(r"first +executed +tensorrt/cuda \d", sound)
     assert "a fault, not rounding" in faulty
+    assert "stagecast debug" not in faulty
 
 
-@pytest.mark.parametrize("arguments", [["run"], ["predict", "net"]])
+@pytest.mark.parametrize("arguments", [["run"], ["predict", "net"], ["bundle"]])
 def test_the_other_commands_say_what_they_lack(tmp_path, arguments):
     assert "lacks torch and snakemake, so only `build`" in Vehicle(tmp_path).stagecast(*arguments, succeeds=False)
 

@@ -1,5 +1,7 @@
 """Point segmentation as a task: `labels` holds one class a point."""
 
+from typing import Any
+
 import torch
 
 from stagecast.lidar import pictures
@@ -29,3 +31,9 @@ class PointSegmentation(Task):
         picture = pictures.draw_classes(pictures.points_of(sample), labels, differs, self.class_name)
         picture.caption = f"{differs.sum():,} labels differ"
         return picture
+
+    def with_labels(self, picture: Picture, sample: Predictions, labels: Any) -> list[Picture]:
+        if not (labelled := self.draw(sample, {"labels": torch.as_tensor(labels)})):
+            return [picture]
+        labelled.caption = "the frame's labels"
+        return [picture, labelled]

@@ -51,9 +51,13 @@ class View(Frames):
         return getattr(self.frames, name)
 
 
+def has_origins(frames: Any) -> bool:
+    return isinstance(frames, Frames) and callable(getattr(frames, "origin", None))
+
+
 def origin_of(frames: Any, index: int) -> str:
     """Where a frame comes from, for messages."""
-    return frames.origin(index) if isinstance(frames, Frames) and hasattr(frames, "origin") else f"frame {index}"
+    return frames.origin(index) if has_origins(frames) else f"frame {index}"
 
 
 def notes_of(frames: Any) -> list[str]:

@@ -4,9 +4,12 @@ from collections.abc import Mapping, Sequence
 
 import pandas
 
+from stagecast.report.differences import ranked_differences
+from stagecast.report.excerpts import failed_code
+from stagecast.report.graphs import stage_facts
 from stagecast.report.tables import VariantResults
 from stagecast.report.templating import render
-from stagecast.verify.measurements import Measurements, Role
+from stagecast.verify.measurements import Measurements
 from stagecast.verify.picture import Picture
 
 VERDICTS = ("failed", "partial", "passed")  # worst first
@@ -20,15 +23,19 @@ def render_page(
 ) -> str:
     """`measured` holds each precision's checks of the whole pipeline."""
     reports = [variant.report for variant in variants]
-    differences = tables.get("differences", pandas.DataFrame(columns=["role", "status"]))
-    is_shown = ~differences["role"].isin([Role.REPEAT, Role.STAGES]) | (differences["status"] == "failed")
+    shown, folded = ranked_differences(reports)
     return render(
         "model.html",
         model=model,
         verdict=min((report.verdict for report in reports), key=VERDICTS.index),
         reports=reports,
         tables=tables,
-        differences=differences[is_shown].drop(columns="role"),
+        variants=variants,
+        stages={variant.report.precision: stage_facts(variant) for variant in variants},
+        shown_differences=shown,
+        folded_differences=folded,
+        excerpts=failed_code(reports),
+        can_debug=any(report.debug_command() for report in reports),
         pictures={precision: _worst_frames(each) for precision, each in measured.items()},
     )
 

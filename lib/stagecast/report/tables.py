@@ -12,12 +12,13 @@ from stagecast.runtime.paths import VariantPaths
 from stagecast.runtime.records import Manifest
 from stagecast.runtime.standing import is_about
 from stagecast.verify.measurements import Role
-from stagecast.verify.reports import Evaluation, JudgedCheck, Report, Timing, Timings
+from stagecast.verify.reports import EVALUATION, Evaluation, JudgedCheck, Report, Timing, Timings
 
 
 @dataclass(frozen=True)
 class VariantResults:
     paths: VariantPaths
+    manifest: Manifest
     report: Report
     evaluation: list[JudgedCheck]
     timings: list[Timing]
@@ -31,9 +32,9 @@ class VariantResults:
         )
         if failures := evaluation.failures():
             report.verdict = "failed"
-            report.failures += [f"the evaluation, {text}" for text in failures]
+            report.failures += [f"{EVALUATION}, {text}" for text in failures]
         timings = Timings.read(paths.benchmark).timings if is_about(paths.benchmark, manifest) else []
-        return cls(paths, report, evaluation.checks, timings)
+        return cls(paths, manifest, report, evaluation.checks, timings)
 
     @property
     def scored(self) -> list[JudgedCheck]:

@@ -21,7 +21,12 @@ def _environment() -> jinja2.Environment:
         undefined=jinja2.StrictUndefined,
     )
     environment.filters |= {"cell": _cell, "pretty": lambda value: json.dumps(value, indent=1, ensure_ascii=False)}
+    environment.filters["multiple"] = _multiple
     return environment
+
+
+def _multiple(factor: float) -> str:
+    return f"{factor:.0%} of" if factor <= 1 else f"{factor:.3g} times"
 
 
 def _cell(value: Any) -> str:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import shlex
 from collections.abc import Sequence
 from typing import TYPE_CHECKING
 
@@ -9,7 +10,7 @@ from tabulate import tabulate
 
 from stagecast.model.project import config_file
 from stagecast.verify.measurements import PIPELINE, Role
-from stagecast.verify.reports import JudgedCheck, Report
+from stagecast.verify.reports import EVALUATION, JudgedCheck, Report
 
 if TYPE_CHECKING:
     from stagecast.report.tables import VariantResults
@@ -56,6 +57,7 @@ def evaluation_table(variants: Sequence[VariantResults]) -> str:
         [each.report.model, each.report.precision, check.test, check.status, str(check.findings[0])]
         for each in variants
         for check in each.evaluation
+        if check.status != "failed"  # that is told with the other failures
     ]
     return tabulate(rows, ["model", "precision", "backend", "status", "evaluation"]) if rows else ""
 
@@ -92,7 +94,8 @@ def explain_failures(reports: Sequence[Report], change_folder: str = "") -> str:
     if command := last.debug_command():
         lines.append(f"To find where it starts: {change_folder}{command}")
     else:
-        lines.append(f"Once that is mended: {change_folder}stagecast run")
+        again = f"evaluate {shlex.quote(last.model)}" if last.failures[0].startswith(EVALUATION) else "run"
+        lines.append(f"Once that is mended: {change_folder}stagecast {again}")
     return "\n".join(lines)
 
 

@@ -17,6 +17,7 @@ from stagecast.verify.differences import Tally, paired_tensors
 from stagecast.verify.limits import STRICT, rounding_factor
 from stagecast.verify.measurements import Check
 from stagecast.verify.metric import PairedMetric
+from stagecast.verify.picture import Picture
 from stagecast.verify.task import Matched, Task
 
 if TYPE_CHECKING:
@@ -98,8 +99,7 @@ class Comparison:
         self.check.frames = len(scored)
         self.check.figures = self.task.figures([each for each in kept if each is not None])
         self.check.metric = self.metric.result() if self.metric else None
-        pictures = (self.task.draw(frame.read(), self.reference(frame), actual) for _, frame, actual in worst)
-        self.check.pictures = list(filter(None, pictures))
+        self.check.pictures = [picture for _, frame, actual in worst for picture in self._draw(frame, actual)]
         self._summarize()
 
     def explain(self, frames: Sequence[Frame], draws: Iterable[Callable[[Frame], dict[str, Any]]]) -> None:
@@ -113,6 +113,14 @@ class Comparison:
             for name, tally in self.tallies.items():
                 tally.add_rounding(moved[name])
             self._summarize()
+
+    def _draw(self, frame: Frame, actual: dict[str, Any]) -> list[Picture]:
+        sample, expected = frame.read(), self.reference(frame)
+        if not (picture := self.task.draw(sample, expected, actual)):
+            return []
+        has_labels = frame.labels is not None and self.task.metric(expected, frame.labels) is not None
+        pictures = self.task.with_labels(picture, sample, frame.labels) if has_labels else [picture]
+        return [each.model_copy(update={"frame": frame.name}) for each in pictures]
 
     def _has_fault(self) -> bool:
         return any(tally.fault for tally in self.tallies.values())

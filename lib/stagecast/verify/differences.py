@@ -224,12 +224,15 @@ class Tally:
             result.top_agreement = self._top[True] / self._top.total()
 
         result.is_rounding = result.share_of_range <= strict
+        if result.is_rounding:
+            result.share_of_rounding = result.share_of_range / strict if strict else 0
         if not result.is_rounding and axis in self._moved:
             largest, mean = (variation.at_least_typical(moved) for moved in self._moved[axis])
             times = np.maximum(_ratio(gaps.largest - floor, largest) / LARGEST_LEEWAY, _ratio(gaps.mean - floor, mean))
             times[shares <= strict] = 0
             result.times_rounding = float(times.max())
             result.is_rounding = result.times_rounding <= factor
+            result.share_of_rounding = result.times_rounding / factor
         if axis is not None and result.max_abs:
             result.where = f"channel {worst} of axis {axis}, {result.where}"
 

@@ -34,6 +34,16 @@ class Finding(BaseModel):
     scale: float | None = None
     detail: str = ""
     can_loosen: bool = False
+    share_of_rounding: float | None = None  # as in Difference
+
+    @property
+    def share_of_gate(self) -> float | None:
+        """1 at the gate. None where that cannot be put as a number."""
+        if self.observed is None or self.gate is None:
+            return self.share_of_rounding
+        if self.gate == 0:
+            return 0 if self.observed <= 0 else None
+        return self.observed / self.gate
 
     @property
     def output(self) -> str:
@@ -111,7 +121,10 @@ class Gates:
             observed=difference.max_abs,
             scale=difference.scale,
             can_loosen=is_rounding and not is_export,
+            share_of_rounding=difference.share_of_rounding,
         )
+        if finding.share_of_rounding is not None and not is_export:
+            finding.share_of_rounding = max(finding.share_of_rounding, difference.relative_error / SIGNAL_SHARE)
         if tolerance and tolerance.on_average is not None:
             finding.kind, finding.gate = "on_average", tolerance.on_average
             finding.observed = difference.sum_abs / difference.elements

@@ -28,6 +28,7 @@ class Difference(BaseModel):
     relative_error: float = 0.0  # the differences' root mean square over the standard deviation, in the worst channel
     times_rounding: float | None = None  # the difference over what rounding does to the reference, if that was tried
     is_rounding: bool = True
+    share_of_rounding: float | None = None  # how near it is to the most that is called rounding, which is 1
     top_agreement: float | None = None  # of scores: how often the same channel is the largest
     class_flips: float = 0.0  # of labels: the share that surely changes, in the class that changes most
     class_detail: str = ""

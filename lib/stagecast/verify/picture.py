@@ -2,8 +2,8 @@
 
 from pydantic import BaseModel
 
-GREY, BLUE, ORANGE, RED = "#7d8a99", "#3f9bff", "#ffb347", "#ff2d2d"
-CLASS_COLOURS = (BLUE, ORANGE, "#f48fe0", "#b9a2ff", "#fff176", "#5fd37a", "#8d7b68", "#4dd9e0", "#e8e8e8", "#a5b800")
+GREY, BLUE, ORANGE, RED, GREEN = "#7d8a99", "#3f9bff", "#ffb347", "#ff2d2d", "#5fd37a"
+CLASS_COLOURS = (BLUE, ORANGE, "#f48fe0", "#b9a2ff", "#fff176", GREEN, "#8d7b68", "#4dd9e0", "#e8e8e8", "#a5b800")
 
 
 class Stroke(BaseModel):
@@ -24,6 +24,7 @@ class Picture(BaseModel):
     """Strokes in a rectangle, with x to the right and y down."""
 
     caption: str = ""
+    frame: str = ""  # its name, which the comparison fills in
     left: int = 0
     top: int = 0
     width: int

@@ -11,6 +11,7 @@ from stagecast.verify.gates import Finding
 from stagecast.verify.measurements import MetricDrop, Role
 
 Verdict = Literal["passed", "partial", "failed"]
+EVALUATION = "the evaluation"  # how its failures begin, among those of a report
 
 
 class JudgedCheck(BaseModel):

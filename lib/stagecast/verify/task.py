@@ -58,6 +58,10 @@ class Task:
         """With `test`, `predictions` are the reference's."""
         return None
 
+    def with_labels(self, picture: Picture, sample: Predictions, labels: Any) -> list[Picture]:
+        """What `draw` gave, with the frame's labels in it or in a second picture. `metric` has accepted them."""
+        return [picture]
+
     def listing(self, predictions: Predictions) -> list[dict[str, Any]] | None:
         """The predictions as rows for a JSON file, where that suits them better than arrays."""
         return None

@@ -13,7 +13,11 @@ class FrameList(Record):
 
     files: dict[str, str]  # names to hashes
     places: list[int]  # of each file's frame, in its source
+    origins: dict[int, str] = {}  # of samples: by place, the file or the message that a frame was read from
     also_verify: bool = False  # there were too few frames to keep calibration and verification apart
+
+    def name_of(self, place: int) -> str:
+        return f"frame {place} ({self.origins[place]})" if place in self.origins else f"frame {place}"
 
 
 def listed_frames(frame_list: Path) -> list[Path]:

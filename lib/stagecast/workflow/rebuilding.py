@@ -71,7 +71,9 @@ def recorded_samples(frame_list: Path) -> dict[int, Frame]:
     samples = [
         load_sample(path, path.with_suffix(".labels").name in listed.files) for path in listed_frames(frame_list)
     ]
-    return {place: frame_of(sample, f"frame {place}") for place, sample in zip(listed.places, samples, strict=True)}
+    return {
+        place: frame_of(sample, listed.name_of(place)) for place, sample in zip(listed.places, samples, strict=True)
+    }
 
 
 def recorded_inputs(frame_list: Path) -> list[Frame]:

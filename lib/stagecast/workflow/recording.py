@@ -8,6 +8,7 @@ import torch
 
 from stagecast.hashing import file_hash
 from stagecast.model.checkpoints import save_tensors
+from stagecast.model.frames import has_origins, origin_of
 from stagecast.model.samples import Sample, load_sample, sample_file, save_sample
 from stagecast.model.split import Part, Split
 from stagecast.model.stages import Stage, graph_stages
@@ -31,7 +32,7 @@ class Recording:
             files = []
             for number, sample in enumerate(self._part(part)):
                 files += save_sample(self._file(part, None, number), sample)
-            self._list(part, None, files, self._part(part).indices)
+            self._list(part, None, files, self._part(part).indices, _origins(self._part(part)))
 
     def samples(self, *parts: str) -> Iterator[Sample]:
         """Read back one at a time, so that memory does not grow with their number."""
@@ -68,7 +69,7 @@ class Recording:
                     places[stage].append(place)
         recorder.pipeline.reset()
         for stage in graphs:
-            self._list(part, stage, files[stage], places[stage])
+            self._list(part, stage, files[stage], places[stage], {})
 
     def _part(self, name: str) -> Part:
         return getattr(self.split, name)
@@ -76,7 +77,15 @@ class Recording:
     def _file(self, part: str, stage: str | None, number: int) -> Path:
         return sample_file(self._work.frames(part, stage).parent, number)
 
-    def _list(self, part: str, stage: str | None, files: Sequence[Path], places: list[int]) -> None:
+    def _list(
+        self, part: str, stage: str | None, files: Sequence[Path], places: list[int], origins: dict[int, str]
+    ) -> None:
         hashes, path = {file.name: file_hash(file) for file in files}, self._work.frames(part, stage)
-        FrameList(files=hashes, places=places, also_verify=self.split.reused).write(path)
+        FrameList(files=hashes, places=places, origins=origins, also_verify=self.split.reused).write(path)
         self._job.written += [*files, path]
+
+
+def _origins(part: Part) -> dict[int, str]:
+    """Without the project's folder, so that a project that is moved stays current."""
+    places = part.indices if has_origins(part.source) else []
+    return {place: origin_of(part.source, place).removeprefix(f"{Path.cwd()}/") for place in places}

@@ -7,7 +7,7 @@ import torch
 
 from stagecast.verify.measurements import Figure, Gate
 from stagecast.verify.metric import MeanMetric, Metric
-from stagecast.verify.picture import Picture, Text
+from stagecast.verify.picture import GREEN, Picture, Text
 from stagecast.verify.task import Predictions
 from stagecast.verify.tasks.class_scores import ClassScores
 from stagecast.verify.tasks.images import image_of, picture_of
@@ -41,6 +41,12 @@ class Classification(ClassScores):
         picture.caption = " against ".join(self._best(side) for side in (test, predictions) if side)
         picture.texts = [Text(words=self._best(predictions), left=0, top=0, colour="white")]
         return picture
+
+    def with_labels(self, picture: Picture, sample: Predictions, labels: Any) -> list[Picture]:
+        if (label := int(torch.as_tensor(labels).flatten()[0])) >= 0:
+            words = f"label: {self.class_name(label)}"
+            picture.texts.append(Text(words=words, left=0, top=picture.width / 30, colour=GREEN))
+        return [picture]
 
     def _best(self, predictions: Predictions) -> str:
         shares = self.probabilities(predictions)

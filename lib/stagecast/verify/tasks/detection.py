@@ -13,7 +13,7 @@ from stagecast.runtime.arrays import is_array
 from stagecast.verify.limits import TIES
 from stagecast.verify.measurements import REFERENCE_IS_NAN, Figure, Gate
 from stagecast.verify.metric import Metric
-from stagecast.verify.picture import Picture
+from stagecast.verify.picture import GREEN, Picture, Stroke
 from stagecast.verify.task import Matched, Predictions, Task
 from stagecast.verify.tasks.box_matching import BoxAgreement, Boxes, Pairing, agree, pair_up
 
@@ -50,7 +50,8 @@ class Detection(Task, ABC):
     def box_metric(self) -> Metric: ...
 
     @abstractmethod
-    def draw_boxes(self, sample: Predictions, boxes: np.ndarray, test: np.ndarray | None) -> Picture | None: ...
+    def draw_boxes(self, sample: Predictions, boxes: np.ndarray, test: np.ndarray | None) -> Picture | None:
+        """Without `test`, the last stroke outlines `boxes`."""
 
     def decode(self, predictions: Predictions) -> Predictions:
         """The entries `boxes`, `scores` and `labels`."""
@@ -116,6 +117,12 @@ class Detection(Task, ABC):
             shift = result.shifts["center"].max(initial=0)
             picture.caption = f"{result.lost + result.gained} boxes lost or gained, centres within {shift:.3f}"
         return picture
+
+    def with_labels(self, picture: Picture, sample: Predictions, labels: Any) -> list[Picture]:
+        boxes = np.asarray(labels["boxes"], dtype=float)
+        if len(boxes) and (labelled := self.draw_boxes(sample, boxes, None)):
+            picture.strokes.append(Stroke(path=labelled.strokes[-1].path, colour=GREEN, name="labels"))
+        return [picture]
 
     def listing(self, predictions: Predictions) -> list[dict[str, Any]]:
         found = Boxes.of(self.decode(predictions))

@@ -105,6 +105,11 @@ class Detection2D(Detection):
                 picture.texts.append(Text(words=words, left=left, top=top, colour=class_colour(label)))
         return picture
 
+    def with_labels(self, picture: Picture, sample: Predictions, labels: Any) -> list[Picture]:
+        if IMAGE_SIZE in labels:  # the model may have been given the image at another size
+            labels = {"boxes": np.asarray(labels["boxes"]).reshape(-1, 4) / np.tile(labels[IMAGE_SIZE].tolist(), 2)}
+        return super().with_labels(picture, sample, labels)
+
     def draw_boxes(self, sample: Predictions, boxes: np.ndarray, test: np.ndarray | None) -> Picture | None:
         if (image := image_of(sample)) is None:
             return None

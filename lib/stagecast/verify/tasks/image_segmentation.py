@@ -4,8 +4,10 @@ from typing import Any
 
 import numpy as np
 import torch
+from PIL import Image
 from torch.nn import functional
 
+from stagecast.model.labels import IGNORED
 from stagecast.verify.metric import Metric
 from stagecast.verify.picture import Picture, Stroke, class_colour
 from stagecast.verify.segmentation_metric import SegmentationMetric
@@ -43,9 +45,19 @@ class ImageSegmentation(ClassScores):
             return None
         labels = self.top_labels(predictions)[0].numpy()
         differs = np.asarray(labels != self.top_labels(test or predictions)[0].numpy())
+        return self._draw_mask(image, labels, differs, f"{differs.sum():,} labels differ")
+
+    def with_labels(self, picture: Picture, sample: Predictions, labels: Any) -> list[Picture]:
+        if (image := image_of(sample)) is None:
+            return [picture]
+        mask = np.asarray(labels, dtype=np.int64).reshape(-1, *labels.shape[-2:])[0]
+        mask = np.where(mask == VOID, IGNORED, mask) if len(self.classes) <= VOID else mask
+        return [picture, self._draw_mask(image, mask, np.zeros(mask.shape, bool), "the frame's labels")]
+
+    def _draw_mask(self, image: Image.Image, labels: np.ndarray, differs: np.ndarray, caption: str) -> Picture:
         picture = picture_of(with_mask(image, labels, differs))
-        picture.caption = f"{differs.sum():,} labels differ"
-        present, counts = np.unique(labels, return_counts=True)
+        picture.caption = caption
+        present, counts = np.unique(labels[labels != IGNORED], return_counts=True)
         for label in present[np.argsort(-counts)][:LEGEND_LENGTH].tolist():
             picture.strokes.append(Stroke(path="", colour=class_colour(label), name=str(self.class_name(label))))
         return picture

@@ -25,6 +25,7 @@ def with_mask(image: Image.Image, labels: np.ndarray, differs: np.ndarray) -> Im
     palette = np.array([ImageColor.getrgb(class_colour(label)) for label in range(labels.max(initial=0) + 1)], np.uint8)
     mask = Image.fromarray(palette[labels.clip(0)]).resize(image.size, Image.Resampling.NEAREST)
     blended = Image.blend(image, mask, 0.5)
+    blended.paste(image, mask=Image.fromarray(labels < 0).resize(image.size, Image.Resampling.NEAREST))
     blended.paste("red", mask=Image.fromarray(differs).resize(image.size, Image.Resampling.NEAREST))
     return blended
 

@@ -1,0 +1,69 @@
+"""What a run shows while it goes on. Whole runs are counted where other tests make them, with `assert_brief`."""
+
+import io
+import os
+import pty
+import sys
+from contextlib import suppress
+
+import pytest
+import torch
+
+from stagecast.errors import ExportError
+from stagecast.model.config import TensorRT
+from stagecast.report.display import display_for
+from stagecast.runtime.backends.target import resolve_target
+from stagecast.runtime.backends.tensorrt_library import Library
+from stagecast.workflow.job_log import logging_to, warnings_in
+from tests.support import Function, exported
+
+
+def show_two_steps(stream):
+    display = display_for(stream)
+    display.start("first")
+    display.start("second " * 30)
+    display.say("a warning")
+    display.end("first")
+    display.count(1, 2)
+    display.close()
+
+
+def test_a_log_gets_a_line_a_step():
+    show_two_steps(log := io.StringIO())
+    assert [line.split()[1] for line in log.getvalue().splitlines()] == ["first", "second", "warning"]
+
+
+def test_a_terminal_gets_one_line_that_never_wraps_and_is_erased_at_the_end(monkeypatch):
+    monkeypatch.setenv("TERM", "xterm")
+    screen, terminal = pty.openpty()
+    with os.fdopen(terminal, "w") as stream:
+        show_two_steps(stream)
+    shown = b""
+    with suppress(OSError):  # at the end of what was written
+        while chunk := os.read(screen, 4096):
+            shown += chunk
+    os.close(screen)
+    frames = shown.decode().split("\r\x1b[K")
+    assert frames[2].endswith("[------------] first (and 1 more)")
+    assert frames[3].startswith("a warning\r\n")
+    assert "[######------] second" in frames[-2]
+    assert max(map(len, frames)) < 80
+    assert (shown.count(b"\n"), frames[-1]) == (1, "")
+
+
+def test_a_jobs_log_gets_its_output_and_only_warnings_that_matter_are_picked_from_it(tmp_path, capfd, monkeypatch):
+    library, log = Library(resolve_target(TensorRT(gpu="portable"))), tmp_path / "job.log"
+    monkeypatch.setattr(sys, "stderr", sys.__stderr__)
+    with logging_to(log, with_output=True):
+        os.write(1, b"from native code\n")
+        for message in ("Unused Input: mask", "Make sure output ids has Int64 binding.", "Weights are subnormal"):
+            library.logger.log(library.module.ILogger.WARNING, message)
+    assert capfd.readouterr() == ("", "")
+    assert len(log.read_text().splitlines()) == 4
+    assert warnings_in(log) == ["TensorRT: Weights are subnormal"]
+
+
+def test_a_size_that_depends_on_values_is_explained_in_plain_words_with_its_line():
+    module = Function(lambda _, x: x if len(x[x > 0]) > 2 else -x)
+    with pytest.raises(ExportError, match=r"branches on, or takes a size from, a tensor's values.*\n  at .*terminal"):
+        exported(module, torch.randn(8), dynamo=True)

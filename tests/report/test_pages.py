@@ -84,4 +84,4 @@ def test_a_detectors_page_draws_its_worst_frames(project, tmp_path):
     assert all(path.count("M") > 5 for path in paths)
     assert page.text.index("built but not executed") < page.text.index("merge_convolutions")
     assert re.search(r"engine [\d.]+ [KM]iB", page.text)
-    assert "profile [1, 32, " in page.text
+    assert "profile [1, 11] to [" in page.text

@@ -54,7 +54,7 @@ def test_a_users_two_graphs_deploy_and_a_failure_keeps_its_report(project):
     project.edit(verification={"tolerance": {"fp16": 1e-6}})
     output = project.run(succeeds=False)
     assert_brief(output, "net/fp16 FAILED, in the code at nets.py:")
-    assert output.endswith("stagecast debug net fp16\n")
+    assert "stagecast debug net fp16" in output
     page = Path("results/net/report.html").read_text()
     assert all(part in page for part in ('href="../../nets.py"', "def forward(", "stagecast debug net fp16"))
     assert page.index('class="fill-failed"') < page.index('class="fill-held"') < page.index("<details>")
@@ -71,7 +71,7 @@ def test_mistakes_stop_the_run_as_early_as_they_can_be_known(project):
 
     output = project.use("OneGraph", checkpoint="absent.pt").run(succeeds=False)
     assert_brief(output, "checkpoint absent.pt does not exist")
-    assert output.endswith("stagecast inspect net\n")
+    assert "stagecast inspect net" in output
 
     output = project.use("OneGraph", stages={"bodi": {"precision": "fp32"}}).run(succeeds=False)
     assert_brief(output, "config/models/net.yaml: stages.bodi: the model has no such GraphStage. Did you mean 'body'?")

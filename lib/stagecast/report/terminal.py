@@ -38,7 +38,7 @@ def verdict_table(reports: Sequence[Report]) -> str:
             rows.append([*lead, subject, engine, ", ".join(map(_outcome, shown))])
             lead = ["", "", ""]
     headers = ["model", "precision", "verdict", "stage", "engine", "checked (largest difference)"]
-    lines = [tabulate(rows, headers, disable_numparse=True), ""]
+    lines = [tabulate(rows, headers, disable_numparse=True)]
     lines += [f"target: {target}" for target in dict.fromkeys(report.target for report in reports)]
     sound = [report for report in reports if not report.failures]
     for title, field in (("not run", "not_checked"), ("fallback", "fallbacks"), ("note", "notes")):

@@ -66,7 +66,8 @@ class Outcome:
 def closing_text(deployment: Deployment, outcome: Outcome, project: Path = Path()) -> str:
     results = outcome.results
     reports = [each.report for each in results]
-    parts = [verdict_table(reports)] if reports else []
+    # Where all have failed, the table would only push the causes off the screen.
+    parts = [verdict_table(reports)] if any(not each.failures for each in reports) else []
     parts += filter(None, [evaluation_table(results), timing_table(results)])
     if any(SWEEP_MARK in model for model in deployment.models) or (outcome.errors and len(deployment.models) > 1):
         table = summary_table(deployment.variants(), results, outcome.errors)
@@ -74,10 +75,9 @@ def closing_text(deployment: Deployment, outcome: Outcome, project: Path = Path(
         parts.append(tabulate(shown.astype(object).where(shown.notna(), None), "keys", showindex=False, floatfmt=".4g"))
     suggestions = _sweep_suggestions(reports)
     parts += [f"These gates would hold for every checkpoint of {file}:\n\n{text}" for file, text in suggestions.items()]
-    parts.append(f"reports: {project / INDEX_PAGE}")
     change_folder = "" if project == Path() else f"cd {shlex.quote(str(project))} && "
     parts += [explain_failures(reports, change_folder), _explain_errors(outcome.failed_jobs, project, change_folder)]
-    return "\n" + "\n\n".join(filter(None, parts))
+    return "\n" + "\n\n".join(filter(None, parts)) + f"\nreports: {project / INDEX_PAGE}"
 
 
 def _explain_errors(jobs: list[JobRecord], project: Path, change_folder: str) -> str:

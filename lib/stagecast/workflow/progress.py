@@ -19,8 +19,8 @@ from stagecast.report.display import display_for
 from stagecast.workflow.job_log import warnings_in
 
 NAME = "stagecast"
-# These do no work of their own, and the closing text explains a failed gate.
-_UNLISTED_RULES = ("gate", "evaluation_gate", "overview")
+# These only write down what others found, in an instant. The closing text explains their failures.
+_UNLISTED_RULES = ("verdict", "gate", "judge_evaluation", "evaluation_gate", "page", "overview")
 # Whatever is not known to be routine is shown, such as what a cluster's executor says.
 _ROUTINE = (
     "Assuming unrestricted shared filesystem",

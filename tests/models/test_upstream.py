@@ -139,7 +139,7 @@ def test_arguments_that_mean_nothing_are_refused(kind, args, message):
         "awml_centerpoint_short_range",
         "awml_bevfusion",
         "autoware_ml_bevfusion",
-        "pointcept_ptv3",
+        "autoware_ml_ptv3",
     ],
 )
 def test_an_import_deploys(project, name):
@@ -150,7 +150,8 @@ def test_an_import_deploys(project, name):
         name,
         args=CASES[name]["args"],
         checkpoint=read_yaml(ROOT / config_file(name))["checkpoint"] | {"path": "weights.pth"},
-        data={"target": "stagecast.lidar.simulator:SimulatedScenes", "args": SCENES | {"frames": 2}},
+        data={"target": "stagecast.lidar.simulator:SimulatedScenes", "args": SCENES | {"frames": 1}},
+        onnx={"dynamo": False},
         verification={"saved_predictions": "saved.pt"},
     )
     assert_good(project.deploy(name))

@@ -1,7 +1,7 @@
 """Building the configured model and giving it weights."""
 
 import inspect
-from collections.abc import Callable, Iterable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping
 from contextlib import AbstractContextManager, nullcontext
 from pathlib import Path
 from typing import Any
@@ -11,7 +11,7 @@ import torch
 from torch.nn.modules.batchnorm import _BatchNorm
 
 from stagecast.errors import ConfigError, DataError
-from stagecast.model import import_paths
+from stagecast.model import extensions, import_paths
 from stagecast.model.checkpoints import TrainedRanges, load_strictly, read_checkpoint, read_trained_ranges
 from stagecast.model.config import Checkpoint, Factory
 from stagecast.model.nesting import plain
@@ -25,6 +25,8 @@ def build_model(factory: Factory, project: Path, weights: Path | None = None, se
         model = import_paths.call(factory.target, located(factory.target, factory.args, project), project)
     if not isinstance(model, torch.nn.Module):
         raise ConfigError(f"model.target '{factory.target}' gave a {type(model).__name__}, not a torch Module.")
+    for adapter in extensions.adapters():
+        import_paths.resolve(adapter, project)(model)
     if weights:
         load_strictly(model, read_checkpoint(weights), weights)
     return model.eval()
@@ -48,11 +50,6 @@ def load_checkpoint(
             weights = import_paths.resolve(converter, project)(weights, model)
     load_strictly(model, weights, path)
     return read_trained_ranges(path)
-
-
-def class_names(model: object) -> list[str]:
-    classes = getattr(model, "classes", ())  # other models have a count by this name
-    return [str(name) for name in classes] if isinstance(classes, Sequence) else []
 
 
 def has_forward(model: torch.nn.Module) -> bool:

@@ -5,9 +5,10 @@ from __future__ import annotations
 import json
 from collections.abc import Iterable, Mapping
 from pathlib import Path
-from typing import Any, Literal, Self
+from typing import Any, Literal
 
 from pydantic import BaseModel, ConfigDict, ValidationError
+from typing_extensions import Self
 
 from stagecast.atomic import write_text
 from stagecast.errors import ArtifactError
@@ -63,10 +64,10 @@ class GraphPlan(Record):
     trained_ranges: dict[str, float] | None = None  # by module, from a checkpoint that QAT wrote
     found: FoundGraph | None = None  # the calls that it stands for, where the model declares no stages
     seen_ends: list[str] = []  # of "min" and "max": those that get no headroom, since the module refuses it
+    loaded_by: str | None = None  # a program that fixes its borders and its profile
 
     def profile(self, configured: Mapping[str, ShapeRange]) -> Profile:
-        limits = {axis: capacity.limit for axis, capacity in self.capacities.items()}
-        return resolve_profile(self.inputs, self.shapes_seen, limits, configured, self.seen_ends)
+        return resolve_profile(self.inputs, self.shapes_seen, self.capacities, configured, self.seen_ends)
 
 
 class Plan(Record):
@@ -84,6 +85,7 @@ class Plan(Record):
     quantization_frames: list[int] = []  # beside those that calibrate
     is_converted: bool  # the checkpoint's names or layouts were changed to fit
     bundle_files: dict[str, str]
+    bundle_tasks: dict[str, Factory] = {}  # for graphs whose outputs `stagecast verify` must decode to compare
     code: Dependencies
     data: Dependencies
     checkpoint: Dependencies = Dependencies()

@@ -14,7 +14,7 @@ from stagecast.model.checkpoints import load_strictly
 from stagecast.model.project import config_file, read_yaml
 from stagecast.models.bevfusion import BEVFusion
 from stagecast.models.centerpoint import CenterPoint
-from stagecast.models.importers import mmdet3d_centerpoint, pointcept_ptv3
+from stagecast.models.importers import mmdet3d_bevfusion, mmdet3d_centerpoint, pointcept_ptv3
 from stagecast.models.ptv3 import PTv3
 from tests.models.seeded import UPSTREAM, state_dict_of
 from tests.support import ROOT, assert_good, on_both
@@ -90,9 +90,15 @@ def test_where_config_contradicts_the_checkpoint_the_errors_lines_put_it_right(n
     assert_agrees(name, imported(name, **wrong | lines))
 
 
-def test_another_number_of_classes_is_named():
-    with pytest.raises(CheckpointError, match=r"classes: \[...\]  # 7 names; the model has 2"):
-        imported("autoware_ml_centerpoint", classes=["car", "bus"])
+def test_awmls_bounds_may_not_be_dropped():
+    weights = state_dict_of("awml_bevfusion")
+    with pytest.raises(CheckpointError, match="bounds cannot be checked"):
+        mmdet3d_bevfusion(weights, imported("awml_bevfusion"))
+
+
+def test_another_number_of_classes_and_another_head_are_named():
+    with pytest.raises(CheckpointError, match=r"classes: \[...\]  # 7 names; the model has 2\n  tasks: null"):
+        imported("autoware_ml_centerpoint", classes=["car", "bus"], tasks=[2], nms_per_class=False)
 
 
 @pytest.mark.parametrize(
@@ -119,6 +125,7 @@ def test_a_converter_for_another_model_is_refused():
         (CenterPoint, {"tasks": [7], "task_nms_iou": 0.2, "task_nms_radii": [1]}, "Remove one"),
         (CenterPoint, {"tasks": [3, 4], "task_nms_radii": [1]}, "1 radii for 2 tasks"),
         (CenterPoint, {"tasks": [7], "task_nms_iou": 20}, "between 0 and 1"),
+        (CenterPoint, {"point_features": 3, "use_intensity": False}, "fourth column"),
         (BEVFusion, {"decoder": "awml"}, "Valid: autoware_ml, mmdet3d"),
         (BEVFusion, {"border_peaks": "filter"}, "true, false or filtered"),
         (PTv3, {"curves": 3}, "must be 2 or 4"),
@@ -151,6 +158,7 @@ def test_an_import_deploys(project, name):
         args=CASES[name]["args"],
         checkpoint=read_yaml(ROOT / config_file(name))["checkpoint"] | {"path": "weights.pth"},
         data={"target": "stagecast.lidar.simulator:SimulatedScenes", "args": SCENES | {"frames": 1}},
+        precisions=["fp32"],
         onnx={"dynamo": False},
         verification={"saved_predictions": "saved.pt"},
     )

@@ -114,14 +114,11 @@ def _key_strides(grid: VoxelGrid, device: torch.device) -> torch.Tensor:
     return torch.tensor([depth, width * depth, 1], device=device)
 
 
-def checked_points(points: torch.Tensor, features: int) -> torch.Tensor:
+def checked_points(points: torch.Tensor, features: int, use_intensity: bool = True) -> torch.Tensor:
     if points.ndim != 2 or points.shape[1] != features:
         raise InputError(f"points has shape {list(points.shape)}; expected [N, {features}].")
-    return points.float()
-
-
-def without_intensity(points: torch.Tensor) -> torch.Tensor:
-    return torch.cat([points[:, :3], points[:, 4:]], dim=1)
+    points = points.float()
+    return points if use_intensity else torch.cat([points[:, :3], points[:, 4:]], dim=1)
 
 
 def first_points(points: torch.Tensor, grid: VoxelGrid, slots: int) -> tuple[torch.Tensor, ...]:

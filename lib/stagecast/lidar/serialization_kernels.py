@@ -167,7 +167,8 @@ def serialize_quickly(points: torch.Tensor, grid: VoxelGrid, scheme: Scheme) -> 
     if not (voxels := ends[-1]):
         return None
 
-    keys, others, sources, point_voxels = map(codes.new_empty, (voxels, (curves - 1, voxels), ends[0], total))
+    keys, sources, point_voxels = map(codes.new_empty, (voxels, ends[0], total))
+    others = codes.new_empty(curves - 1, voxels)  # the keys along each curve but the first
     sizes = (
         voxels,
         voxels,
@@ -201,7 +202,8 @@ def serialize_quickly(points: torch.Tensor, grid: VoxelGrid, scheme: Scheme) -> 
             )
         )
     if scheme.stem_kernel > 1:
-        tables[0] = tables[0]._replace(stem_neighbours=_stem_table(keys[: ends[0]], *tables[:2], scheme.stem_kernel))
+        stem_table = _stem_table(keys[: ends[0]], tables[0], tables[1], scheme.stem_kernel)
+        tables[0] = tables[0]._replace(stem_neighbours=stem_table)
     return Serialized(tables, points[sources], point_voxels)
 
 

@@ -95,6 +95,11 @@ def mmdet3d_bevfusion(weights: Weights, model: nn.Module) -> Weights:
     model, weights = _expected(model, BEVFusion), _renamed(weights, [_BACKBONE, _NECK, *_TRANSFUSION])
     stored = [weights.pop(f"pts_middle_encoder.{name}", torch.empty(0)).tolist() for name in _AWML_ENCODING]
     stated.require(stated.bevfusion_lines(weights, model) + stated.encoding_lines(weights, model, *stored))
+    if model.pts_middle_encoder.encodes and not all(stored) and "pts_middle_encoder.conv_input.0.weight" in weights:
+        raise CheckpointError(
+            f"AWML stores its encoding in {', '.join(_AWML_ENCODING)}, and the checkpoint lacks some, so the model's "
+            "bounds cannot be checked. Remove the rule of checkpoint.rename that drops them."
+        )
     weights = from_either_spconv(weights, model)
     weights = _with_transposed_neck(weights, model)
     for key, weight in weights.items():

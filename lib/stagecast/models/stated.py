@@ -17,6 +17,7 @@ from stagecast.lidar.pillars import DECORATIONS
 from stagecast.lidar.sparse.weights import Weights
 from stagecast.models.bevfusion import BEVFusion
 from stagecast.models.centerpoint import CenterPoint
+from stagecast.models.centerpoint.tasks import TaskHeads
 from stagecast.models.ptv3 import PTv3
 
 Arguments = dict[str, Any]
@@ -30,7 +31,10 @@ def require(lines: list[str]) -> None:
 
 
 def centerpoint_lines(weights: Weights, model: CenterPoint) -> list[str]:
-    return [*_pillar_lines(weights, model), *_differing(_centerpoint, weights, model)]
+    lines = _pillar_lines(weights, model) + _differing(_centerpoint, weights, model)
+    if "bbox_head.heatmap.1.bias" in weights and isinstance(model.bbox_head, TaskHeads):
+        lines.append("tasks: null  # the checkpoint's head has none")
+    return lines
 
 
 def bevfusion_lines(weights: Weights, model: BEVFusion) -> list[str]:
@@ -171,7 +175,8 @@ def _lines(stated: Mapping[str, Any], own: Mapping[str, Any]) -> list[str]:
         if value in (None, [], own.get(name)):
             continue
         wanted = f"[...]  # {value} names;" if name == CLASS_COUNT else f"{_text(value)}  #"
-        lines.append(f"{name}: {wanted} the model has {'none' if own.get(name) in (None, []) else _text(own[name])}")
+        present = "none" if own.get(name) in (None, []) else _text(own[name])
+        lines.append(f"{name}: {wanted} the model has {present}")
     return lines
 
 

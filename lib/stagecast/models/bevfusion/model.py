@@ -9,7 +9,7 @@ from torch import nn
 
 from stagecast import BoxSelection, GraphStage, Padded, StageContext, TorchStage
 from stagecast.errors import ConfigError, choices
-from stagecast.lidar.grid import NAN_PADDING, POINT_FEATURES, VoxelGrid, checked_points, unless_empty, without_intensity
+from stagecast.lidar.grid import NAN_PADDING, POINT_FEATURES, VoxelGrid, checked_points, unless_empty
 from stagecast.lidar.sparse import sparse_stages
 from stagecast.lidar.voxels import bounded_voxels, voxelize
 from stagecast.model.config import Factory
@@ -118,8 +118,7 @@ class BEVFusion(nn.Module):
         self.box_selection = BoxSelection(score_threshold, None, nms_radius + 2 * math.hypot(*cell_size))
 
     def features_of(self, points: torch.Tensor) -> torch.Tensor:
-        points = checked_points(points, POINT_FEATURES)
-        return points if self.use_intensity else without_intensity(points)
+        return checked_points(points, POINT_FEATURES, self.use_intensity)
 
     def queries(self, clouds: Sequence[torch.Tensor]) -> Queries:
         frames = [voxelize(self.features_of(cloud), self.grid, self.points_per_voxel) for cloud in clouds]
@@ -129,9 +128,8 @@ class BEVFusion(nn.Module):
         return self.bbox_head(self.pts_neck(self.pts_backbone(self.pts_middle_encoder(means, indices, len(clouds)))))
 
     def forward(self, points: torch.Tensor) -> dict[str, torch.Tensor]:
-        return unless_empty(
-            self.coder.decode(Proposals.of(self.queries([points]))), self.features_of(points), self.grid
-        )
+        boxes = self.coder.decode(Proposals.of(self.queries([points])))
+        return unless_empty(boxes, self.features_of(points), self.grid)
 
     def loss(self, samples: Sequence[Mapping[str, Any]]) -> torch.Tensor:
         queries = self.queries([sample["points"] for sample in samples])

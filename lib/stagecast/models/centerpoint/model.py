@@ -10,7 +10,7 @@ from torch import nn
 from stagecast import BoxSelection, Padded
 from stagecast.errors import ConfigError, choices
 from stagecast.lidar import pillars
-from stagecast.lidar.grid import NAN_PADDING, POINT_FEATURES, VoxelGrid, checked_points, unless_empty, without_intensity
+from stagecast.lidar.grid import NAN_PADDING, POINT_FEATURES, VoxelGrid, checked_points, unless_empty
 from stagecast.model.stages import Stage
 from stagecast.models.centerpoint.autoware import node_parameters
 from stagecast.models.centerpoint.coder import BoxCoder, Boxes
@@ -60,6 +60,10 @@ class CenterPoint(nn.Module):
             raise ConfigError(f"CenterPoint has no layout '{layout}'. {choices(layout, LAYOUTS)}")
         if tasks and (sum(tasks) != len(classes) or (layout == "autoware" and len(tasks) > 1)):
             raise ConfigError("tasks must count every class once, and Autoware's node takes only one task.")
+        if not use_intensity and point_features < 4:
+            raise ConfigError(
+                f"use_intensity: false drops a point's fourth column, but point_features is {point_features}."
+            )
         check_task_arguments(tasks, task_nms_radii, task_nms_iou, task_kernel, nms_per_class)
         if layout == "autoware" and points_per_pillar != 32:
             raise ConfigError("Autoware's node gives each pillar 32 points, so points_per_pillar must be 32.")
@@ -97,13 +101,11 @@ class CenterPoint(nn.Module):
         if tasks:
             radii = tuple(task_nms_radii or [nms_radius] * len(tasks))
             self.coder = TaskCoder(**vars(self.coder), tasks=tuple(tasks), radii=radii, nms_iou=task_nms_iou)
-            self.box_selection = BoxSelection(
-                score_threshold, None, max(radii) if task_nms_iou is None else OVERLAP_DISTANCE
-            )
+            rival_distance = max(radii) if task_nms_iou is None else OVERLAP_DISTANCE
+            self.box_selection = BoxSelection(score_threshold, None, rival_distance)
 
     def features_of(self, points: torch.Tensor) -> torch.Tensor:
-        points = checked_points(points, self.input_columns)
-        return points if self.use_intensity else without_intensity(points)
+        return checked_points(points, self.input_columns, self.use_intensity)
 
     def head_maps(self, clouds: Sequence[torch.Tensor]) -> HeadMaps:
         grouped = [pillars.voxelize(self.features_of(cloud), self.grid, self.points_per_pillar) for cloud in clouds]

@@ -22,8 +22,8 @@ from stagecast.model.nesting import map_tensors
 from stagecast.runtime.transfer import to_host
 
 Samples = Sequence[Mapping[str, Any]]
-# Seeded weights score below the usual thresholds, and would leave the glue nothing to do.
-DETECTORS = {"fcos": {"score_thresh": 0.05}, "maskrcnn": {"box_score_thresh": 0.0}}
+# Seeded, FCOS scores below its usual threshold, and would leave the glue nothing to do.
+DETECTORS = {"fcos": {"score_thresh": 0.05}, "maskrcnn": {}}
 
 
 def detector(name: str, side: int) -> tuple[torch.nn.Module, Samples]:
@@ -70,7 +70,7 @@ def compare(build: Callable[[], tuple[torch.nn.Module, Samples]], folder: Path, 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
     parser.add_argument("detector", choices=DETECTORS)
-    parser.add_argument("--side", type=int, default=320, help="the images' shorter side, as the model resizes them")
+    parser.add_argument("--side", type=int, default=800, help="the images' shorter side, as the model resizes them")
     parser.add_argument("--work", type=Path, default=Path(".stagecast/detectors"))
     options = parser.parse_args()
     if not torch.cuda.is_available():

@@ -17,6 +17,7 @@ from stagecast.model.project import config_file, read_yaml
 from stagecast.provenance import packaged_project
 
 NODE_PILLARS = 40_000
+ON_TENSORRT = [{"ref": {"backend": "pytorch"}, "test": {"backend": "tensorrt"}}]
 SHARES = (1.0, 0.97, 0.94, 0.91, 0.88)
 
 
@@ -99,9 +100,8 @@ def deploy(names: list[str], frames: Frames, work: Path, tune: bool) -> None:
 def run_workflow(configs: dict[str, dict[str, Any]], work: Path, check: bool = True) -> None:
     """Deploy in fp16, and verify on TensorRT. With `check`, it fails if verification does."""
     (work / "config" / "models").mkdir(parents=True, exist_ok=True)
-    scenarios = [{"ref": {"backend": "pytorch"}, "test": {"backend": "tensorrt"}}]
     for name, config in configs.items():
-        verification = config.get("verification", {}) | {"scenarios": scenarios}
+        verification = config.get("verification", {}) | {"scenarios": ON_TENSORRT}
         text = yaml.safe_dump(config | {"precisions": ["fp16"], "verification": verification})
         (work / config_file(name)).write_text(text)
     command = [sys.executable, "-m", "stagecast", "run", "--cores", "all", "--quiet", "all"]

@@ -17,6 +17,7 @@ import torch
 from tabulate import tabulate
 
 import stagecast
+from benchmarks.cases import ON_TENSORRT
 from benchmarks.engines import CUDA, race
 from stagecast.model.nesting import map_tensors
 from stagecast.runtime.transfer import to_host
@@ -45,7 +46,7 @@ def _in_fp16(forward: Callable[..., Any], sample: Mapping[str, Any]) -> Any:
 
 
 def _deploy(build: Callable[[], tuple[torch.nn.Module, Samples]], folder: Path, config: dict[str, Any]) -> None:
-    stagecast.deploy(*build(), folder=folder, **config)
+    stagecast.deploy(*build(), folder=folder, verification={"scenarios": ON_TENSORRT}, **config)
 
 
 @torch.no_grad()

@@ -217,3 +217,18 @@ def test_a_mask_that_is_built_from_constants_becomes_one():
     fired, ops = rewritten(Function(forward), torch.randn(2, 150, 150), dynamo=True)
     assert fired["fold_constants"]
     assert ops == ["Add"]
+
+
+@pytest.mark.parametrize(
+    ("sides", "axes", "fires"),
+    [
+        ((64, 176), (2, 3), 1),
+        ((45, 50), (-1, -2), 1),
+        ((47, 50), (2, 3), 0),
+        ((8, 22), (2, 3), 0),
+        ((64, 64), (1, 2), 0),
+    ],
+)
+def test_the_mean_of_a_large_image_is_taken_over_tiles_first(sides, axes, fires):
+    fired, _ = rewritten(Function(lambda self, x: x.mean(axes)), torch.randn(2, 3, *sides))
+    assert fired["two_level_mean"] == fires

@@ -9,7 +9,7 @@ import onnx_graphsurgeon as gs
 from stagecast.graph.passes.graph import add_node, values_of
 
 FEWEST_PIXELS = 2048
-LONGEST_SIDE = 24  # of a tile
+LARGEST_TILE = (8, 22)  # release 1.5 has crashed on a pooling window of 128 x 352
 
 
 def two_level_mean(graph: gs.Graph) -> int:
@@ -27,7 +27,7 @@ def _rewrite(graph: gs.Graph, mean: gs.Node) -> bool:
     sides = mean.inputs[0].shape[2:]
     if not all(isinstance(side, int) for side in sides) or sides[0] * sides[1] < FEWEST_PIXELS:
         return False
-    tile = [_tile_side(side) for side in sides]
+    tile = [_largest_divisor(side, most) for side, most in zip(sides, LARGEST_TILE, strict=True)]
     if min(tile) == 1:
         return False
     mean.inputs[0] = add_node(
@@ -36,6 +36,5 @@ def _rewrite(graph: gs.Graph, mean: gs.Node) -> bool:
     return True
 
 
-def _tile_side(side: int) -> int:
-    """At least two tiles: release 1.5 fails to run a pooling over the whole image."""
-    return max((size for size in range(1, min(LONGEST_SIDE, side // 2) + 1) if side % size == 0), default=1)
+def _largest_divisor(side: int, most: int) -> int:
+    return max(size for size in range(1, most + 1) if side % size == 0)

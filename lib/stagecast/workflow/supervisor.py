@@ -9,6 +9,7 @@ import tempfile
 import threading
 from contextlib import suppress
 
+from stagecast.workflow.imports import is_own_code
 from stagecast.workflow.job import Job, run_job
 from stagecast.workflow.request import Request
 
@@ -54,5 +55,7 @@ def _describe_death(status: int, stack_trace: str) -> str:
         return f"its process exited with status {status}."
     if -status == signal.SIGKILL:
         return "its process was killed, as happens when memory runs out."
-    place = next((line.strip() for line in stack_trace.splitlines() if line.strip().startswith("File ")), "")
+    frames = [line.strip() for line in stack_trace.splitlines() if line.strip().startswith('File "')]
+    own = [frame for frame in frames if is_own_code(frame.split('"')[1])]
+    place = next(iter(own or frames), "")
     return f"native code crashed with {signal.Signals(-status).name}. {place}".strip()

@@ -15,14 +15,13 @@ from stagecast.verify.reports import EVALUATION, JudgedCheck, Report
 if TYPE_CHECKING:
     from stagecast.report.tables import VariantResults
 
-
 # A failure's cause must stay on the screen. The page has all the rest.
 MOST_CAUSES, MOST_CAUSE_LINES, MOST_SUGGESTION_LINES = 2, 3, 5
 
 
 def summary(reports: Sequence[Report]) -> str:
     """The table, and every cause of a failure: for a bundle, which has no page and no config to change."""
-    failures = [f"\n{_causes(report, len(report.failures))}" for report in reports if report.failures]
+    failures = [f"\n{_causes(report, most=None, most_lines=None)}" for report in reports if report.failures]
     return "\n".join([verdict_table(reports), *failures])
 
 
@@ -99,14 +98,14 @@ def explain_failures(reports: Sequence[Report], change_folder: str = "") -> str:
     return "\n".join(lines)
 
 
-def _causes(report: Report, most: int) -> str:
+def _causes(report: Report, most: int | None, most_lines: int | None = MOST_CAUSE_LINES) -> str:
     source = report.source_of(report.failures[0])
     title = f"{report.model}/{report.precision} FAILED"
     if source:
         title += f", in the code at {source}"
-    if len(report.failures) > most:
+    if most and len(report.failures) > most:
         title += f" ({most} of {len(report.failures)} causes; the report has all)"
-    shown = [line for cause in report.failures[:most] for line in cause.splitlines()[:MOST_CAUSE_LINES]]
+    shown = [line for cause in report.failures[:most] for line in cause.splitlines()[:most_lines]]
     return "\n  ".join([title, *shown])
 
 

@@ -13,7 +13,6 @@ import numpy as np
 import onnx
 import onnx_ir as ir
 import torch
-from torch.fx.experimental.symbolic_shapes import GuardOnDataDependentSymNode
 
 from stagecast.errors import ExportError, StagecastError
 from stagecast.graph.export.attention import FusableProducts, count_attention, fuse_export_attention
@@ -155,6 +154,8 @@ def _away_from_one(tensor: torch.Tensor, axes: Mapping[int, str]) -> torch.Tenso
 
 
 def _explained(stage: GraphStage, error: BaseException) -> BaseException:
+    from torch.fx.experimental.symbolic_shapes import GuardOnDataDependentSymNode  # slow to import
+
     line = users_line(error)
     place = f"\n  at {line}" if line else ""
     while error.__cause__ and not isinstance(error, StagecastError):

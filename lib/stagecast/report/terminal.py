@@ -15,7 +15,7 @@ from stagecast.verify.reports import EVALUATION, JudgedCheck, Report
 if TYPE_CHECKING:
     from stagecast.report.tables import VariantResults
 
-# A failure's cause must stay on the screen. The page has all the rest.
+# A failure's cause must stay among the last lines. A longer suggestion goes above it, and the page has all causes.
 MOST_CAUSES, MOST_CAUSE_LINES, MOST_SUGGESTION_LINES = 2, 3, 5
 
 
@@ -85,11 +85,14 @@ def explain_failures(reports: Sequence[Report], change_folder: str = "") -> str:
         return ""
     *others, last = failed
     lines = [_causes(report, 1) for report in others]
-    lines.append(_causes(last, 1 if last.suggestion else MOST_CAUSES))
-    if last.suggestion and len(last.suggestion.splitlines()) <= MOST_SUGGESTION_LINES:
-        lines += [f"If the model can bear these differences, put this in {config_file(last.model)}:", last.suggestion]
-    elif last.suggestion:
-        lines.append("If the model can bear these differences, its report has tolerances that would hold.")
+    ending = [_causes(last, 1 if last.suggestion else MOST_CAUSES)]
+    if last.suggestion:
+        config = f"put this in {config_file(last.model)}:\n{last.suggestion}"
+        if len(last.suggestion.splitlines()) <= MOST_SUGGESTION_LINES:
+            ending.append(f"If the model can bear these differences, {config}")
+        else:
+            ending.insert(0, f"If the model can bear the differences below, {config}")
+    lines += ending
     if command := last.debug_command():
         lines.append(f"To find where it starts: {change_folder}{command}")
     else:

@@ -38,6 +38,7 @@ class Outcome:
     results: list[VariantResults]  # of the variants whose verdict is current
     failed_jobs: list[JobRecord]  # of this run
     pages: list[str]  # the models whose page is current
+    has_new_timings: bool = False
 
     @property
     def errors(self) -> dict[str, str]:
@@ -58,7 +59,8 @@ class Outcome:
             outcome.results += [VariantResults.read(model.variant(each)) for each in current]
             if len(current) == len(model.config.precisions) and ModelPaths(name).page.exists():
                 outcome.pages.append(name)
-            ran = filter(currency.is_from_this_run, currency.records.values())
+            ran = list(filter(currency.is_from_this_run, currency.records.values()))
+            outcome.has_new_timings |= any(each.step == "benchmark_variant" for each in ran)
             outcome.failed_jobs += [each for each in ran if each.error and each.step not in _GATES]
         return outcome
 
@@ -68,7 +70,10 @@ def closing_text(deployment: Deployment, outcome: Outcome, project: Path = Path(
     reports = [each.report for each in results]
     # Where all have failed, the table would only push the causes off the screen.
     parts = [verdict_table(reports)] if any(not each.failures for each in reports) else []
-    parts += filter(None, [evaluation_table(results), timing_table(results)])
+    parts.append(evaluation_table(results))
+    has_failed = outcome.failed_jobs or any(each.failures for each in reports)
+    if outcome.has_new_timings or not has_failed:
+        parts.append(timing_table(results))
     if any(SWEEP_MARK in model for model in deployment.models) or (outcome.errors and len(deployment.models) > 1):
         table = summary_table(deployment.variants(), results, outcome.errors)
         shown = table.drop(columns=["target", "cause"], errors="ignore")

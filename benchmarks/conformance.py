@@ -1,16 +1,13 @@
 """PyTorch's operator database through the export and its passes, on ONNX Runtime against PyTorch."""
 
 import argparse
-import functools
 import json
 import sys
 import warnings
 from collections import Counter
-from collections.abc import Iterator, Sequence
-from contextlib import contextmanager
+from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
-from unittest import mock
 
 import torch
 from tabulate import tabulate
@@ -39,7 +36,7 @@ def operators() -> dict[str, Any]:
 
 
 def survey(operator: Any, dynamo: bool, samples: int = SAMPLES) -> Result:
-    with warnings.catch_warnings(action="ignore"), _one_registry():
+    with warnings.catch_warnings(action="ignore"):
         calls = calls_of(operator, samples)
         results = _check(calls, dynamo) if calls else [(NO_SAMPLE, "")]
     outcome, reason = max(results, key=lambda result: OUTCOMES.index(result[0]))
@@ -86,20 +83,6 @@ def _compare(session: ExactSession, calls: Sequence[Call], index: int) -> Result
 
 def _named(tensors: Sequence[torch.Tensor]) -> dict[str, torch.Tensor]:
     return {f"x{index}": tensor for index, tensor in enumerate(tensors)}
-
-
-@contextmanager
-def _one_registry() -> Iterator[None]:
-    """The exporter reads all of its translations' source for each graph, which is half the time of a small one."""
-    from torch.onnx._internal.exporter._registration import ONNXRegistry
-
-    with mock.patch.object(ONNXRegistry, "from_torchlib", staticmethod(_cached(ONNXRegistry.from_torchlib))):
-        yield
-
-
-@functools.cache
-def _cached(function: Any) -> Any:
-    return functools.cache(function)
 
 
 def main() -> None:

@@ -14,7 +14,7 @@ import torch
 from torch.overrides import TorchFunctionMode
 from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves
-from torch.utils.flop_counter import FlopCounterMode, sdpa_flop_count
+from torch.utils.flop_counter import flop_registry, sdpa_flop_count
 from torch.utils.weak import WeakTensorKeyDictionary
 
 from stagecast.model.building import as_predictions, call_forward, forward_inputs
@@ -69,9 +69,6 @@ class Survey:
         self._stack: list[Call] = []
         self._written = WeakTensorKeyDictionary()  # to the values that it is, one for each level of calls
         self._given = WeakTensorKeyDictionary()  # to the running calls that took it, with its place
-        self._watch = _Watch(self._note_use)
-        attention = {torch.ops.aten._scaled_dot_product_flash_attention_for_cpu: _attention_arithmetic}
-        self._counter = FlopCounterMode(display=False, custom_mapping=attention)
 
     def run(self, sample: Mapping[str, Any]) -> None:
         arguments: Any = forward_inputs(self._model, sample)
@@ -79,9 +76,16 @@ class Survey:
         def forward() -> Any:
             return as_predictions(call_forward(self._model, arguments))
 
-        with torch.no_grad(), intercepting(self._paths), handled_by(self._observe):  # noqa: SIM117
-            with self._counter, _ScriptWatch(self._watch), self._watch:
-                self._observe(self._model, arguments, forward)
+        self._watch = _Watch(self._note_use)
+        try:
+            with torch.no_grad(), intercepting(self._paths), handled_by(self._observe):  # noqa: SIM117
+                with _OperatorWatch(self._watch), self._watch:
+                    self._observe(self._model, arguments, forward)
+        finally:
+            # So that no tensor, and no weak reference to one, is left to the garbage collector.
+            del self._watch
+            self._written.clear()
+            self._given.clear()
 
     def _observe(self, module: torch.nn.Module, arguments: Arguments, as_meant: Callable[[], Any]) -> Any:
         if self._stack and module not in self._paths:
@@ -91,13 +95,13 @@ class Survey:
             taken = self._note_arguments(call, module, arguments)
             versions = [version_of(tensor) for _, tensor in taken]
         self._stack.append(call)
-        arithmetic, operators = self._counter.get_total_flops(), self._watch.count
+        arithmetic, operators = self._watch.arithmetic, self._watch.count
         try:
             result = as_meant()
             self._note_use(tree_leaves(plain(result)), is_handed_on=True)
         finally:
             self._stack.pop()
-        call.arithmetic = self._counter.get_total_flops() - arithmetic
+        call.arithmetic = self._watch.arithmetic - arithmetic
         call.operators = self._watch.count - operators
         with self._watch.paused():
             call.overwritten = {place for place, (_, each) in enumerate(taken) if version_of(each) != versions[place]}
@@ -186,7 +190,8 @@ class _Watch(TorchFunctionMode):
 
     def __init__(self, note: Callable[[list[Any]], None]) -> None:
         super().__init__()
-        self.count, self._note, self._is_paused = 0, note, False
+        self.count, self.arithmetic = 0, 0
+        self._note, self._is_paused = note, False
 
     @contextmanager
     def paused(self) -> Iterator[None]:
@@ -207,16 +212,27 @@ class _Watch(TorchFunctionMode):
             self._note(tree_leaves((args, kwargs)))
 
 
-class _ScriptWatch(TorchDispatchMode):
-    """The operators of a TorchScript function pass no TorchFunctionMode."""
+class _OperatorWatch(TorchDispatchMode):
+    """It counts the arithmetic, and sees the operators of a TorchScript function, which pass no TorchFunctionMode."""
 
     def __init__(self, watch: _Watch) -> None:
         super().__init__()
         self._watch = watch
 
+    @classmethod
+    def _should_skip_dynamo(cls) -> bool:
+        """Otherwise torch imports its compiler, which takes longer than surveying a small model."""
+        return False
+
     def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         self._watch.note(args, kwargs)
-        return func(*args, **(kwargs or {}))
+        result = func(*args, **(kwargs or {}))
+        operator = getattr(func, "overloadpacket", None)
+        if operator is torch.ops.aten._scaled_dot_product_flash_attention_for_cpu:
+            self._watch.arithmetic += _attention_arithmetic(*(tensor.shape for tensor in args[:3]))
+        elif operator in flop_registry:
+            self._watch.arithmetic += flop_registry[operator](*args, **(kwargs or {}), out_val=result)
+        return result
 
 
 def _is_as_given(call: Call, arguments: Arguments, taken: Leaves) -> bool:
@@ -233,7 +249,7 @@ def _value_of(label: str, tensor: torch.Tensor) -> Value:
     return Value(label, list(tensor.shape), str(tensor.dtype))
 
 
-def _attention_arithmetic(query: Any, key: Any, value: Any, *_: Any, **__: Any) -> int:
+def _attention_arithmetic(query: Any, key: Any, value: Any) -> int:
     """torch counts attention on a GPU only. The arguments are shapes."""
     return sdpa_flop_count(query, (*query[:2], *key[2:]), (*query[:2], *value[2:]))
 

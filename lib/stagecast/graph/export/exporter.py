@@ -99,10 +99,11 @@ def _trace(
 
     def trace() -> Any:
         from stagecast.graph.export.dynamic_sizes import SIZE_TRANSLATIONS, sequences_of_any_length  # slow to import
+        from stagecast.graph.export.registry import one_registry
 
         shapes = tuple(axes.get(name) or None for name in stage.inputs)
         dynamic = (shapes,) if any(shapes) else None
-        with sequences_of_any_length(module) if dynamic else nullcontext():
+        with one_registry(), sequences_of_any_length(module) if dynamic else nullcontext():
             program = export(dynamic_shapes=dynamic, custom_translation_table=SIZE_TRANSLATIONS, optimize=False)
         assert program
         return program.model

@@ -14,6 +14,7 @@ from pycocotools.cocoeval import COCOeval
 from stagecast import BoxSelection
 from stagecast.errors import DataError
 from stagecast.lidar.kitti import KittiFrames
+from stagecast.lidar.segmentation import PointSegmentation
 from stagecast.model.config import Source, Verification
 from stagecast.model.samples import open_source
 from stagecast.report.templating import render
@@ -74,6 +75,13 @@ def test_2d_boxes_are_matched_in_any_order_and_unit(unit):
     assert failed(Detection2D(), reference, reference | {"boxes": boxes + 6 * unit}) == {"boxes.center"}
     assert failed(Detection2D(), reference, {name: each[:1] for name, each in reference.items()}) == {"boxes.lost"}
     assert render("picture.svg", picture=Detection2D().draw(IMAGE, reference, reference)).count("Z") >= 4
+
+
+def test_the_labels_of_points_get_a_picture_of_their_own():
+    task, sample = PointSegmentation(), {"points": torch.randn(6, 4)}
+    predicted = task.draw(sample, {"labels": torch.zeros(6, dtype=torch.long)})
+    pictures = task.with_labels(predicted, sample, torch.tensor([1, 1, 1, 2, 2, -1]))
+    assert [[stroke.name for stroke in each.strokes if stroke.name] for each in pictures] == [["0"], ["1", "2"]]
 
 
 def test_a_classifier_may_break_a_tie_but_not_change_its_mind():

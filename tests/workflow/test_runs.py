@@ -111,6 +111,8 @@ def test_the_detr_example_is_one_graph_and_finds_a_boat_at_another_size(project)
 def test_the_resnet_example_gives_the_models_class(project):
     with_photos(project, "resnet", "microsoft/resnet-18")
     assert_good(project.deploy("resnet"))
+    project.make("results/resnet/report.html", model="resnet")
+    assert re.search(r"<b>frame \d \(photos/\d-\w+\.png\)</b>", Path("results/resnet/report.html").read_text())
     temple = pretrained.photos(224, 224)[0]
     expected = project.load("pytorch", "resnet").model(**temple).logits
     assert project.load("onnx", "resnet")(temple)["logits"].argmax() == expected.argmax()

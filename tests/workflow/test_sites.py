@@ -59,7 +59,8 @@ def test_an_installed_copy_deploys_the_demo_in_an_empty_folder(project, tmp_path
     on_path = os.environ | {"PATH": f"{environment / 'bin'}{os.pathsep}{os.environ['PATH']}"}
     if origin == "wheel":
         output = call("sh", "-ec", code_blocks("docs/commands.md", "sh")[0], env=on_path)
-        assert "workflow specific profile" in output
+        assert "centerpoint_demo/fp16: verifying the whole pipeline" in output
+        assert "workflow specific profile" in call("stagecast", "run", "--verbose", "--list-rules", env=on_path)
         assert f"centerpoint_demo/fp16: up to date, {GOOD_VERDICT}" in output
         assert len(list(Path("results/centerpoint_demo/fp16/predictions").glob("*.svg"))) == 16
     else:

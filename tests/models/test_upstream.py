@@ -158,7 +158,7 @@ def test_an_import_deploys(project, name):
         args=CASES[name]["args"],
         checkpoint=read_yaml(ROOT / config_file(name))["checkpoint"] | {"path": "weights.pth"},
         data={"target": "stagecast.lidar.simulator:SimulatedScenes", "args": SCENES | {"frames": 1}},
-        precisions=["fp32"],
+        precisions=["fp32"],  # on these weights, BEVFusion's dense graph does not pass in fp16
         onnx={"dynamo": False},
         verification={"saved_predictions": "saved.pt"},
     )

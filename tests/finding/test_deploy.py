@@ -59,6 +59,7 @@ def test_a_script_deploys_once_and_code_that_it_patched_is_noticed(project, monk
     output = python(project, SCRIPT.replace("PATCH", "helper.GAIN = 3"))
     assert "StagecastError" in output
     assert_brief(output, "its code on disk is not the code that made them")
+    assert "in the code at <Net.forward in your script or notebook>:9" in output
 
 
 def test_a_class_from_a_file_that_was_loaded_under_another_name_is_stored_whole(project):

@@ -9,6 +9,7 @@ import torch
 from stagecast.model.chain import found_in
 from stagecast.model.stages import Stage, graph_stages
 from stagecast.verify.measurements import PIPELINE
+from stagecast.workflow.imports import place_in_code
 
 
 def forward_lines(model: torch.nn.Module, stages: Sequence[Stage]) -> dict[str, str]:
@@ -25,5 +26,4 @@ def _forward_line(module: torch.nn.Module) -> str | None:
     code = getattr(inspect.unwrap(module.forward), "__code__", None)
     if code is None or Path(code.co_filename).is_relative_to(Path(torch.__file__).parent):
         return None
-    file = code.co_filename.removeprefix(f"{Path.cwd()}/")
-    return f"{file}:{code.co_firstlineno}"
+    return place_in_code(code.co_filename, code.co_firstlineno, f"{type(module).__name__}.forward")

@@ -31,6 +31,17 @@ def is_own_code(path: str) -> bool:
     return path.startswith("/") and not is_installed(path) and not is_framework_file(Path(path))
 
 
+def is_stored_code(path: str) -> bool:
+    """cloudpickle keeps the line numbers of a class from a script or a notebook, but gives it this file name."""
+    return path == "<dynamic-code>"
+
+
+def place_in_code(path: str, line: int | None, function: str) -> str:
+    """As `file:line`, for a message."""
+    file = f"<{function} in your script or notebook>" if is_stored_code(path) else path.removeprefix(f"{Path.cwd()}/")
+    return f"{file}:{line}"
+
+
 @dataclass
 class Imports:
     files: set[Path] = field(default_factory=set)  # of the user's own

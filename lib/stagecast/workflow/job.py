@@ -19,7 +19,7 @@ from stagecast.model.dependencies import Dependencies
 from stagecast.runtime.backends.target import Target
 from stagecast.verify.measurements import Measurements
 from stagecast.workflow.gpu_lock import own_gpu
-from stagecast.workflow.imports import is_own_code
+from stagecast.workflow.imports import is_own_code, is_stored_code, place_in_code
 from stagecast.workflow.job_log import add_to_log, logging_to
 from stagecast.workflow.job_record import JobRecord, read_record
 from stagecast.workflow.ledger import Ledger
@@ -195,5 +195,6 @@ def _explain(error: BaseException) -> str:
     if isinstance(error, OSError) and error.errno in (28, 122):  # ENOSPC, EDQUOT
         return "the disk is full. Free some space (`stagecast prune --days 0` empties the store) and run again."
     frames = traceback.extract_tb(error.__traceback__)
-    place = ([each for each in frames if is_own_code(each.filename)] or frames)[-1]
-    return f"{describe(error)} (at {place.filename}:{place.lineno})"
+    own = [each for each in frames if is_own_code(each.filename) or is_stored_code(each.filename)]
+    frame = (own or frames)[-1]
+    return f"{describe(error)} (at {place_in_code(frame.filename, frame.lineno, frame.name)})"

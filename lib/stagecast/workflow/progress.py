@@ -33,6 +33,7 @@ _ROUTINE = (
     "host: ",
     "Job failed, going on with independent jobs",
     "Select jobs to execute",
+    "Touching output file",
     "Updating checkpoint dependencies",
     "Using shell",
     "Waiting for more resources",

@@ -64,6 +64,12 @@ class LogHandler(LogHandlerBase):
         logger.addFilter(_note_own_error)
 
     def emit(self, record: logging.LogRecord) -> None:
+        try:
+            self._show(record)
+        except Exception:  # it would end the thread that hands over every later message
+            self.handleError(record)
+
+    def _show(self, record: logging.LogRecord) -> None:
         fields = vars(record)
         event = fields.get("event")
         if "closing" in fields:

@@ -72,8 +72,6 @@ def _start() -> tuple[int, str] | None:
             "OPENBLAS_NUM_THREADS": "1",
             # Threads that spin while they wait would take the cores of the jobs beside them.
             "OMP_WAIT_POLICY": os.environ.get("OMP_WAIT_POLICY", "passive"),
-            # With huge pages, a job no longer spends a quarter of its time on page faults.
-            "GLIBC_TUNABLES": os.environ.get("GLIBC_TUNABLES", "glibc.malloc.hugetlb=1"),
         }
         # The server sees by the end of this pipe that Snakemake has gone, however that happened.
         their_end, own_end = os.pipe()

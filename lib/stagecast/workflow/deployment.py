@@ -55,6 +55,7 @@ class Deployment:
         cards = _local_cards() if uses_gpu and not is_cluster_job else []
         self.local_gpu_slots = max(len(cards), 1) * settings.jobs_per_gpu
         config[SITE_KEY] = {"store": settings.store, "cards": cards, "jobs_per_gpu": settings.jobs_per_gpu}
+        config[SITE_KEY]["models"] = len(self.models)
         self._earlier: dict[str, set[str]] = {}
         self._currencies: dict[str, tuple[str, Currency]] = {}
         self._plans: dict[str, tuple[str, Plan]] = {}

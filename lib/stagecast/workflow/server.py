@@ -63,24 +63,29 @@ def _answer(listener: socket.socket) -> list[Callable[[], object]]:
     with connection:
         message = json.loads(connection.makefile("rb").readline() or b"null")
         if message == WILL_TRACE:
-            return [_rehearse_export]
+            return [_prepare_exporter]
         if message is None:  # the caller was killed
             return []
         request = Request(*message["request"])
-        if request.step != "plan" or PAGES not in sys.modules:
-            _fork_job(listener, connection, request, message)
-    return [partial(importlib.import_module, PAGES)] if request.step == "verify_pipeline" else []
+        _fork_job(listener, connection, request, message)
+    is_past_planning = request.step == "verify_pipeline" and request.site["models"] == 1
+    return [partial(importlib.import_module, PAGES)] if is_past_planning else []
 
 
-def _rehearse_export() -> None:
+def _prepare_exporter() -> None:
     """Over half of a small export is what torch and onnxscript set up on first use."""
     import torch
 
     from stagecast.graph.export.exporter import export_stage
+    from stagecast.graph.export.registry import build_registry
     from stagecast.model.config import Onnx
     from stagecast.model.stages import GraphStage
 
-    export_stage(GraphStage("rehearsal", torch.nn.ReLU(), ["x"], ["y"]), {"x": torch.ones(2)}, Onnx(rewrites=False))
+    importlib.import_module("torch._dynamo")
+    build_registry(Onnx().opset_version)
+    # An export saves the GPU's random state. That starts the driver, after which this process could serve no job.
+    if not torch.cuda.is_available():
+        export_stage(GraphStage("rehearsal", torch.nn.ReLU(), ["x"], ["y"]), {"x": torch.ones(2)}, Onnx(rewrites=False))
 
 
 def _fork_job(listener: socket.socket, connection: socket.socket, request: Request, message: dict[str, Any]) -> None:

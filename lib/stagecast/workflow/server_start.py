@@ -15,9 +15,8 @@ from pathlib import Path
 
 from stagecast.workflow.request import SERVER_VARIABLE, WILL_TRACE
 
-_STARTED_VARIABLE = (
-    "STAGECAST_STARTED_SERVER"  # its process and its address, from a command to the Snakemake it becomes
-)
+# Its process and its address, from a command to the Snakemake that it becomes.
+_STARTED_VARIABLE = "STAGECAST_STARTED_SERVER"
 _LIGHT_STEPS = {"verdict", "gate", "page", "judge_evaluation", "evaluation_gate", "publish_graph"}
 
 

@@ -7,7 +7,16 @@ from unittest import mock
 
 from torch.onnx._internal.exporter._registration import ONNXRegistry
 
-_cached = cache(ONNXRegistry.from_torchlib)
+_from_torchlib = ONNXRegistry.from_torchlib
+
+
+@cache
+def _cached(opset_version: int) -> ONNXRegistry:
+    return _from_torchlib(opset_version=opset_version)
+
+
+def build_registry(opset_version: int) -> ONNXRegistry:
+    return _cached(opset_version)
 
 
 @contextmanager
@@ -16,5 +25,5 @@ def one_registry() -> Iterator[None]:
 
     It has no public way to keep the table. Translations that an export adds stay in it, so each must add the same.
     """
-    with mock.patch.object(ONNXRegistry, "from_torchlib", staticmethod(_cached)):
+    with mock.patch.object(ONNXRegistry, "from_torchlib", staticmethod(build_registry)):
         yield

@@ -1,4 +1,7 @@
+import gc
+import importlib
 import sys
+import threading
 
 from stagecast.hashing import remember_hashes
 from stagecast.workflow import progress
@@ -17,6 +20,8 @@ def start_run():
     else:
         server.serve(steps, will_trace="export" in steps or deployment.has_new_code())
     remember_hashes(HASH_MEMO)
+    # It brings pandas, for which the end of the run would otherwise wait.
+    threading.Thread(target=importlib.import_module, args=["stagecast.workflow.closing"]).start()
     if settings := deployment.project.settings.mlflow:
         from stagecast.workflow.tracking import Tracker
 
@@ -37,6 +42,15 @@ def end_run(is_complete):
         tracker.finish(outcome, is_complete)
     with plain_errors():
         write_overview(deployment, outcome)
+    hasten_exit()
+
+
+def hasten_exit():
+    # The scheduler leaves timers that would wake it, and Python waits a second for them.
+    for thread in threading.enumerate():
+        if isinstance(thread, threading.Timer):
+            thread.cancel()
+    gc.freeze()  # or Python would search every object for cycles once more
 
 
 onstart:

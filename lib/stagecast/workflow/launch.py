@@ -9,9 +9,7 @@ import socket
 import sys
 from typing import Any
 
-from stagecast.workflow.request import SERVER_VARIABLE, Request
-
-LARGE_GRAPH_BYTES = 64 << 20
+from stagecast.workflow.request import LARGE_GRAPH_BYTES, SERVER_VARIABLE, Request
 
 
 def launch(snakemake: Any, step: str) -> None:

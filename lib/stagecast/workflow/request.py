@@ -2,6 +2,7 @@
 
 from typing import Any, NamedTuple
 
+LARGE_GRAPH_BYTES = 64 << 20  # from here on a job saves memory sooner than time
 SERVER_VARIABLE = "STAGECAST_JOB_SERVER"
 WILL_TRACE = "will trace"  # a message to the server: some graph is about to be exported
 SITE_KEY = "stagecast_site"  # in Snakemake's `config`: what jobs must know of the machine, and changes no result

@@ -1,5 +1,6 @@
 """A job in a process of its own, so that a crash in native code is a failure with a cause like any other."""
 
+import ctypes
 import faulthandler
 import os
 import signal
@@ -11,7 +12,11 @@ from contextlib import suppress
 
 from stagecast.workflow.imports import is_own_code
 from stagecast.workflow.job import Job, run_job
-from stagecast.workflow.request import Request
+from stagecast.workflow.paths import Work
+from stagecast.workflow.request import LARGE_GRAPH_BYTES, Request
+
+_M_TRIM_THRESHOLD, _M_MMAP_THRESHOLD = -1, -3  # from glibc's malloc.h
+_REUSED_BYTES = 256 << 20
 
 
 def supervise(request: Request, caller: socket.socket | None = None) -> bool:
@@ -22,6 +27,7 @@ def supervise(request: Request, caller: socket.socket | None = None) -> bool:
             try:
                 faulthandler.enable(stack_trace, all_threads=False)
                 _take_share_of_cores()
+                _reuse_freed_memory(request)
                 succeeded = run_job(request)
             finally:
                 sys.stdout.flush()
@@ -41,6 +47,18 @@ def _take_share_of_cores() -> None:
     """torch read the variable in the server. Its threads survive no fork, so this comes after the last one."""
     if torch := sys.modules.get("torch"):
         torch.set_num_threads(int(os.environ.get("OMP_NUM_THREADS", "1")))
+
+
+def _reuse_freed_memory(request: Request) -> None:
+    """glibc maps each large tensor anew, and the page faults take a quarter of a verification's time.
+
+    Large weights would leave holes in the heap, so their jobs keep the default.
+    """
+    weights = Work(request.wildcards["model"]).weights
+    if weights.exists() and weights.stat().st_size <= LARGE_GRAPH_BYTES:
+        mallopt = ctypes.CDLL(None).mallopt
+        mallopt(_M_MMAP_THRESHOLD, _REUSED_BYTES)
+        mallopt(_M_TRIM_THRESHOLD, 2 * _REUSED_BYTES)
 
 
 def _kill_on_hangup(caller: socket.socket, worker: int) -> None:

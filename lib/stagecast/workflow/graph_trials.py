@@ -4,6 +4,7 @@ Planning runs the graph's own `export` and `verify_export` jobs ahead of time, s
 server does them side by side.
 """
 
+import math
 import os
 import re
 import tempfile
@@ -23,6 +24,7 @@ from stagecast.hashing import file_hash
 from stagecast.model.config import Onnx, TensorRT, Verification
 from stagecast.runtime.backends.target import PORTABLE, RTX, installed_version, resolve_target
 from stagecast.runtime.backends.tensorrt_builder import parse_graph
+from stagecast.runtime.backends.tensorrt_library import library_for
 from stagecast.runtime.records import GraphRecord
 from stagecast.verify.gates import Gates
 from stagecast.verify.measurements import Measurements
@@ -59,7 +61,10 @@ class GraphTrials:
         if SERVER_VARIABLE not in os.environ or not stages:
             return [self._objection(stage, cores) for stage in stages]
         with ThreadPoolExecutor(cores) as pool:
-            return list(pool.map(partial(self._objection, threads=-(-cores // len(stages))), stages))
+            reasons = pool.map(partial(self._objection, threads=math.ceil(cores / len(stages))), stages)
+            with self._parsing:
+                library_for(self._parser)  # it loads while the first graph is exported
+            return list(reasons)
 
     def _objection(self, stage: str, threads: int) -> str | None:
         work = self._work

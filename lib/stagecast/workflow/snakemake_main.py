@@ -4,6 +4,7 @@ The logger is registered here, since Snakemake would find it only in an installe
 """
 
 import contextlib
+import gc
 import io
 import sys
 from argparse import ArgumentParser, Namespace
@@ -53,6 +54,7 @@ def _wants_other_output(arguments: Namespace) -> bool:
 
 
 if __name__ == "__main__":
+    gc.freeze()  # what was imported is no garbage, and each collection would search it again
     try:
         sys.exit(0 if main(sys.argv[1:]) else 1)
     except Exception as error:

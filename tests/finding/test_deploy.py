@@ -23,14 +23,14 @@ class Net(torch.nn.Module):
         self.layer, self.names = torch.nn.Linear(8, 4), {"car", "bus", "bicycle"}
 
     def forward(self, x):
-        return self.layer(x[x[:, 0] > 0]) * helper.GAIN
+        return {"output": self.layer(x[x[:, 0] > 0]) * helper.GAIN, "kept": (x[:, 0] > 0).numpy()}
 
 torch.manual_seed(0)
 model, samples = Net(), [{"x": torch.randn(30, 8)} for _ in range(6)]
 PATCH
 result = stagecast.deploy(model, samples, onnx={"dynamo": False})
 assert model.training
-torch.testing.assert_close(result.load()(samples[0])["output"], model(**samples[0]), atol=0.01, rtol=0)
+torch.testing.assert_close(result.load()(samples[0])["output"], model(**samples[0])["output"], atol=0.01, rtol=0)
 print("verdict:", result.verdict)
 """
 

@@ -8,9 +8,11 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
+import numpy as np
 import torch
 import yaml
 from pydantic import TypeAdapter
+from torch.utils._pytree import tree_map_only
 
 from stagecast.cli.workflow import run_with_progress
 from stagecast.errors import ConfigError, DataError, StagecastError, describe
@@ -142,7 +144,8 @@ def _store_predictions(config: ModelConfig, folder: Path, project: Path, ledger:
         place = part.indices[0]
         predictions = forward_predictor(model, torch.device("cpu"), [])(model_inputs(part.source[place]))
     with ledger.replacing(path := folder / "predictions.pt") as partial, partial.open("wb") as stream:
-        torch.save({place: predictions}, stream)
+        # torch's safe loader takes no NumPy values, which many detectors return.
+        torch.save({place: tree_map_only((np.ndarray, np.generic), torch.tensor, predictions)}, stream)
     return str(path.relative_to(project))
 
 

@@ -1,6 +1,7 @@
 """The whole pipeline, as `load` runs it, against the model's plain forward pass."""
 
 import gc
+import pickle
 from collections.abc import Callable, Mapping, Sequence
 from functools import cache, partial
 from pathlib import Path
@@ -98,7 +99,7 @@ class PipelineVerifier:
         on_cpu = Endpoint(backend=Backend.PYTORCH, device="cpu")
         check = pipeline_check(Role.IMPORT, saved_file, on_cpu, "fp16", self._task)
         with recording_errors(check):
-            content = torch.load(saved_file, map_location="cpu", weights_only=True)
+            content = _load_saved(saved_file)
             by_place = content if isinstance(content, Mapping) else dict(enumerate(content))
             saved = {f: named(by_place[place], self._names) for place, f in self._frames.items() if place in by_place}
             if not saved:
@@ -178,6 +179,15 @@ class PipelineVerifier:
         }
         runners = {**plain.runners, **probes}
         return open_pipeline(plain.model, plain.stages, runners, plain.device, plain.name, False, self._is_sequence)
+
+
+def _load_saved(file: Path) -> Any:
+    try:
+        return torch.load(file, map_location="cpu", weights_only=True)
+    except pickle.UnpicklingError as error:
+        raise DataError(
+            f"{file} is damaged, or holds other objects than tensors, lists and dicts. Save NumPy arrays as tensors."
+        ) from error
 
 
 def _capture_note(pipeline: StagedPipeline) -> str:

@@ -1,5 +1,6 @@
 """The exporter's table of translations, built once a process."""
 
+import logging
 from collections.abc import Iterator
 from contextlib import contextmanager
 from functools import cache
@@ -12,6 +13,7 @@ _from_torchlib = ONNXRegistry.from_torchlib
 
 @cache
 def _cached(opset_version: int) -> ONNXRegistry:
+    logging.getLogger("torch.onnx").setLevel(logging.ERROR)  # it lists each operator of an absent torchvision
     return _from_torchlib(opset_version=opset_version)
 
 

@@ -297,4 +297,4 @@ def test_a_users_spconv_network_deploys_and_matches_spconv(project):
     project.copy_example("spconv").run()
     assert_good(report := project.report("voxel_net", "fp32"))
     assert report.checks[-1].findings[0].observed < 1e-4
-    assert not {"BatchNormalization", "Mul"} & set(operators(onnx.load("results/voxel_net/fp16/encoder.onnx")))
+    assert not {"BatchNormalization", "Mul"} & set(operators(onnx.load("results/voxel_net/fp32/encoder.onnx")))

@@ -14,7 +14,7 @@ from stagecast.workflow.request import LARGE_GRAPH_BYTES, SERVER_VARIABLE, Reque
 
 def launch(snakemake: Any, step: str) -> None:
     request = Request.of(snakemake, step)
-    succeeded = None if _is_large_build(request) else ask_server(request)
+    succeeded = None if _is_large(request) else ask_server(request)
     if succeeded is None:
         from stagecast.workflow.supervisor import supervise
 
@@ -23,9 +23,17 @@ def launch(snakemake: Any, step: str) -> None:
         sys.exit(1)
 
 
-def _is_large_build(request: Request) -> bool:
-    """It needs no torch, whose memory it would have from the server on top of TensorRT's."""
-    return request.step == "engine" and os.stat(request.inputs["onnx"][0]).st_size > LARGE_GRAPH_BYTES  # noqa: PTH116
+def _is_large(request: Request) -> bool:
+    """These jobs hold the most copies of the weights, and should not have all that the server imported on top."""
+    if request.step == "verify_pipeline":
+        from stagecast.workflow.paths import Work
+
+        path = str(Work(request.wildcards["model"]).weights)
+    elif request.step in ("precision", "engine"):
+        path = request.inputs["onnx"][0]
+    else:
+        return False
+    return os.stat(path).st_size > LARGE_GRAPH_BYTES  # noqa: PTH116
 
 
 def ask_server(request: Request, threads: int | None = None) -> bool | None:

@@ -298,3 +298,8 @@ def test_a_users_spconv_network_deploys_and_matches_spconv(project):
     assert_good(report := project.report("voxel_net", "fp32"))
     assert report.checks[-1].findings[0].observed < 1e-4
     assert not {"BatchNormalization", "Mul"} & set(operators(onnx.load("results/voxel_net/fp32/encoder.onnx")))
+    # In fp16 the one Mul of each convolution is on its table's integers.
+    nodes = onnx.load("results/voxel_net/fp16/encoder.onnx").graph.node
+    assert not {"BatchNormalization", "Mul"} & {
+        each.op_type for each in nodes if not each.name.endswith("/first_place")
+    }

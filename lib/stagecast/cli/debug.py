@@ -128,7 +128,8 @@ def _tried_advice(
     if record.precision not in HALF_TYPES:
         return None
     work, configured = Work(model.name), model.config.stage(stage).keep_fp32
-    export, rewrites = onnx.load(work.exported(stage)), FOR_HALF_PRECISION if model.config.onnx.rewrites else ()
+    export = onnx.load(work.exported(stage))
+    rewrites = FOR_HALF_PRECISION if model.config.onnx.rewrites else ()
     error_of = ProbedError(export, planned, recorded_inputs(work.frames("verify", stage)))
 
     @cache

@@ -196,7 +196,8 @@ class StagedPipeline:
 
     def _run_graph(self, stage: GraphStage, context: StageContext) -> Tensors:
         self._capacities.check_sizes(stage, context)
-        runner, inputs = self.runners[stage.name], {name: graph_input(context[name]) for name in stage.inputs}
+        runner = self.runners[stage.name]
+        inputs = {name: graph_input(context[name]) for name in stage.inputs}
         if stage.trims_padding and self.device.type == "cuda" and not isinstance(runner, AcceleratedRunner):
             inputs = self._capacities.without_padding(stage, inputs, context)
         return runner(inputs)

@@ -82,7 +82,7 @@ def _prepare_exporter() -> None:
     from stagecast.model.stages import GraphStage
 
     importlib.import_module("torch._dynamo")
-    build_registry(Onnx().opset_version)
+    build_registry(opset_version=Onnx().opset_version)
     # An export saves the GPU's random state. That starts the driver, after which this process could serve no job.
     if not torch.cuda.is_available():
         export_stage(GraphStage("rehearsal", torch.nn.ReLU(), ["x"], ["y"]), {"x": torch.ones(2)}, Onnx(rewrites=False))

@@ -12,13 +12,9 @@ _from_torchlib = ONNXRegistry.from_torchlib
 
 
 @cache
-def _cached(opset_version: int) -> ONNXRegistry:
+def build_registry(*, opset_version: int) -> ONNXRegistry:
     logging.getLogger("torch.onnx").setLevel(logging.ERROR)  # it lists each operator of an absent torchvision
     return _from_torchlib(opset_version=opset_version)
-
-
-def build_registry(opset_version: int) -> ONNXRegistry:
-    return _cached(opset_version)
 
 
 @contextmanager

@@ -24,7 +24,9 @@ from stagecast.runtime.capacities import Capacities
 from stagecast.runtime.carried import CarriedEntries
 from stagecast.runtime.transfer import copy_on, to_host
 
+# Methods that a model may have.
 ASSEMBLY = "assemble_predictions"
+WARM_UP_SAMPLES = "warm_up_samples"
 # Context entries of the pipeline's own; a space keeps them apart from a model's names.
 FIELDS, _PREDICTIONS = " fields", " predictions"
 
@@ -123,6 +125,9 @@ class StagedPipeline:
                 with torch.no_grad(), self._on_device():
                     self._replay(padded)
             replayer.pads_further = True
+        if hasattr(self.model, WARM_UP_SAMPLES):
+            for other in getattr(self.model, WARM_UP_SAMPLES)(inputs):
+                self(other)
         for _ in range(2):  # other shapes are recorded when they come again
             self(sample)
         self.reset()

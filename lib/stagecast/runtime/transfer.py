@@ -1,18 +1,51 @@
 """Bringing inputs to the device, and results to the host."""
 
 import copy
+import time
 from typing import Any
 
 import torch
 from torch.utils._pytree import tree_flatten, tree_unflatten
 
+SMALLEST_STAGED_BYTES = 1 << 20
+STALLED_BYTES_PER_SECOND = 3e9  # a third of what one core copies
+PAUSED_COPIES = 1000
+
+
+class _Staging:
+    """Copying to pinned memory on all of torch's threads, where the driver would use one core.
+
+    On a busy host those threads wait many milliseconds for each other. So after two slow copies in a row the driver
+    does the next thousand.
+    """
+
+    def __init__(self) -> None:
+        self._was_slow = False
+        self._paused_for = 0
+
+    def __call__(self, source: torch.Tensor) -> torch.Tensor:
+        if source.nbytes < SMALLEST_STAGED_BYTES or torch.get_num_threads() == 1 or source.is_pinned():
+            return source
+        if self._paused_for > 0:
+            self._paused_for -= 1
+            return source
+        pinned = torch.empty_like(source, pin_memory=True)
+        start = time.perf_counter()
+        pinned.copy_(source)
+        is_slow = time.perf_counter() - start > source.nbytes / STALLED_BYTES_PER_SECOND
+        if is_slow and self._was_slow:
+            self._paused_for = PAUSED_COPIES
+        self._was_slow = is_slow
+        return pinned
+
+
+_staged = _Staging()
+
 
 def copy_in(target: torch.Tensor, source: torch.Tensor) -> None:
-    """`target.copy_(source)`. Pinned memory is read later, so it must not change until the stream is done.
-
-    Other memory is left to the driver. Staging it on torch's threads gains little on an idle host, and on a busy
-    one they wait many milliseconds for each other.
-    """
+    """`target.copy_(source)`. Pinned memory is read later, so it must not change until the stream is done."""
+    if target.is_cuda and source.is_cpu:
+        source = _staged(source)
     target.copy_(source, non_blocking=target.is_cuda)
 
 

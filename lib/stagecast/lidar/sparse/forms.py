@@ -1,6 +1,7 @@
 """Running a sparse network on tables that a TorchStage supplies: in standard operators, or in Triton."""
 
 from collections.abc import Mapping
+from functools import partial
 from typing import Any
 
 import torch
@@ -9,6 +10,7 @@ from stagecast.lidar.sparse import tables
 from stagecast.lidar.sparse.layout import Layout
 from stagecast.lidar.sparse.modules import Form, SparseConv3d, SparseTensor, level_after
 from stagecast.lidar.sparse.tables import Geometry
+from stagecast.runtime.backends.cuda_graphs import SideStream
 
 
 class GivenTables(Form):
@@ -29,11 +31,29 @@ class GivenTables(Form):
 
 
 class TritonTables(GivenTables):
-    """An implicit GEMM that stops at each level's true count. Rows past it hold anything."""
+    """An implicit GEMM that stops at each level's true count. Rows past it hold anything.
+
+    The tables of submanifold 3 x 3 x 3 convolutions are grouped into tiles, which lets the product skip absent
+    neighbours. Several layers share each of them, and so repay the grouping.
+    """
+
+    def __init__(self, layout: Layout, given: Mapping[str, torch.Tensor]) -> None:
+        from stagecast.lidar.sparse.tile_kernels import VOLUME, group_into_tiles
+
+        super().__init__(layout, given)
+        self._tiles = {}
+        side_stream = SideStream(next(iter(given.values())).device)
+        for (level, geometry), name in layout.convolutions.items():
+            if geometry.submanifold and geometry.volume == VOLUME.value:
+                count = given[layout.count(level)]
+                self._tiles[level, geometry] = side_stream.start(partial(group_into_tiles, given[name], count))
 
     def neighbours(self, x: SparseTensor, geometry: Geometry) -> tuple[torch.Tensor, Any]:
         indices, table = super().neighbours(x, geometry)
-        return indices, (table, self._given[self._layout.count(level_after(x.level, geometry))])
+        if wait_for_tiles := self._tiles.get((x.level, geometry)):
+            table = wait_for_tiles()
+        count = self._given[self._layout.count(level_after(x.level, geometry))]
+        return indices, (table, count)
 
     def multiply(
         self, conv: SparseConv3d, features: torch.Tensor, table: Any, residual: torch.Tensor | None, relu: bool

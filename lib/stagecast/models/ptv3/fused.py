@@ -12,8 +12,7 @@ from torch.nn import functional
 from stagecast.lidar.levels import Level
 from stagecast.lidar.sparse import SparseConv3d
 from stagecast.models.ptv3.network import Block, Blocks, Layers, Pooling, Stem
-from stagecast.models.ptv3.replayed import ReplayedLevel, rows_in_use
-from stagecast.runtime.backends.cuda_graphs import GraphPool
+from stagecast.models.ptv3.replayed import ReplayedLevels
 from stagecast.runtime.backends.pytorch import autocast_dtype
 
 Affine = tuple[torch.Tensor, torch.Tensor]
@@ -32,8 +31,7 @@ class FusedLayers(Layers):
 
     def __init__(self) -> None:
         self._converted: dict[tuple[nn.Module, torch.dtype], Any] = {}
-        self._replayed: dict[Blocks, ReplayedLevel] = {}
-        self._pool: GraphPool | None = None
+        self._levels = ReplayedLevels()
 
     def stem(self, stem: Stem, x: torch.Tensor, level: Level) -> torch.Tensor:
         from stagecast.lidar.sparse.gemm_kernel import implicit_gemm
@@ -45,15 +43,7 @@ class FusedLayers(Layers):
     def blocks(self, blocks: Blocks, x: torch.Tensor, level: Level, skip: torch.Tensor | None) -> torch.Tensor:
         """It may overwrite `x`, and its result is valid until these blocks run again."""
         x = x.to(autocast_dtype(x.device)).contiguous()
-        work = partial(self._in_place, blocks)
-        # A single window is as long as its level, so no size would come twice.
-        if not x.is_cuda or level.windows.shape[1] == 1 or torch.cuda.is_current_stream_capturing():
-            work(x, level, level.places.new_full((1,), rows_in_use(x, level)), skip)
-            return x
-        if blocks not in self._replayed or not self._replayed[blocks].fits(x, level):
-            self._pool = self._pool or GraphPool(x.device)
-            self._replayed[blocks] = ReplayedLevel(x, level, self._pool)
-        return self._replayed[blocks](work, x, level, skip)
+        return self._levels.run(blocks, partial(self._in_place, blocks), x, level, skip)
 
     def _in_place(
         self, blocks: Blocks, x: torch.Tensor, level: Level, count: torch.Tensor, skip: torch.Tensor | None
@@ -91,9 +81,8 @@ class FusedLayers(Layers):
     ) -> tuple[torch.Tensor, torch.Tensor | None]:
         from stagecast.models.ptv3.kernels import unpool
 
-        coarse, fine = (
-            functional.linear(x, *self._weights(path, x, _folded)) for path, x in ((up, coarse), (skip, fine))
-        )
+        coarse = functional.linear(coarse, *self._weights(up, coarse, _folded))
+        fine = functional.linear(fine, *self._weights(skip, fine, _folded))
         skipped = torch.empty_like(fine) if keeps_skip else None
         return unpool(coarse, parents.contiguous(), fine, skipped), skipped
 
@@ -134,6 +123,7 @@ def _linear_gelu(x: torch.Tensor, weight: torch.Tensor, bias: torch.Tensor) -> t
     if x.dtype == torch.float32:
         return functional.gelu(functional.linear(x, weight, bias))
     # cuBLAS applies the tanh form as it writes. That is within 0.0005 of GELU, less than half precision rounds.
+    # torch has no public name for this product.
     return torch._addmm_activation(bias, x, weight.t(), use_gelu=True)
 
 

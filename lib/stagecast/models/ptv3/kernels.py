@@ -133,9 +133,10 @@ def unpool(
 def _window_attention(
     qkv: tl.tensor, windows: tl.tensor, voxels: tl.tensor, result: tl.tensor, size: tl.tensor, last: tl.tensor,
     SCALE: tl.constexpr, CHANNELS: tl.constexpr, HEAD: tl.constexpr, WIDTH: tl.constexpr, QUERIES: tl.constexpr,
-    KEYS: tl.constexpr, SPAN: tl.constexpr, RAGGED: tl.constexpr,
+    KEYS: tl.constexpr, FULL_SIZE: tl.constexpr,
 ) -> None:  # fmt: skip
-    """Softmax by a running maximum, in base 2."""
+    """Softmax by a running maximum, in base 2. `FULL_SIZE` is `size` where that fills whole tiles, or else None."""
+    RAGGED: tl.constexpr = FULL_SIZE is None
     first = tl.program_id(2) * size
     if first >= tl.load(voxels):
         return
@@ -145,7 +146,7 @@ def _window_attention(
     query = tl.load(qkv + own * (3 * CHANNELS) + column, is_column, other=0.0)
     peak, mass = tl.full((QUERIES,), -float("inf"), tl.float32), tl.zeros((QUERIES,), tl.float32)
     total = tl.zeros((QUERIES, WIDTH), tl.float32)
-    for start in range(0, SPAN, KEYS):
+    for start in tl.range(0, size if RAGGED else FULL_SIZE, KEYS):
         other = start + tl.arange(0, KEYS)
         rows = tl.load(windows + first + other, other < size, other=0) if RAGGED else tl.load(windows + first + other)
         place = qkv + tl.minimum(rows, last)[:, None] * (3 * CHANNELS) + column
@@ -164,11 +165,12 @@ def window_attention(qkv: torch.Tensor, windows: torch.Tensor, head_size: int, v
     """The result for each slot of one curve's `windows`. Those that start past `voxels` are left unwritten."""
     (count, size), channels = windows.shape, qkv.shape[1] // 3
     queries, keys, warps, stages = ATTENTION_TILE
-    # Short windows round up, so that their many sizes need few kernels.
-    result, span = qkv.new_empty(count * size, channels), max(1 << (size - 1).bit_length(), keys)
+    result = qkv.new_empty(count * size, channels)
+    # A single window is as long as its level. One kernel serves all those lengths, so that none waits for the compiler.
+    full_size = size if count > 1 and size % keys == 0 else None
     _window_attention[(-(-size // queries), channels // head_size, count)](
         qkv, windows.contiguous(), voxels, result, size, qkv.shape[0] - 1, math.log2(math.e) / head_size**0.5,
-        channels, head_size, max(1 << (head_size - 1).bit_length(), 16), queries, keys, span, size != span,
+        channels, head_size, max(triton.next_power_of_2(head_size), 16), queries, keys, full_size,
         num_warps=warps, num_stages=stages,
     )  # fmt: skip
     return result

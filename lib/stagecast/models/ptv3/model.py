@@ -1,6 +1,6 @@
 """The PTv3 network, its plain forward pass, its loss and its stages."""
 
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from functools import partial
 from typing import Any
 
@@ -52,6 +52,7 @@ class PTv3(nn.Module):
         origin: str = "range",
         curves: int = 2,
         hilbert_margin: int = 0,
+        probabilities: bool = True,
     ) -> None:
         super().__init__()
         if not len(encoder_channels) == len(encoder_depths) == len(decoder_channels) + 1 == len(decoder_depths) + 1:
@@ -66,7 +67,9 @@ class PTv3(nn.Module):
         for name, (value, valid) in limited.items():
             if value not in valid:
                 raise ConfigError(f"PTv3: {name} is {value}; it must be {' or '.join(map(str, valid))}.")
-        self.classes, self.window = tuple(classes), window
+        self.classes = tuple(classes)
+        self.window = window
+        self.predictions = ("labels", "probabilities") if probabilities else ("labels",)
         self.scheme = Scheme(len(encoder_depths), window, curves, hilbert_margin, stem_kernel)
         self.grid = GRIDS[origin](tuple(point_range), (voxel_size,) * 3)
         self.register_buffer("feature_scales", torch.tensor(feature_scales, dtype=torch.float32), persistent=False)
@@ -87,7 +90,7 @@ class PTv3(nn.Module):
 
     def forward(self, points: torch.Tensor) -> dict[str, torch.Tensor]:
         logits, point_voxels = self.logits(points)
-        return per_point(*classify(logits), point_voxels)
+        return self.assemble_predictions(per_point(*classify(logits), point_voxels))
 
     def loss(self, samples: Sequence[Mapping[str, Any]]) -> torch.Tensor:
         """Cross entropy, and a soft IoU so that rare classes count."""
@@ -109,7 +112,14 @@ class PTv3(nn.Module):
         return [TorchStage("serialize_points", self._serialize), *graphs, TorchStage("label_points", self._label)]
 
     def assemble_predictions(self, fields: Mapping[str, torch.Tensor]) -> dict[str, torch.Tensor]:
-        return {name: fields[name] for name in ("labels", "probabilities")}
+        return {name: fields[name] for name in self.predictions}
+
+    def warm_up_samples(self, sample: Mapping[str, torch.Tensor]) -> Iterator[Mapping[str, torch.Tensor]]:
+        """Sorts and products have other kernels for fewer rows. Then the sample records a CUDA graph for each level."""
+        points = sample["points"]
+        for halvings in range(len(points).bit_length()):
+            yield {"points": points[: len(points) >> halvings]}
+        yield from [sample] * self.scheme.depth
 
     def objection_to(self, sample: Mapping[str, torch.Tensor]) -> str | None:
         return self.grid.objection_to(checked_points(sample["points"], POINT_FEATURES))

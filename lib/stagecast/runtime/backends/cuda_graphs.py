@@ -64,6 +64,34 @@ class GraphPool:
         return graph
 
 
+class SideStream:
+    """A branch of the CUDA graph that is being recorded, for small kernels that can run beside the main ones.
+
+    Outside a recording the host is the bottleneck, so the work simply runs in order.
+    """
+
+    def __init__(self, device: torch.device) -> None:
+        self._stream: torch.cuda.Stream | None = None
+        if device.type == "cuda" and torch.cuda.is_current_stream_capturing():
+            self._stream = torch.cuda.Stream(device)
+            self._stream.wait_stream(torch.cuda.current_stream(device))
+
+    def start(self, work: Callable[[], T]) -> Callable[[], T]:
+        """Returns a function that waits for the result. It must be called before the recording ends."""
+        if self._stream is None:
+            result = work()
+            return lambda: result
+        with torch.cuda.stream(self._stream):
+            result = work()
+        done = self._stream.record_event()
+
+        def wait() -> T:
+            done.wait()
+            return result
+
+        return wait
+
+
 class Recording(Generic[T]):
     """One CUDA graph with its own inputs. Each replay overwrites `result`."""
 

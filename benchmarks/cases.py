@@ -83,13 +83,13 @@ def _thinned(points: torch.Tensor) -> list[torch.Tensor]:
     return [points[draws < share] for share in SHARES]
 
 
-def deploy(names: list[str], frames: Frames, work: Path, tune: bool) -> None:
+def deploy(names: list[str], frames: Frames, work: Path) -> None:
     configs = {}
     for name in names:
         case = CASES[name]
         configs[name] = config = read_yaml(packaged_project() / config_file(case.config))
         config["model"]["args"] |= case.args
-        config["tensorrt"] = config.get("tensorrt", {}) | {"tune": tune}
+        config["tensorrt"] = config.get("tensorrt", {}) | {"tune": True}
         if case.stages is not None:
             config["stages"] = case.stages
         if frames.are_real:
@@ -105,6 +105,8 @@ def run_workflow(configs: dict[str, dict[str, Any]], work: Path, check: bool = T
         text = yaml.safe_dump(config | {"precisions": ["fp16"], "verification": verification})
         (work / config_file(name)).write_text(text)
     command = [sys.executable, "-m", "stagecast", "run", "--cores", "all", "--quiet", "all"]
+    # Much of planning uses one core, so all the models plan at once.
+    command += ["--set-threads", f"plan={max(len(os.sched_getaffinity(0)) // len(configs), 1)}"]
     command += ["--config", f"select={','.join(configs)}", "jobs_per_gpu=10", "--", "engines"]
     # A config may name code of these benchmarks.
     paths = [str(Path(__file__).resolve().parents[1]), *filter(None, [os.environ.get("PYTHONPATH")])]

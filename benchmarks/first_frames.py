@@ -9,6 +9,7 @@ import tempfile
 import time
 from functools import partial
 from pathlib import Path
+from typing import Any
 
 import torch
 
@@ -17,7 +18,6 @@ from benchmarks.engines import CUDA
 from stagecast.model.config import TensorRT
 from stagecast.runtime.backends.target import resolve_target
 from stagecast.runtime.loading import load
-from stagecast.runtime.paths import WARM_UP_FRAME
 from stagecast.runtime.timing import elapsed_ms, summarize, time_frames
 
 SHARES = (1.0, 0.7, 0.5, 0.35, 0.2, 0.1, 0.05, 0.01)
@@ -25,10 +25,13 @@ CACHE_VARIABLES = ("HOME", "XDG_CACHE_HOME", "TRITON_CACHE_DIR", "CUDA_CACHE_PAT
 
 
 def of_many_sizes(cloud: torch.Tensor) -> list[torch.Tensor]:
-    return [cloud[: int(len(cloud) * share)] for share in SHARES]
+    """The cloud, parts of it, and last the cloud with half of its points once more, a little apart."""
+    more = cloud[::2].clone()
+    more[:, :3] += 0.02 * torch.randn(len(more), 3, generator=torch.Generator().manual_seed(0))
+    return [*(cloud[: int(len(cloud) * share)] for share in SHARES), torch.cat([cloud, more])]
 
 
-def first_frames(variant: Path, frames: Frames) -> dict[str, float]:
+def first_frames(variant: Path, frames: Frames) -> dict[str, Any]:
     with tempfile.TemporaryDirectory() as empty:
         command = [sys.executable, "-m", "benchmarks.first_frames", str(variant), str(frames.folder)]
         environment = os.environ | dict.fromkeys(CACHE_VARIABLES, empty)
@@ -36,8 +39,8 @@ def first_frames(variant: Path, frames: Frames) -> dict[str, float]:
     return dict(json.loads(output.splitlines()[-1]))
 
 
-def _measure(variant: str, data: str) -> dict[str, float]:
-    """The frames are NumPy arrays. `load_s` includes the warm-up, which only a tuned variant does by itself."""
+def _measure(variant: str, data: str) -> dict[str, Any]:
+    """The frames are NumPy arrays. `load_s` includes the warm-up."""
     samples = [{"points": cloud.numpy()} for cloud in of_many_sizes(Frames(Path(data)).main()[0])]
     for library in ("triton", resolve_target(TensorRT()).package.replace("-", "_")):
         importlib.import_module(library)
@@ -45,8 +48,6 @@ def _measure(variant: str, data: str) -> dict[str, float]:
     torch.zeros(1, device=CUDA).item()
     has_context = time.perf_counter()
     pipeline = load(variant)
-    if not any(Path(variant).glob(f"*/{WARM_UP_FRAME}")):
-        pipeline.warm_up(samples[0])
     loaded = time.perf_counter()
     first, *others = (elapsed_ms(partial(pipeline, sample), CUDA) for sample in samples)
     return {
@@ -54,6 +55,7 @@ def _measure(variant: str, data: str) -> dict[str, float]:
         "load_s": loaded - has_context,
         "first_frame_ms": first,
         "first_of_another_size_ms": max(others),
+        "first_of_each_size_ms": others,
         "median_ms": summarize(time_frames(pipeline, samples[:1], CUDA, calls=100, seconds=0.5))["median_ms"],
     }
 

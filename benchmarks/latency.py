@@ -104,6 +104,8 @@ def run_case(case: str, frames: Frames, options: argparse.Namespace) -> Results:
         results["torch_compile"] |= {"mode": mode, "modes": by_mode}
     ours = contenders["stagecast"]
     results["stagecast"] |= {"engines_ms": engine_times(ours.pipeline), "target": report.target}
+    if not results["stagecast"]["engines_ms"] and ENGINES in contenders:
+        results["stagecast"]["engines_ms"] = engine_times(contenders[ENGINES].pipeline)
     for label, others in frames.others().items() if CASES[case].other_frames else ():
         for name, timing in race_all(contenders, [cloud.cuda() for cloud in others]).items():
             results[name]["on"][label] = timing
@@ -166,14 +168,13 @@ def main() -> None:
     parser.add_argument("--data", type=Path, default=Path("../shared/data"), help="real frames; else simulated")
     parser.add_argument("--work", type=Path, default=Path(".stagecast/benchmark"))
     parser.add_argument("--no-memory", action="store_true")
-    parser.add_argument("--tune", action="store_true", help="deploy with tensorrt.tune")
     options = parser.parse_args()
     if not torch.cuda.is_available():
         parser.exit(1, "This benchmark needs a GPU.\n")
     options.profiles = {}
 
     frames = Frames(options.data)
-    deploy(options.models, frames, options.work, options.tune)
+    deploy(options.models, frames, options.work)
     shutil.rmtree(options.work / "baselines", ignore_errors=True)
     prepare(frames, options)
     torch.backends.cudnn.benchmark = True

@@ -15,7 +15,9 @@ from stagecast.models.ptv3 import PTv3
 from stagecast.models.ptv3.graphs import OUTPUTS, classify
 from stagecast.models.ptv3.model import named_tables, per_point
 from stagecast.models.ptv3.network import PLAIN, Block, Layers
+from stagecast.runtime.backends.tensorrt_runner import TensorRTRunner
 from stagecast.runtime.pipeline import StagedPipeline
+from stagecast.runtime.timing import engine_ms
 
 # Every frame has its own sizes, so the modes that record CUDA graphs would record one for each frame.
 COMPILE_MODES = ["default"]
@@ -60,5 +62,12 @@ def torch_compile(model: PTv3, mode: str) -> list[Step]:
 
 
 def engine_times(pipeline: StagedPipeline, points: torch.Tensor, folder: Path) -> dict[str, dict[str, float]]:
-    """Accelerated modules run both graphs, so the pipeline has no engine to time."""
-    return {}
+    """Each engine alone. A pipeline of accelerated modules has none."""
+    context = pipeline.start({"points": points})
+    times = {}
+    for step in pipeline.steps:
+        runner = pipeline.runners.get(step.name)
+        if isinstance(runner, TensorRTRunner):
+            times[step.name] = {"stagecast": engine_ms(runner, context)}
+        step.run(context)
+    return times

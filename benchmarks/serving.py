@@ -2,8 +2,12 @@
 
 import argparse
 import json
+import statistics
+import time
+from collections.abc import Callable, Sequence
 from functools import partial
 from pathlib import Path
+from typing import Any
 
 import pynvml
 import torch
@@ -14,7 +18,9 @@ from benchmarks.engines import CUDA
 from benchmarks.first_frames import first_frames, of_many_sizes
 from benchmarks.memory import used_mib
 from stagecast.runtime.pipeline import StagedPipeline
-from stagecast.runtime.timing import summarize, time_frames
+from stagecast.runtime.timing import elapsed_ms, summarize, time_frames
+
+SENSOR_PERIOD_SECONDS = 0.05
 
 
 def by_source(pipeline: StagedPipeline, clouds: list[torch.Tensor]) -> dict[str, float]:
@@ -23,12 +29,28 @@ def by_source(pipeline: StagedPipeline, clouds: list[torch.Tensor]) -> dict[str,
     for buffer, cloud in zip(buffers, clouds, strict=True):
         buffer[:] = cloud.numpy()
     sources = {
-        "device_ms": [cloud.cuda() for cloud in clouds],
-        "array_ms": [cloud.numpy() for cloud in clouds],
-        "host_buffer_ms": buffers,
+        "device": [cloud.cuda() for cloud in clouds],
+        "array": [cloud.numpy() for cloud in clouds],
+        "host_buffer": buffers,
     }
-    timed = partial(time_frames, lambda points: pipeline({"points": points}), device=CUDA, calls=500, seconds=1)
-    return {name: summarize(timed(frames))["median_ms"] for name, frames in sources.items()}
+
+    def predict(points: Any) -> None:
+        pipeline({"points": points})
+
+    results = {}
+    for name, frames in sources.items():
+        results[f"{name}_ms"] = summarize(time_frames(predict, frames, CUDA, calls=500, seconds=1))["median_ms"]
+        results[f"{name}_at_sensor_rate_ms"] = _at_sensor_rate(predict, frames)
+    return results
+
+
+def _at_sensor_rate(predict: Callable[[Any], None], frames: Sequence[Any]) -> float:
+    """Between frames the caches cool, and torch's threads fall asleep."""
+    times = []
+    for frame in [*frames] * 4:
+        time.sleep(SENSOR_PERIOD_SECONDS)
+        times.append(elapsed_ms(partial(predict, frame), CUDA))
+    return statistics.median(times)
 
 
 def growth(variant: Path, cloud: torch.Tensor, loads: int, frames: int) -> dict[str, float]:
@@ -62,12 +84,11 @@ def main() -> None:
     parser.add_argument("--frames", type=int, default=10_000)
     parser.add_argument("--data", type=Path, default=Path("../shared/data"), help="real frames; else simulated")
     parser.add_argument("--work", type=Path, default=Path(".stagecast/benchmark"))
-    parser.add_argument("--tune", action="store_true", help="deploy with tensorrt.tune")
     options = parser.parse_args()
     if not torch.cuda.is_available():
         parser.exit(1, "This benchmark needs a GPU.\n")
     frames, variant = Frames(options.data), variant_of(options.model, options.work)
-    deploy([options.model], frames, options.work, options.tune)
+    deploy([options.model], frames, options.work)
     clouds = frames.main()
     results = first_frames(variant, frames)
     with stagecast.load(variant) as pipeline:

@@ -13,4 +13,3 @@ data:
 precisions: [fp16]
 stages:
   pillar_encoder: {accelerated: true}
-  backbone_neck_head: {accelerated: true}  # it computes only the tiles that points can reach

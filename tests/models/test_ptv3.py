@@ -76,6 +76,15 @@ def test_the_fused_blocks_compute_the_blocks(count, window, head_size, args):
             context |= expected
 
 
+@torch.no_grad()
+def test_without_probabilities_the_labels_are_the_same():
+    sizes = {"encoder_channels": (16, 16), "encoder_depths": (1, 1), "decoder_channels": (16,), "decoder_depths": (1,)}
+    whole, points = PTv3(**sizes).eval(), in_a_row(50)
+    labelling = PTv3(**sizes, probabilities=False).eval()
+    labelling.load_state_dict(whole.state_dict())
+    torch.testing.assert_close(labelling(points), {"labels": whole(points)["labels"]})
+
+
 @pytest.mark.gpu
 def test_the_accelerated_modules_pass_at_the_edges_of_their_profiles(project):
     stages = {name: {"accelerated": True} for name in ("encoder", "seg3d_head")}

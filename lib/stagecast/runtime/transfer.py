@@ -9,32 +9,36 @@ from torch.utils._pytree import tree_flatten, tree_unflatten
 
 SMALLEST_STAGED_BYTES = 1 << 20
 STALLED_BYTES_PER_SECOND = 3e9  # a third of what one core copies
-PAUSED_COPIES = 1000
+PAUSE_SECONDS = 2
 
 
 class _Staging:
     """Copying to pinned memory on all of torch's threads, where the driver would use one core.
 
-    On a busy host those threads wait many milliseconds for each other. So after two slow copies in a row the driver
-    does the next thousand.
+    On a busy host those threads wait many milliseconds for each other. So after two slow copies in a row, the driver
+    does the copying for a while.
     """
 
     def __init__(self) -> None:
+        self._largest = 0
         self._was_slow = False
-        self._paused_for = 0
+        self._paused_until = 0.0
 
     def __call__(self, source: torch.Tensor) -> torch.Tensor:
-        if source.nbytes < SMALLEST_STAGED_BYTES or torch.get_num_threads() == 1 or source.is_pinned():
+        is_worthwhile = source.nbytes >= SMALLEST_STAGED_BYTES and torch.get_num_threads() > 1
+        if not is_worthwhile or time.perf_counter() < self._paused_until or source.is_pinned():
             return source
-        if self._paused_for > 0:
-            self._paused_for -= 1
-            return source
-        pinned = torch.empty_like(source, pin_memory=True)
+        # Pinning takes milliseconds. Asked for one size, torch hands out the same block again.
+        self._largest = max(self._largest, source.nbytes)
+        block = torch.empty(self._largest, dtype=torch.uint8, pin_memory=True)
+        pinned = block[: source.nbytes].view(source.dtype).view(source.shape)
+
         start = time.perf_counter()
         pinned.copy_(source)
-        is_slow = time.perf_counter() - start > source.nbytes / STALLED_BYTES_PER_SECOND
+        end = time.perf_counter()
+        is_slow = end - start > source.nbytes / STALLED_BYTES_PER_SECOND
         if is_slow and self._was_slow:
-            self._paused_for = PAUSED_COPIES
+            self._paused_until = end + PAUSE_SECONDS
         self._was_slow = is_slow
         return pinned
 

@@ -12,7 +12,8 @@ from torch.nn import functional
 from stagecast.lidar.levels import Level
 from stagecast.lidar.sparse import SparseConv3d
 from stagecast.models.ptv3.network import Block, Blocks, Layers, Pooling, Stem
-from stagecast.models.ptv3.replayed import ReplayedLevels
+from stagecast.models.ptv3.replayed import ReplayedLevel, rows_in_use
+from stagecast.runtime.backends.cuda_graphs import GraphPool
 from stagecast.runtime.backends.pytorch import autocast_dtype
 
 Affine = tuple[torch.Tensor, torch.Tensor]
@@ -31,7 +32,8 @@ class FusedLayers(Layers):
 
     def __init__(self) -> None:
         self._converted: dict[tuple[nn.Module, torch.dtype], Any] = {}
-        self._levels = ReplayedLevels()
+        self._replayed: dict[Blocks, ReplayedLevel] = {}
+        self._pool: GraphPool | None = None
 
     def stem(self, stem: Stem, x: torch.Tensor, level: Level) -> torch.Tensor:
         from stagecast.lidar.sparse.gemm_kernel import implicit_gemm
@@ -43,7 +45,16 @@ class FusedLayers(Layers):
     def blocks(self, blocks: Blocks, x: torch.Tensor, level: Level, skip: torch.Tensor | None) -> torch.Tensor:
         """It may overwrite `x`, and its result is valid until these blocks run again."""
         x = x.to(autocast_dtype(x.device)).contiguous()
-        return self._levels.run(blocks, partial(self._in_place, blocks), x, level, skip)
+        work = partial(self._in_place, blocks)
+        # A single window is as long as its level, so no size would come twice.
+        is_one_window = level.windows.shape[1] == 1
+        if not x.is_cuda or is_one_window or torch.cuda.is_current_stream_capturing():
+            work(x, level, level.places.new_full((1,), rows_in_use(x, level)), skip)
+            return x
+        if blocks not in self._replayed or not self._replayed[blocks].fits(x, level):
+            self._pool = self._pool or GraphPool(x.device)
+            self._replayed[blocks] = ReplayedLevel(work, x, level, skip is not None, self._pool)
+        return self._replayed[blocks](x, level, skip)
 
     def _in_place(
         self, blocks: Blocks, x: torch.Tensor, level: Level, count: torch.Tensor, skip: torch.Tensor | None

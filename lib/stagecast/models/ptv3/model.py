@@ -115,11 +115,12 @@ class PTv3(nn.Module):
         return {name: fields[name] for name in self.predictions}
 
     def warm_up_samples(self, sample: Mapping[str, torch.Tensor]) -> Iterator[Mapping[str, torch.Tensor]]:
-        """Sorts and products have other kernels for fewer rows. Then the sample records a CUDA graph for each level."""
+        """The sample, a larger frame and ever smaller ones. Sorts and products load other kernels for other sizes."""
         points = sample["points"]
-        for halvings in range(len(points).bit_length()):
+        yield sample
+        yield {"points": torch.cat([points, points[::2] + self.grid.voxel_size[0]])}
+        for halvings in range(1, len(points).bit_length()):
             yield {"points": points[: len(points) >> halvings]}
-        yield from [sample] * self.scheme.depth
 
     def objection_to(self, sample: Mapping[str, torch.Tensor]) -> str | None:
         return self.grid.objection_to(checked_points(sample["points"], POINT_FEATURES))

@@ -5,7 +5,7 @@ of sizes, but a level on its own needs only a few.
 """
 
 import math
-from collections.abc import Callable, Hashable
+from collections.abc import Callable
 from functools import partial
 
 import torch
@@ -15,12 +15,8 @@ from stagecast.runtime.backends.cuda_graphs import GraphPool
 
 # Takes features to overwrite, their tables, how many of the rows are real, and the first block's skip.
 Work = Callable[[torch.Tensor, Level, torch.Tensor, torch.Tensor | None], None]
-
-
-def padded_windows(count: int) -> int:
-    """The next of 1, 2, ..., 8, 10, 12, 14, 16, 20, ...: less than a fifth is padding."""
-    step = 1 << max(count.bit_length() - 3, 0)
-    return math.ceil(count / step) * step
+# The sizes that get a graph, as multiples of the first frame's. Most frames are close to that one.
+RECORDED_SIZES = (2, 1.5, 1.25, 1.1, 1, 0.9, 0.75, 0.5, 0.25)
 
 
 def rows_in_use(x: torch.Tensor, level: Level) -> int:
@@ -29,81 +25,49 @@ def rows_in_use(x: torch.Tensor, level: Level) -> int:
     return max(len(x), (windows - 1) * size + 1)
 
 
-class ReplayedLevels:
-    """The levels of one network. A frame records at most one graph, since each recording takes milliseconds."""
+class ReplayedLevel:
+    """Graphs of several sizes, on shared buffers. Rows past a frame's own hold anything, and no real row reads them.
 
-    def __init__(self) -> None:
-        self._levels: dict[Hashable, _LevelBuffers] = {}
-        self._pool: GraphPool | None = None
-        self._last_recorded: Hashable = None  # the level that recorded, until the next frame reaches it
+    All are recorded at once, so that no later frame waits for a recording unless it outgrows the buffers.
+    """
 
-    def run(self, key: Hashable, work: Work, x: torch.Tensor, level: Level, skip: torch.Tensor | None) -> torch.Tensor:
-        """`work` on the level that `key` names. It may overwrite `x`, and the result is valid until the next frame.
-
-        For one key, `work` and whether there is a skip must always be the same.
-        """
-        if key == self._last_recorded:
-            self._last_recorded = None
-        # A single window is as long as its level, so no size would come twice.
-        is_one_window = level.windows.shape[1] == 1
-        if not x.is_cuda or is_one_window or torch.cuda.is_current_stream_capturing():
-            work(x, level, level.places.new_full((1,), rows_in_use(x, level)), skip)
-            return x
-
-        if key not in self._levels or not self._levels[key].fits(x, level):
-            self._levels[key] = _LevelBuffers(x, level)
-        buffers = self._levels[key]
-        result = buffers.fill(x, level, skip)
-        windows = padded_windows(_windows_needed(x, level))
-        if windows in buffers.graphs:
-            buffers.graphs[windows].replay()
-            return result
-
-        # Recording runs nothing, so this call both gives the frame's result and compiles what is recorded.
-        run_on_buffers = partial(work, *buffers.arguments(level, windows))
-        run_on_buffers()
-        if self._last_recorded is None:
-            self._pool = self._pool or GraphPool(x.device)
-            buffers.graphs[windows] = self._pool.record(run_on_buffers)
-            self._last_recorded = key
-        return result
-
-
-class _LevelBuffers:
-    """What one level's graphs of all sizes share. Rows past a frame's own hold anything, and no real row reads them."""
-
-    def __init__(self, x: torch.Tensor, level: Level) -> None:
+    def __init__(self, work: Work, x: torch.Tensor, level: Level, has_skip: bool, pool: GraphPool) -> None:
         curves, _, self._window = level.windows.shape
-        # Room to spare, since a larger frame needs new buffers and graphs.
-        windows = padded_windows(_windows_needed(x, level) * 5 // 4)
-        rows = windows * self._window
+        needed = _windows_needed(x, level)
+        largest_first = sorted({math.ceil(needed * share) for share in RECORDED_SIZES}, reverse=True)
+        rows = largest_first[0] * self._window
         self._x = x.new_zeros(rows, x.shape[1])
+        self._skip = torch.zeros_like(self._x) if has_skip else None
         self._count = level.places.new_zeros(1)
         self._neighbours = level.neighbours.new_zeros(rows, level.neighbours.shape[1])
-        self._windows = level.windows.new_zeros(curves, windows, self._window)
+        self._windows = level.windows.new_zeros(curves, largest_first[0], self._window)
         self._places = level.places.new_zeros(curves, rows)
-        self._skip: torch.Tensor | None = None
-        self.graphs: dict[int, torch.cuda.CUDAGraph] = {}  # by the padded number of windows
+
+        runs = {windows: partial(work, *self._arguments(level, windows)) for windows in largest_first}
+        runs[needed]()  # it compiles the kernels, which a recording must not wait for
+        # The smaller graphs then fit into the working memory of the largest.
+        self._graphs = {windows: pool.record(run) for windows, run in runs.items()}
 
     def fits(self, x: torch.Tensor, level: Level) -> bool:
         is_alike = x.dtype == self._x.dtype and level.windows.shape[2] == self._window
-        return is_alike and _windows_needed(x, level) <= self._windows.shape[1]
+        return is_alike and _windows_needed(x, level) <= max(self._graphs)
 
-    def fill(self, x: torch.Tensor, level: Level, skip: torch.Tensor | None) -> torch.Tensor:
-        """Returns the copy of `x`."""
+    def __call__(self, x: torch.Tensor, level: Level, skip: torch.Tensor | None) -> torch.Tensor:
+        """The result is valid until the next call."""
         rows = len(x)
-        if skip is not None:
-            if self._skip is None:
-                self._skip = torch.zeros_like(self._x)
+        result = self._x[:rows].copy_(x)
+        if self._skip is not None and skip is not None:
             self._skip[:rows] = skip
         self._neighbours[:rows] = level.neighbours
         self._windows[:, : level.windows.shape[1]] = level.windows
         self._places[:, :rows] = level.places
         self._count.fill_(rows_in_use(x, level))
-        return self._x[:rows].copy_(x)
+        needed = _windows_needed(x, level)
+        self._graphs[min(windows for windows in self._graphs if windows >= needed)].replay()
+        return result
 
-    def arguments(self, level: Level, windows: int) -> tuple[torch.Tensor, Level, torch.Tensor, torch.Tensor | None]:
-        """Those of `Work`, cut to this many windows."""
+    def _arguments(self, level: Level, windows: int) -> tuple[torch.Tensor, Level, torch.Tensor, torch.Tensor | None]:
+        """Those of `Work`: the buffers, cut to this many windows."""
         end = windows * self._window
         tables = level._replace(
             neighbours=self._neighbours[:end], windows=self._windows[:, :windows], places=self._places[:, :end]

@@ -12,12 +12,14 @@ import shutil
 import signal
 import socket
 import sys
+import warnings
 from collections.abc import Callable
 from contextlib import suppress
 from functools import partial
 from pathlib import Path
 from typing import Any
 
+from stagecast.runtime.backends.cuda_driver import driver
 from stagecast.runtime.backends.gpus import is_driver_started
 from stagecast.workflow.request import WILL_TRACE, Request
 
@@ -84,7 +86,7 @@ def _prepare_exporter() -> None:
     importlib.import_module("torch._dynamo")
     build_registry(opset_version=Onnx().opset_version)
     # An export saves the GPU's random state. That starts the driver, after which this process could serve no job.
-    if not torch.cuda.is_available():
+    if driver() is None:
         export_stage(GraphStage("rehearsal", torch.nn.ReLU(), ["x"], ["y"]), {"x": torch.ones(2)}, Onnx(rewrites=False))
 
 
@@ -111,6 +113,8 @@ def _fork_job(listener: socket.socket, connection: socket.socket, request: Reque
 
 if __name__ == "__main__":
     signal.signal(signal.SIGINT, signal.SIG_DFL)  # an interrupt ends it without a traceback
+    # NVML and pyarrow's allocator each leave an idle thread here. Neither is needed after a fork.
+    warnings.filterwarnings("ignore", "This process .* is multi-threaded", DeprecationWarning)
     with socket.socket(fileno=int(sys.argv[1])) as server_socket:
         try:
             serve(server_socket)

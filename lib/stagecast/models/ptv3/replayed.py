@@ -16,7 +16,7 @@ from stagecast.runtime.backends.cuda_graphs import GraphPool
 # Takes features to overwrite, their tables, how many of the rows are real, and the first block's skip.
 Work = Callable[[torch.Tensor, Level, torch.Tensor, torch.Tensor | None], None]
 # The sizes that get a graph, as multiples of the first frame's. Most frames are close to that one.
-RECORDED_SIZES = (2, 1.5, 1.25, 1.1, 1, 0.9, 0.75, 0.5, 0.25)
+RECORDED_SIZES = (1.6, 1.25, 1.1, 1, 0.9, 0.75, 0.5, 0.25)
 
 
 def rows_in_use(x: torch.Tensor, level: Level) -> int:

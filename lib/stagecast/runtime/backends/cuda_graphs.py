@@ -8,6 +8,7 @@ from collections import defaultdict
 from collections.abc import Callable, Hashable, Iterator, Mapping
 from contextlib import contextmanager
 from contextvars import ContextVar
+from functools import cache
 from typing import Any, Generic, TypeVar
 
 import torch
@@ -73,8 +74,9 @@ class SideStream:
     def __init__(self, device: torch.device) -> None:
         self._stream: torch.cuda.Stream | None = None
         if device.type == "cuda" and torch.cuda.is_current_stream_capturing():
-            self._stream = torch.cuda.Stream(device)
-            self._stream.wait_stream(torch.cuda.current_stream(device))
+            main = torch.cuda.current_stream(device)
+            self._stream = _stream_beside(main)
+            self._stream.wait_stream(main)
 
     def start(self, work: Callable[[], T]) -> Callable[[], T]:
         """Returns a function that waits for the result. It must be called before the recording ends."""
@@ -90,6 +92,12 @@ class SideStream:
             return result
 
         return wait
+
+
+@cache
+def _stream_beside(main: torch.cuda.Stream) -> torch.cuda.Stream:
+    """Always the same one: torch reuses memory only on the stream that it was first taken for."""
+    return torch.cuda.Stream(main.device)
 
 
 class Recording(Generic[T]):

@@ -1,9 +1,7 @@
 """`stagecast debug`: where a variant's graphs first leave the reference, and what would keep that in fp32."""
 
-import json
 import tempfile
 from collections.abc import Callable, Iterator
-from functools import cache
 from pathlib import Path
 
 import onnx
@@ -11,13 +9,10 @@ import safetensors.numpy
 import safetensors.torch
 import torch
 
+from stagecast.cli.debug_advice import advice_for_node, tried_advice
 from stagecast.cli.workflow import bring_up_to_date, current_plan
 from stagecast.errors import ConfigError, choices
 from stagecast.graph.files import save_model
-from stagecast.graph.passes.names import modules_of
-from stagecast.graph.passes.rewrites import FOR_HALF_PRECISION
-from stagecast.graph.precision.convert import convert_precision
-from stagecast.graph.precision.probe import HALF_TYPES
 from stagecast.graph.tf32 import safe_from_tf32
 from stagecast.model.config import ModelConfig
 from stagecast.model.project import config_file
@@ -28,17 +23,13 @@ from stagecast.runtime.backends.tensorrt_builder import build_engine
 from stagecast.runtime.backends.tensorrt_runner import TensorRTRunner
 from stagecast.runtime.records import GraphPlan, GraphRecord
 from stagecast.verify.export_checks import ExportVerifier
-from stagecast.verify.gates import SUGGESTED_MARGIN
-from stagecast.verify.limits import RELATIVE_ERROR
 from stagecast.verify.localize import Departure, exposed, first_departure
 from stagecast.verify.locate_export import locate_in_export
 from stagecast.verify.probe_runner import ProbeRunner
-from stagecast.verify.sensitivity import ProbedError, fewest_to_keep, layer_groups
 from stagecast.workflow.currency import Currency
 from stagecast.workflow.paths import Work, graph_record
 from stagecast.workflow.planned import PlannedModel, listed_frames
 from stagecast.workflow.rebuilding import planned_stages, recorded_inputs
-from stagecast.workflow.step import ConfiguredModel
 
 
 def debug(model: str, precision: str, backend: str) -> Iterator[str]:
@@ -87,7 +78,7 @@ def debug(model: str, precision: str, backend: str) -> Iterator[str]:
                 continue
             first = largest
             yield f"  The most rounding is added by {_describe(largest)}"
-        yield _tried_advice(configured, stage, planned, record, shipped) or _advice(model, stage, first, record)
+        yield tried_advice(configured, stage, planned, record, shipped) or advice_for_node(model, stage, first, record)
 
 
 def _fault_in_export(stage: GraphStage, work: Work, planned: GraphPlan, config: ModelConfig) -> str | None:
@@ -118,53 +109,4 @@ def _describe(departure: Departure) -> str:
     return (
         f"node '{departure.node}' ({departure.operator}), in module '{departure.module or 'the stage itself'}': "
         f"{size}, after {departure.error_before:.2%} in its inputs"
-    )
-
-
-def _tried_advice(
-    model: ConfiguredModel, stage: str, planned: GraphPlan, record: GraphRecord, shipped: onnx.ModelProto
-) -> str | None:
-    """For a half-precision graph whose outputs are further off than predictions may be."""
-    if record.precision not in HALF_TYPES:
-        return None
-    work, configured = Work(model.name), model.config.stage(stage).keep_fp32
-    export = onnx.load(work.exported(stage))
-    rewrites = FOR_HALF_PRECISION if model.config.onnx.rewrites else ()
-    error_of = ProbedError(export, planned, recorded_inputs(work.frames("verify", stage)))
-
-    @cache
-    def error_with(*groups: str) -> float:
-        frames = map(safetensors.numpy.load_file, listed_frames(work.frames("calibrate", stage)))
-        kept = [*configured, *groups]
-        return error_of(convert_precision(export, record.precision, frames, kept, rewrites=rewrites).model)
-
-    gate = model.config.verification.agreement_for(record.precision).get(RELATIVE_ERROR.name, RELATIVE_ERROR.limit)
-    if error_with() <= gate:
-        return None
-    groups = layer_groups(shipped, _nodes_in_fp32(record))
-    found = fewest_to_keep(groups, lambda kept: error_with(*kept), gate / SUGGESTED_MARGIN)
-    if found is None:
-        return f"  No choice of modules in fp32 mends that. Set stages.{stage}.precision to fp32."
-    kept, error = found
-    return (
-        f"  With these modules in fp32, the outputs' relative error falls from {error_with():.2g} to {error:.2g}. "
-        f"Put this in {config_file(model.name)}:\n\n"
-        f"stages:\n  {stage}: {{keep_fp32: {json.dumps([*configured, *kept])}}}\n"
-    )
-
-
-def _nodes_in_fp32(record: GraphRecord) -> set[str]:
-    return {name for names in record.islands.values() for name in names}
-
-
-def _advice(model: str, stage: str, departure: Departure, record: GraphRecord) -> str:
-    if record.precision == "fp32" or departure.node in _nodes_in_fp32(record):
-        return "  That node is in fp32 already."
-    pattern = json.dumps(departure.module or departure.node)
-    quantized = (layer.name for layer in record.layers if not layer.reason)
-    if layer := next((name for name in quantized if departure.node.startswith(name)), None):
-        setting = f"stages:\n  {stage}: {{unquantized: [{json.dumps(modules_of(layer)[0] or layer)}]}}\n"
-        return f"  To keep it in fp16, put this in {config_file(model)}:\n\n{setting}"
-    return (
-        f"  To keep it in fp32, put this in {config_file(model)}:\n\nstages:\n  {stage}: {{keep_fp32: [{pattern}]}}\n"
     )

@@ -4,17 +4,13 @@ from __future__ import annotations
 
 import inspect
 import sys
-from collections.abc import Callable, Iterator, Mapping
-from contextlib import contextmanager
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
 import torch
-from torch.overrides import TorchFunctionMode
-from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves
-from torch.utils.flop_counter import flop_registry, sdpa_flop_count
 from torch.utils.weak import WeakTensorKeyDictionary
 
 from stagecast.model.building import as_predictions, call_forward, forward_inputs
@@ -22,6 +18,7 @@ from stagecast.model.calls import Arguments, hand_back, handled_by, intercepting
 from stagecast.model.found import ROOT
 from stagecast.model.nesting import Leaves, Nest, NotData, flatten, plain, rebuild
 from stagecast.model.state import Marks, version_of
+from stagecast.model.watches import FunctionWatch, OperatorWatch
 
 _LIBRARIES = (f"{Path(torch.__file__).parent}/", f"{Path(__file__).parent}/")
 
@@ -76,10 +73,10 @@ class Survey:
         def forward() -> Any:
             return as_predictions(call_forward(self._model, arguments))
 
-        self._watch = _Watch(self._note_use)
+        self._watch = FunctionWatch(self._note_use)
         try:
             with torch.no_grad(), intercepting(self._paths), handled_by(self._observe):  # noqa: SIM117
-                with _OperatorWatch(self._watch), self._watch:
+                with OperatorWatch(self._watch), self._watch:
                     self._observe(self._model, arguments, forward)
         finally:
             # So that no tensor, and no weak reference to one, is left to the garbage collector.
@@ -185,56 +182,6 @@ class Survey:
         return next((call for call in self._stack if call.parent is value.writer.parent), None)
 
 
-class _Watch(TorchFunctionMode):
-    """It also sees a look at a tensor's shape."""
-
-    def __init__(self, note: Callable[[list[Any]], None]) -> None:
-        super().__init__()
-        self.count, self.arithmetic = 0, 0
-        self._note, self._is_paused = note, False
-
-    @contextmanager
-    def paused(self) -> Iterator[None]:
-        self._is_paused = True
-        try:
-            yield
-        finally:
-            self._is_paused = False
-
-    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        result = func(*args, **(kwargs or {}))
-        self.note(args, kwargs)
-        self.count += isinstance(result, torch.Tensor) and not self._is_paused
-        return result
-
-    def note(self, args: Any, kwargs: Any) -> None:
-        if not self._is_paused:
-            self._note(tree_leaves((args, kwargs)))
-
-
-class _OperatorWatch(TorchDispatchMode):
-    """It counts the arithmetic, and sees the operators of a TorchScript function, which pass no TorchFunctionMode."""
-
-    def __init__(self, watch: _Watch) -> None:
-        super().__init__()
-        self._watch = watch
-
-    @classmethod
-    def _should_skip_dynamo(cls) -> bool:
-        """Otherwise torch imports its compiler, which takes longer than surveying a small model."""
-        return False
-
-    def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        self._watch.note(args, kwargs)
-        result = func(*args, **(kwargs or {}))
-        operator = getattr(func, "overloadpacket", None)
-        if operator is torch.ops.aten._scaled_dot_product_flash_attention_for_cpu:
-            self._watch.arithmetic += _attention_arithmetic(*(tensor.shape for tensor in args[:3]))
-        elif operator in flop_registry:
-            self._watch.arithmetic += flop_registry[operator](*args, **(kwargs or {}), out_val=result)
-        return result
-
-
 def _is_as_given(call: Call, arguments: Arguments, taken: Leaves) -> bool:
     """Whether the arguments hold what they did, but for the one that the call fills."""
 
@@ -247,11 +194,6 @@ def _is_as_given(call: Call, arguments: Arguments, taken: Leaves) -> bool:
 
 def _value_of(label: str, tensor: torch.Tensor) -> Value:
     return Value(label, list(tensor.shape), str(tensor.dtype))
-
-
-def _attention_arithmetic(query: Any, key: Any, value: Any) -> int:
-    """torch counts attention on a GPU only. The arguments are shapes."""
-    return sdpa_flop_count(query, (*query[:2], *key[2:]), (*query[:2], *value[2:]))
 
 
 def _parameter_names(module: torch.nn.Module) -> dict[str, str]:

@@ -14,6 +14,7 @@ from stagecast.errors import ConfigError, DataError
 from stagecast.graph.passes.graph import element_type, import_graph, producer
 from stagecast.graph.precision.convert import convert_precision
 from stagecast.graph.precision.probe import RangeProbe
+from stagecast.graph.quantization.calibration import BINS, threshold
 from stagecast.graph.quantization.formats import FORMATS
 from stagecast.graph.quantization.quantizer import Quantizer
 from stagecast.graph.quantization.search import fastest_mix, retreat
@@ -195,6 +196,13 @@ def test_each_calibration_clips_where_its_method_says():
         return float((torch.fake_quantize_per_tensor_affine(x, limit / 127, 0, -127, 127) - x).square().sum())
 
     assert squared_error(ranges["mse"]) < 1.01 * min(map(squared_error, range(5, 31)))
+
+
+def test_the_hundredth_percentile_clips_nothing():
+    options = Quantization(calibration="percentile", percentile=100)
+    # The shares of the bins can add up to just below 1.
+    for seed in range(10):
+        assert threshold(np.random.default_rng(seed).integers(1, 1000, BINS), 3.0, options) == 3.0
 
 
 def test_smoothquant_tames_a_loud_channel():

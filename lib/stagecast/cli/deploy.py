@@ -12,7 +12,6 @@ import numpy as np
 import torch
 import yaml
 from pydantic import TypeAdapter
-from torch.utils._pytree import tree_map_only
 
 from stagecast.cli.workflow import run_with_progress
 from stagecast.errors import ConfigError, DataError, StagecastError, describe
@@ -23,6 +22,7 @@ from stagecast.model.project import config_file, parse
 from stagecast.model.samples import model_inputs, sample_file, save_sample
 from stagecast.model.split import split_frames
 from stagecast.model.stages import Backend, check_name
+from stagecast.model.trees import tree_map_only
 from stagecast.runtime.backends.gpus import visible_gpus
 from stagecast.runtime.loading import load
 from stagecast.runtime.paths import REPORT, ModelPaths

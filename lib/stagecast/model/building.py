@@ -8,7 +8,6 @@ from typing import Any
 
 import numpy as np
 import torch
-from torch.nn.modules.batchnorm import _BatchNorm
 
 from stagecast.errors import ConfigError, DataError
 from stagecast.model import extensions, import_paths
@@ -95,5 +94,10 @@ def as_predictions(returned: Any) -> Any:
     return result
 
 
-def batchnorm_layers(model: torch.nn.Module) -> list[_BatchNorm]:
-    return [module for module in model.modules() if isinstance(module, _BatchNorm)]
+def is_batchnorm(module: torch.nn.Module) -> bool:
+    """torch's base class is private, but other libraries derive their own BatchNorm layers from it."""
+    return isinstance(module, torch.nn.modules.batchnorm._BatchNorm)
+
+
+def batchnorm_layers(model: torch.nn.Module) -> list[Any]:
+    return [module for module in model.modules() if is_batchnorm(module)]

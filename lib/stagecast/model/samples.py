@@ -12,7 +12,6 @@ from typing import Any
 import numpy as np
 import safetensors.torch
 import torch
-from torch.utils._pytree import tree_map_only
 
 from stagecast.atomic import replacing
 from stagecast.errors import DataError
@@ -24,6 +23,7 @@ from stagecast.model.labels import LABELS, Relabelled
 from stagecast.model.nesting import NotData, flatten, map_tensors, rebuild
 from stagecast.model.stored import located
 from stagecast.model.transforms import Transformed, build_transform
+from stagecast.model.trees import tree_map_only
 
 Sample = dict[str, Any]
 NEST_KEY = "stagecast.nest.v1"  # in the metadata of a sample's file

@@ -6,7 +6,8 @@ from collections.abc import Iterator, Mapping
 from typing import Any
 
 import torch
-from torch.nn.modules.batchnorm import _BatchNorm
+
+from stagecast.model.building import is_batchnorm
 
 _OF_EVERY_MODULE = frozenset(vars(torch.nn.Module()))
 _DEPTH = 3  # of the containers and objects that are looked into
@@ -18,7 +19,7 @@ class Snapshot:
     def __init__(self, model: torch.nn.Module) -> None:
         self._unchanging = [*model.modules(), *model.parameters()]
         # BatchNorm's statistics are weights, which planning fits for a seeded model.
-        self._modules = [module for module in model.modules() if not isinstance(module, _BatchNorm)]
+        self._modules = [module for module in model.modules() if not is_batchnorm(module)]
         self._values = self._copied([_attributes(module) for module in self._modules])
 
     def restore(self) -> None:
@@ -67,7 +68,13 @@ def version_of(tensor: torch.Tensor) -> int:
 
 
 def _attributes(module: torch.nn.Module) -> dict[str, Any]:
+    """The module's own attributes and buffers, by name."""
+    # `named_buffers` leaves out those that are None, which is how state often begins.
+    buffers = dict(module._buffers.items())
+    if isinstance(module, torch.jit.ScriptModule):  # its Python attributes are only TorchScript's machinery
+        return buffers
     values = {name: value for name, value in vars(module).items() if name not in _OF_EVERY_MODULE}
-    # Weight normalization and pruning compute these anew for each call.
-    derived = {name.removesuffix("_v").removesuffix("_orig") for name in module._parameters}
-    return {name: value for name, value in (values | module._buffers).items() if name not in derived}
+    # Weight normalization and pruning compute `weight` anew for each call, from `weight_v` or `weight_orig`.
+    parameters = module.named_parameters(recurse=False, remove_duplicate=False)
+    derived = {name.removesuffix("_v").removesuffix("_orig") for name, _ in parameters}
+    return {name: value for name, value in (values | buffers).items() if name not in derived}

@@ -3,14 +3,13 @@
 from __future__ import annotations
 
 import inspect
-import sys
+import traceback
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
 import torch
-from torch.utils._pytree import tree_leaves
 from torch.utils.weak import WeakTensorKeyDictionary
 
 from stagecast.model.building import as_predictions, call_forward, forward_inputs
@@ -18,6 +17,7 @@ from stagecast.model.calls import Arguments, hand_back, handled_by, intercepting
 from stagecast.model.found import ROOT
 from stagecast.model.nesting import Leaves, Nest, NotData, flatten, plain, rebuild
 from stagecast.model.state import Marks, version_of
+from stagecast.model.trees import tree_leaves
 from stagecast.model.watches import FunctionWatch, OperatorWatch
 
 _LIBRARIES = (f"{Path(torch.__file__).parent}/", f"{Path(__file__).parent}/")
@@ -92,14 +92,14 @@ class Survey:
             taken = self._note_arguments(call, module, arguments)
             versions = [version_of(tensor) for _, tensor in taken]
         self._stack.append(call)
-        arithmetic, operators = self._watch.arithmetic, self._watch.count
+        arithmetic, operators = self._watch.arithmetic, self._watch.operators
         try:
             result = as_meant()
             self._note_use(tree_leaves(plain(result)), is_handed_on=True)
         finally:
             self._stack.pop()
         call.arithmetic = self._watch.arithmetic - arithmetic
-        call.operators = self._watch.count - operators
+        call.operators = self._watch.operators - operators
         with self._watch.paused():
             call.overwritten = {place for place, (_, each) in enumerate(taken) if version_of(each) != versions[place]}
             self._note_state(call, module)
@@ -203,10 +203,11 @@ def _parameter_names(module: torch.nn.Module) -> dict[str, str]:
 
 
 def _calling_line() -> str:
-    frame: Any = sys._getframe()
-    while frame.f_back and frame.f_code.co_filename.startswith(_LIBRARIES):
-        frame = frame.f_back
-    return f"{frame.f_code.co_filename}:{frame.f_lineno}"
+    """The innermost line on the stack that belongs neither to torch nor to this package."""
+    for frame, line in traceback.walk_stack(inspect.currentframe()):
+        if not frame.f_code.co_filename.startswith(_LIBRARIES):
+            return f"{frame.f_code.co_filename}:{line}"
+    return ""
 
 
 def _defining_line(module: torch.nn.Module) -> str:

@@ -6,21 +6,25 @@ from typing import Any
 
 import torch
 from torch.overrides import TorchFunctionMode
-from torch.utils._python_dispatch import TorchDispatchMode
-from torch.utils._pytree import tree_leaves
+from torch.utils._python_dispatch import TorchDispatchMode  # torch documents it under this name, and has no other
 from torch.utils.flop_counter import flop_registry, sdpa_flop_count
+
+from stagecast.model.trees import tree_leaves
 
 
 class FunctionWatch(TorchFunctionMode):
-    """It also sees a look at a tensor's shape."""
+    """Passes the arguments of each torch function to `on_use`. Reading a tensor's shape counts as a use."""
 
-    def __init__(self, note: Callable[[list[Any]], None]) -> None:
+    def __init__(self, on_use: Callable[[list[Any]], None]) -> None:
         super().__init__()
-        self.count, self.arithmetic = 0, 0
-        self._note, self._is_paused = note, False
+        self.operators = 0  # the calls so far that gave a tensor
+        self.arithmetic = 0  # floating-point operations so far, which an OperatorWatch adds up
+        self._on_use = on_use
+        self._is_paused = False
 
     @contextmanager
     def paused(self) -> Iterator[None]:
+        """For the survey's own look at a tensor, which is not a use by the model."""
         self._is_paused = True
         try:
             yield
@@ -30,16 +34,17 @@ class FunctionWatch(TorchFunctionMode):
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         result = func(*args, **(kwargs or {}))
         self.note(args, kwargs)
-        self.count += isinstance(result, torch.Tensor) and not self._is_paused
+        if isinstance(result, torch.Tensor) and not self._is_paused:
+            self.operators += 1
         return result
 
     def note(self, args: Any, kwargs: Any) -> None:
         if not self._is_paused:
-            self._note(tree_leaves((args, kwargs)))
+            self._on_use(tree_leaves((args, kwargs)))
 
 
 class OperatorWatch(TorchDispatchMode):
-    """It counts the arithmetic, and sees the operators of a TorchScript function, which pass no TorchFunctionMode."""
+    """Counts the arithmetic, and notes the operators inside TorchScript, which a FunctionWatch does not see."""
 
     def __init__(self, watch: FunctionWatch) -> None:
         super().__init__()
@@ -51,16 +56,18 @@ class OperatorWatch(TorchDispatchMode):
         return False
 
     def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        kwargs = kwargs or {}
         self._watch.note(args, kwargs)
-        result = func(*args, **(kwargs or {}))
+        result = func(*args, **kwargs)
         operator = getattr(func, "overloadpacket", None)
         if operator is torch.ops.aten._scaled_dot_product_flash_attention_for_cpu:
-            self._watch.arithmetic += _attention_arithmetic(*(tensor.shape for tensor in args[:3]))
+            self._watch.arithmetic += _attention_arithmetic(*args[:3])
         elif operator in flop_registry:
-            self._watch.arithmetic += flop_registry[operator](*args, **(kwargs or {}), out_val=result)
+            self._watch.arithmetic += flop_registry[operator](*args, **kwargs, out_val=result)
         return result
 
 
-def _attention_arithmetic(query: Any, key: Any, value: Any) -> int:
-    """torch counts attention on a GPU only. The arguments are shapes."""
-    return sdpa_flop_count(query, (*query[:2], *key[2:]), (*query[:2], *value[2:]))
+def _attention_arithmetic(query: torch.Tensor, key: torch.Tensor, value: torch.Tensor) -> int:
+    """torch's table has attention only for a GPU. Heads that share a key are each counted in full."""
+    batch_and_heads = query.shape[:2]
+    return sdpa_flop_count(query.shape, batch_and_heads + key.shape[2:], batch_and_heads + value.shape[2:])

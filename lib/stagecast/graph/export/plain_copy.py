@@ -1,20 +1,21 @@
-"""The copy of a module that is exported. A weight that is computed for each call is a plain parameter in it."""
+"""The copy of a module that is exported. Weights that the module computes for each call become plain parameters."""
 
 import copy
+from contextlib import suppress
 
 import torch
-from torch.nn.utils import parametrize
-from torch.nn.utils.prune import BasePruningMethod
-from torch.nn.utils.spectral_norm import SpectralNorm
-from torch.nn.utils.weight_norm import WeightNorm
+from torch.nn.utils import parametrize, prune, remove_spectral_norm, remove_weight_norm
 
 
 def plain_copy(module: torch.nn.Module, shares_parameters: bool) -> torch.nn.Module:
-    shared = module.parameters() if shares_parameters else ()
-    copies: dict[int, torch.Tensor] = {id(each): copy.copy(each) for each in shared if type(each) is torch.nn.Parameter}
-    # deepcopy refuses a tensor that was computed from parameters.
-    attributes = (value for each in module.modules() for value in vars(each).values())
-    copies |= {id(each): each.detach() for each in attributes if isinstance(each, torch.Tensor) and not each.is_leaf}
+    """With `shares_parameters`, the copy's parameters use the memory of the module's."""
+    copies: dict[int, torch.Tensor] = {}  # deepcopy's memo: what it takes as the copy of each object
+    if shares_parameters:
+        copies = {id(each): copy.copy(each) for each in module.parameters() if type(each) is torch.nn.Parameter}
+    for layer in module.modules():
+        for tensor in _tensor_attributes(layer).values():
+            if not tensor.is_leaf:  # deepcopy refuses a tensor that was computed from parameters
+                copies[id(tensor)] = tensor.detach()
     result = copy.deepcopy(module, copies).eval()
     for layer in list(result.modules()):
         _fold_hooks(layer)
@@ -23,12 +24,17 @@ def plain_copy(module: torch.nn.Module, shares_parameters: bool) -> torch.nn.Mod
     return result
 
 
+def _tensor_attributes(layer: torch.nn.Module) -> dict[str, torch.Tensor]:
+    """Those that are neither parameters nor buffers."""
+    return {name: value for name, value in vars(layer).items() if isinstance(value, torch.Tensor)}
+
+
 def _fold_hooks(layer: torch.nn.Module) -> None:
-    """torch's own `remove` functions find their hooks in the same private dict."""
-    for key, hook in list(layer._forward_pre_hooks.items()):
-        if isinstance(hook, WeightNorm | SpectralNorm | BasePruningMethod):
-            hook.remove(layer)
-            del layer._forward_pre_hooks[key]
+    """Pruning and the older weight norms keep their weight as a plain attribute, which a hook computes."""
+    for remove in (prune.remove, remove_weight_norm, remove_spectral_norm):
+        for name in _tensor_attributes(layer):
+            with suppress(ValueError):  # this attribute has no such hook
+                remove(layer, name)
 
 
 def _fold_parametrizations(layer: torch.nn.Module) -> None:

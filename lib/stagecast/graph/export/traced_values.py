@@ -7,7 +7,8 @@ from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
-from torch.utils._pytree import tree_leaves
+
+from stagecast.model.trees import tree_leaves
 
 TO_PYTHON = {
     *(getattr(torch.Tensor, f"__{name}__") for name in ("bool", "int", "float", "index", "array", "contains")),
@@ -69,4 +70,5 @@ def _is_mask(value: Any) -> bool:
 
 
 def _traced(tensor: torch.Tensor) -> torch.Value:
+    """The tensor's value in the trace that is being recorded. torch has no public way to get it."""
     return torch._C._get_value_trace(tensor)  # type: ignore[attr-defined]

@@ -1,7 +1,5 @@
 """The range of each quantized tensor, from frames that stream past: once for its peaks, once for a histogram."""
 
-import contextlib
-import io
 from collections.abc import Callable, Collection, Iterable, Iterator, Mapping
 
 import numpy as np
@@ -46,28 +44,40 @@ def histogram(magnitudes: np.ndarray, peak: float) -> np.ndarray:
 
 
 def threshold(counts: np.ndarray, peak: float, options: Quantization) -> float:
-    """The magnitude at which INT8 clips."""
+    """The magnitude at which INT8 clips. Each method gives it as a share of the peak."""
     if not counts.any():
         return peak
-    return peak * (_least_squares(counts) if options.calibration == "mse" else _by_onnx_runtime(counts, options))
+    if options.calibration == "percentile":
+        return peak * _percentile(counts, options.percentile)
+    if options.calibration == "mse":
+        return peak * _least_squares(counts)
+    return peak * _least_divergence(counts)
+
+
+def _percentile(counts: np.ndarray, percentile: float) -> float:
+    """The upper edge of the bin that holds the percentile, so that this bin is not clipped."""
+    last_bin = np.searchsorted(counts.cumsum(), counts.sum() * (percentile / 100))
+    return (int(last_bin) + 1) / BINS
 
 
 def _least_squares(counts: np.ndarray) -> float:
-    centers, limits = (np.arange(BINS) + 0.5) / BINS, np.linspace(1, 0, BINS // 8, endpoint=False)[:, None]
-    errors = np.where(centers > limits, (centers - limits) ** 2, (limits / INT8_LEVELS) ** 2 / 12)
+    centers = (np.arange(BINS) + 0.5) / BINS
+    limits = np.linspace(1, 0, BINS // 8, endpoint=False)[:, None]
+    clipping_error = (centers - limits) ** 2
+    rounding_error = (limits / INT8_LEVELS) ** 2 / 12
+    errors = np.where(centers > limits, clipping_error, rounding_error)
     return float(limits[(errors @ counts).argmin(), 0])
 
 
-def _by_onnx_runtime(counts: np.ndarray, options: Quantization) -> float:
+def _least_divergence(counts: np.ndarray) -> float:
+    """Entropy calibration, by ONNX Runtime's code."""
     from onnxruntime.quantization.calibrate import HistogramCollector
 
-    edges = np.linspace(0, 1, BINS + 1, dtype=np.float32)
-    if options.calibration == "entropy":  # it takes signed values, and its time grows with the bins
-        counts = counts.reshape(-1, 2).sum(axis=1)
-        counts, edges = np.concatenate([counts[::-1], counts]), 2 * edges - 1
-    else:
-        edges = edges[1:]  # it answers with a bin's lower edge, which would clip that bin
-    collector = HistogramCollector(options.calibration, True, BINS, 2 * INT8_LEVELS + 1, options.percentile, "same")
-    collector.histogram_dict["x"] = (counts, edges, np.float32(-1), np.float32(1))
-    with contextlib.redirect_stdout(io.StringIO()):
-        return float(collector.compute_collection_result()["x"][1])
+    # It takes signed values, so the bins are mirrored. Its time grows with their number, so pairs are merged first.
+    merged = counts.reshape(-1, 2).sum(axis=1)
+    signed = np.concatenate([merged[::-1], merged])
+    edges = np.linspace(-1, 1, BINS + 1, dtype=np.float32)
+    levels = 2 * INT8_LEVELS + 1
+    collector = HistogramCollector("entropy", True, BINS, levels, percentile=100, scenario="same")
+    _, upper = collector.get_entropy_threshold((signed, edges, edges[0], edges[-1]), levels)
+    return float(upper)

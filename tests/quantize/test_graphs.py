@@ -242,13 +242,13 @@ def test_calibration_holds_one_frame_at_a_time():
 @pytest.mark.parametrize("seed", range(10))
 def test_the_search_returns_a_mix_that_holds_and_leaves_out_what_cannot(seed):
     generator = random.Random(seed)
-    harm = {layer: generator.random() for layer in range(20)} | {seed: 50}
-    gain = {layer: generator.choice([1, 10]) for layer in harm} | {seed: generator.choice([1, 1e6])}
+    sensitivity = {layer: generator.random() for layer in range(20)} | {seed: 50}
+    gain = {layer: generator.choice([1, 10]) for layer in sensitivity} | {seed: generator.choice([1, 1e6])}
 
     def within(limit):
-        return lambda mix: sum(harm[layer] ** 2 for layer in mix) <= limit
+        return lambda mix: sum(sensitivity[layer] ** 2 for layer in mix) <= limit
 
-    assert set(fastest_mix(harm, gain, within(20))) == set(harm) - {seed}
-    assert within(2)(mix := fastest_mix(harm, gain, within(2)))
+    assert set(fastest_mix(sensitivity, gain, within(20))) == set(sensitivity) - {seed}
+    assert within(2)(mix := fastest_mix(sensitivity, gain, within(2)))
     assert len(mix) >= 5
-    assert within(0.5)(retreat(mix, harm, within(0.5)))
+    assert within(0.5)(retreat(mix, sensitivity, within(0.5)))

@@ -8,11 +8,12 @@ import onnx
 
 from stagecast.errors import ExportError
 
-EMBEDDED_BYTES = 3 << 29
+EMBEDDED_BYTES = 3 << 29  # 1.5 GiB, which leaves room for the nodes
+_LENGTH_DELIMITED = 2  # protobuf's wire type of a nested message
 
 
 def save_model(model: onnx.ModelProto, path: Path) -> None:
-    """Write `path`, and `path`.data where the weights need it, in which case `model` loses them."""
+    """Write the graph to `path`. Large weights go to `path`.data, and `model` then no longer holds them."""
     weight_bytes = sum(
         math.prod(tensor.dims) * onnx.helper.tensor_dtype_to_np_dtype(tensor.data_type).itemsize
         for tensor in model.graph.initializer
@@ -24,13 +25,14 @@ def save_model(model: onnx.ModelProto, path: Path) -> None:
 
 
 def _write_piecewise(model: onnx.ModelProto, path: Path) -> None:
-    """The same message as `onnx.save` writes, which takes up to three times its size in memory to do so."""
+    """Write one weight at a time. `onnx.save` writes the same message, but in up to three times the memory."""
     graph = _without(model.graph, "initializer")
     sizes = [tensor.ByteSize() for tensor in model.graph.initializer]
     headers = [_header(onnx.GraphProto.INITIALIZER_FIELD_NUMBER, size) for size in sizes]
+    graph_bytes = len(graph) + sum(sizes) + sum(map(len, headers))
     with path.open("wb") as stream:
         stream.write(_without(model, "graph"))
-        stream.write(_header(onnx.ModelProto.GRAPH_FIELD_NUMBER, len(graph) + sum(sizes) + sum(map(len, headers))))
+        stream.write(_header(onnx.ModelProto.GRAPH_FIELD_NUMBER, graph_bytes))
         stream.write(graph)
         for header, tensor in zip(headers, model.graph.initializer, strict=True):
             stream.write(header)
@@ -38,13 +40,14 @@ def _write_piecewise(model: onnx.ModelProto, path: Path) -> None:
 
 
 def _without(message: Any, name: str) -> bytes:
+    """The serialized message, less the field of that name."""
     fields = {field.name: value for field, value in message.ListFields() if field.name != name}
     return type(message)(**fields).SerializeToString()
 
 
 def _header(field: int, length: int) -> bytes:
     """What protobuf puts before a nested message: the field's tag, then the length, seven bits to a byte."""
-    encoded = [field << 3 | 2]
+    encoded = [field << 3 | _LENGTH_DELIMITED]
     while length > 0x7F:
         encoded.append(length & 0x7F | 0x80)
         length >>= 7

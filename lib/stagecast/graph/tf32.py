@@ -1,6 +1,7 @@
-"""The form of a graph from which a TensorRT that insists on TF32 builds its engine.
+"""Keeping products on coordinates out of TF32, for a TensorRT in which TF32 cannot be turned off.
 
-The graph that ships keeps its products, since other backends then round exactly as PyTorch does.
+Such products are rewritten as multiplications and sums, but only in a temporary file that the engine is built from.
+The graph that ships keeps them, so that other backends round exactly as PyTorch does.
 """
 
 import tempfile
@@ -16,6 +17,7 @@ EXPANSION = "expand_short_products"  # among a graph's rewrites: how many of its
 
 @contextmanager
 def safe_from_tf32(onnx_file: Path, record: GraphRecord, target: Target) -> Iterator[Path]:
+    """The file to build the engine from: `onnx_file` itself, unless it needs the rewrite on this target."""
     if not target.uses_tf32 or not record.rewrites.get(EXPANSION):
         yield onnx_file
         return
@@ -28,5 +30,6 @@ def safe_from_tf32(onnx_file: Path, record: GraphRecord, target: Target) -> Iter
     graph = import_graph(onnx.load(onnx_file))
     expand_short_products(graph)
     with tempfile.TemporaryDirectory() as folder:
-        save_model(export_graph(refresh(graph)), expanded := Path(folder, onnx_file.name))
+        expanded = Path(folder, onnx_file.name)
+        save_model(export_graph(refresh(graph)), expanded)
         yield expanded

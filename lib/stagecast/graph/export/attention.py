@@ -1,7 +1,7 @@
 """Attention on the export copy, as a module or as torch's function, in the form that TensorRT fuses into one kernel.
 
 That form is three plain projections, a query that is already scaled, and then MatMul, Softmax and MatMul
-with nothing between them. Logits that would overflow fp16 are an island like any other overflow.
+with nothing between them. If the logits would overflow fp16, the precision pass keeps them in fp32.
 """
 
 from typing import Any
@@ -20,6 +20,8 @@ MOST_STEPS = 8  # from the product to the Softmax, so that the search does not f
 
 
 class FusableAttention(nn.Module):
+    """Computes what the wrapped nn.MultiheadAttention does in eval mode, in the form that TensorRT fuses."""
+
     def __init__(self, attention: nn.MultiheadAttention) -> None:
         super().__init__()
         self.original = attention
@@ -45,35 +47,44 @@ class FusableAttention(nn.Module):
         layer = self.original
         if query.ndim != 3:
             return layer(query, key, value, key_padding_mask, need_weights, attn_mask, average_attn_weights, is_causal)
-        packed = layer.in_proj_weight
-        weights = (layer.q_proj_weight, layer.k_proj_weight, layer.v_proj_weight) if packed is None else packed.chunk(3)
+        if layer.in_proj_weight is None:
+            weights = [layer.q_proj_weight, layer.k_proj_weight, layer.v_proj_weight]
+        else:
+            weights = layer.in_proj_weight.chunk(3)
         biases = (None,) * 3 if layer.in_proj_bias is None else layer.in_proj_bias.chunk(3)
 
         def heads(tokens: torch.Tensor, part: int, scale: float = 1.0) -> torch.Tensor:
-            tokens, bias = tokens if layer.batch_first else tokens.transpose(0, 1), biases[part]
+            """The projection of the query (part 0), key (1) or value (2), as [batch, heads, tokens, features]."""
+            if not layer.batch_first:
+                tokens = tokens.transpose(0, 1)
+            bias = biases[part]
             projected = functional.linear(tokens, weights[part] * scale, None if bias is None else bias * scale)
             return projected.reshape(projected.shape[0], -1, layer.num_heads, layer.head_dim).transpose(1, 2)
 
         logits = heads(query, 0, layer.head_dim**-0.5) @ heads(key, 1).transpose(2, 3)
         if attn_mask is not None:
-            logits = _masked(
-                logits, attn_mask if attn_mask.ndim == 2 else attn_mask.unflatten(0, (-1, layer.num_heads))
-            )
+            if attn_mask.ndim != 2:
+                attn_mask = attn_mask.unflatten(0, (-1, layer.num_heads))
+            logits = _masked(logits, attn_mask)
         if key_padding_mask is not None:
             logits = _masked(logits, key_padding_mask[:, None, None])
-        shares = logits.softmax(dim=3)
-        result = layer.out_proj((shares @ heads(value, 2)).transpose(1, 2).flatten(2))
-        # Weights that nothing reads leave the graph again.
-        returned = (shares.mean(dim=1) if average_attn_weights else shares) if need_weights else None
-        return result if layer.batch_first else result.transpose(0, 1), returned
+        probabilities = logits.softmax(dim=3)
+        result = layer.out_proj((probabilities @ heads(value, 2)).transpose(1, 2).flatten(2))
+        returned_weights = None
+        if need_weights:  # if the model never reads them, their nodes are removed later
+            returned_weights = probabilities.mean(dim=1) if average_attn_weights else probabilities
+        if not layer.batch_first:
+            result = result.transpose(0, 1)
+        return result, returned_weights
 
 
 class FusableProducts(TorchFunctionMode):
     """While it is active, scaled_dot_product_attention is written out."""
 
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        is_attention = func is functional.scaled_dot_product_attention
-        return (self._attend if is_attention else func)(*args, **(kwargs or {}))
+        if func is functional.scaled_dot_product_attention:
+            func = self._attend
+        return func(*args, **(kwargs or {}))
 
     def _attend(
         self,
@@ -91,8 +102,9 @@ class FusableProducts(TorchFunctionMode):
             return functional.scaled_dot_product_attention(
                 query, key, value, attn_mask, dropout_p, is_causal, **options
             )
-        scaled = query * (int(query.shape[-1]) ** -0.5 if scale is None else scale)
-        logits = scaled @ key.transpose(-2, -1)
+        if scale is None:
+            scale = int(query.shape[-1]) ** -0.5
+        logits = (query * scale) @ key.transpose(-2, -1)
         if attn_mask is None:
             return logits.softmax(dim=-1) @ value
         # Torch gives zeros for a row that sees no key, where a bare softmax gives NaN. Such a row is left
@@ -125,13 +137,13 @@ def count_attention(graph: gs.Graph) -> int:
 
 
 def _are_logits(tensor: gs.Tensor, steps_left: int = MOST_STEPS) -> bool:
-    """The product of two computed tensors, as a linear layer's is not."""
+    """Whether it comes from a product of two computed tensors. A linear layer's product has a constant factor."""
     if product := producer(tensor, "MatMul"):
         return not any(isinstance(each, gs.Constant) for each in product.inputs)
     step = producer(tensor, *BEFORE_SOFTMAX) if steps_left else None
     return step is not None and any(_are_logits(each, steps_left - 1) for each in step.inputs)
 
 
-def _is_multiplied(shares: gs.Tensor) -> bool:
-    passed_on = (reader.outputs[0] for reader in shares.outputs if reader.op in AFTER_SOFTMAX)
-    return any(reader.op == "MatMul" for reader in shares.outputs) or any(map(_is_multiplied, passed_on))
+def _is_multiplied(probabilities: gs.Tensor) -> bool:
+    passed_on = (reader.outputs[0] for reader in probabilities.outputs if reader.op in AFTER_SOFTMAX)
+    return any(reader.op == "MatMul" for reader in probabilities.outputs) or any(map(_is_multiplied, passed_on))

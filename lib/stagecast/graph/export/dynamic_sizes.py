@@ -1,4 +1,4 @@
-"""Where the dynamo exporter gets dynamic sizes wrong after the model has run, out of the reach of interception."""
+"""Corrections of dynamic sizes that the dynamo exporter gets wrong in its later passes, after `forward` has run."""
 
 import operator
 from collections.abc import Callable, Iterator
@@ -10,7 +10,7 @@ from onnxscript import INT64, opset18
 
 
 def floor_divide(self: INT64, other: INT64) -> INT64:
-    """The exporter's own rounds towards zero, which spoils the usual ceiling, `-(-rows // 4)`."""
+    """The exporter's own translation rounds towards zero, which spoils the usual ceiling, `-(-rows // 4)`."""
     return opset18.Div(opset18.Sub(self, opset18.Mod(self, other)), other)
 
 
@@ -19,7 +19,10 @@ SIZE_TRANSLATIONS: dict[Callable[..., Any], Callable[..., Any]] = {operator.floo
 
 @contextmanager
 def sequences_of_any_length(module: torch.nn.Module) -> Iterator[None]:
-    """The exporter uses these only in its first pass. Its second gives a GRU's or an LSTM's result a fixed length."""
+    """Keep the length of a GRU's or an LSTM's result dynamic.
+
+    The exporter applies these private patches only in its first pass, and its second pass would fix the length.
+    """
     if not any(isinstance(layer, torch.nn.GRU | torch.nn.LSTM) for layer in module.modules()):
         yield
         return

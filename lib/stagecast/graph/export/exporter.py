@@ -39,7 +39,8 @@ class _Positional(torch.nn.Module):
         super().__init__()
         # torch.export reads no parameter's values and writes none, so those need no copy.
         self.stage_module = plain_copy(stage.module, shares_parameters=options.dynamo).cpu()
-        self.name_outputs, self.opset = stage.name_outputs, options.opset_version
+        self.name_outputs = stage.name_outputs
+        self.opset = options.opset_version  # raised if an operator needs a later one
         self.attention = FusableProducts if options.fuse_export_attention else nullcontext
 
     def forward(self, *inputs: torch.Tensor) -> tuple[torch.Tensor, ...]:
@@ -50,7 +51,10 @@ class _Positional(torch.nn.Module):
 def export_stage(
     stage: GraphStage, example: Tensors, options: Onnx, store: Cache | None = None, key: Any = None
 ) -> tuple[onnx.ModelProto, Counter[str]]:
-    """The graph, and how often each rewrite fired. `key` is all that a trace in `store` depends on, less weights."""
+    """The graph, and how often each rewrite fired.
+
+    With a `store`, the trace is cached there. `key` must then cover all that the trace depends on, except the weights.
+    """
     module = _Positional(stage, options).eval()
     if options.fuse_export_attention:
         fuse_export_attention(module)
@@ -78,32 +82,35 @@ def export_stage(
         fired += apply_rewrites(graph, SPEED)
     fired += Counter({EXPANSION: len(short_products(graph))})
     # The graph's name and notes would carry the exporter's paths into the file.
-    graph.name, graph.doc_string = stage.name, ""
+    graph.name = stage.name
+    graph.doc_string = ""
     return export_graph(graph), fired
 
 
 def _trace(
     stage: GraphStage, module: _Positional, example: Tensors, options: Onnx, store: Cache | None, key: Any
 ) -> tuple[onnx.ModelProto, dict[str, np.ndarray]]:
+    """Run torch's exporter. Returns the graph, and the weights that were taken out of it to save memory."""
     axes = {name: dict(named) for name, named in stage.onnx_dynamic_axes.items()}
-    inputs = tuple(_away_from_one(example[name], axes.get(name, {})) for name in stage.inputs)
+    inputs = tuple(_without_size_one(example[name], axes.get(name, {})) for name in stage.inputs)
     names: dict[str, Any] = {"input_names": list(stage.inputs), "output_names": list(stage.outputs)}
 
     def export(file: str | None = None, **arguments: Any) -> Any:
-        try:
+        while True:
             arguments |= {"opset_version": module.opset, "dynamo": options.dynamo, "verbose": False}
-            return torch.onnx.export(module, inputs, file, **names, **arguments)
-        except OpsetNeeded as need:
-            module.opset = need.opset
-        return export(file, **arguments)
+            try:
+                return torch.onnx.export(module, inputs, file, **names, **arguments)
+            except OpsetNeeded as need:
+                module.opset = need.opset
 
-    def trace() -> Any:
+    def trace_with_dynamo() -> Any:
         from stagecast.graph.export.dynamic_sizes import SIZE_TRANSLATIONS, sequences_of_any_length  # slow to import
         from stagecast.graph.export.registry import one_registry
 
         shapes = tuple(axes.get(name) or None for name in stage.inputs)
         dynamic = (shapes,) if any(shapes) else None
-        with one_registry(), sequences_of_any_length(module) if dynamic else nullcontext():
+        patches = sequences_of_any_length(module) if dynamic else nullcontext()
+        with one_registry(), patches:
             program = export(dynamic_shapes=dynamic, custom_translation_table=SIZE_TRANSLATIONS, optimize=False)
         assert program
         return program.model
@@ -116,7 +123,7 @@ def _trace(
             if options.dynamo:
                 from stagecast.graph.export.simplify import simplify  # onnxscript is slow to import
 
-                model = traced_graph(module, trace, Path(folder), store, key)
+                model = traced_graph(module, trace_with_dynamo, Path(folder), store, key)
                 simplify(model)
                 # An input that is returned as it is has taken its output's name.
                 for value, name in zip(model.graph.inputs, stage.inputs, strict=True):
@@ -132,7 +139,7 @@ def _trace(
 
 
 def _take_weights(model: ir.Model) -> dict[str, np.ndarray]:
-    """Views of the module's own weights, in whose place the model is left with empty tensors."""
+    """Move the weights out of the model, which keeps empty tensors in their place. They stay views of the module's."""
     weights = {}
     for name, value in model.graph.initializers.items():
         assert value.const_value is not None
@@ -141,13 +148,14 @@ def _take_weights(model: ir.Model) -> dict[str, np.ndarray]:
             values = values.copy()  # its file is about to go
         # Graphsurgeon lists only the tensors that the outermost graph reads.
         if any(node.graph is model.graph for node in value.consumers()):
-            weights[name], values = values, np.zeros(0, values.dtype)
+            weights[name] = values
+            values = np.zeros(0, values.dtype)
         value.const_value = ir.tensor(values)
     return weights
 
 
-def _away_from_one(tensor: torch.Tensor, axes: Mapping[int, str]) -> torch.Tensor:
-    """The exporter takes a size of 1 for a constant."""
+def _without_size_one(tensor: torch.Tensor, axes: Mapping[int, str]) -> torch.Tensor:
+    """Double each dynamic axis of size 1, which the exporter would take for a constant."""
     for axis in axes:
         if tensor.shape[axis] == 1:
             tensor = torch.cat([tensor, tensor], dim=axis)

@@ -1,4 +1,4 @@
-"""Each call of torch that the export copy makes is refused, translated or passed on, the same for both exporters."""
+"""During an export, each call of a torch function is refused, translated or passed on. It serves both exporters."""
 
 from collections.abc import Callable, Iterator
 from functools import cache
@@ -21,14 +21,16 @@ VOLUME_SAMPLING_OPSET = 20
 
 
 class Interruption(BaseException):
-    """Not an Exception, which the model might catch and on which torch.onnx.export tries a second, slower tracer."""
+    """Not an Exception: the model might catch one, and torch.onnx.export would try a second, slower tracer."""
 
 
 class Refused(Interruption):
-    pass
+    """The call would export with other results. The message says why."""
 
 
 class OpsetNeeded(Interruption):
+    """The export must start again with a later opset."""
+
     def __init__(self, opset: int) -> None:
         self.opset = opset
 
@@ -68,14 +70,19 @@ class Interception(TorchFunctionMode):
 @cache
 def _names() -> dict[Callable[..., Any], tuple[str, bool]]:
     """Every spelling of the functions that the tables name, and whether it writes into its first argument."""
-    names = {"grid_sample", *TRANSLATIONS, *TRACING_TRANSLATIONS, *(name for each in REFUSALS for name in each.names)}
+    refused = {name for refusal in REFUSALS for name in refusal.names}
+    names = {"grid_sample", *TRANSLATIONS, *TRACING_TRANSLATIONS, *refused}
     found = {function: (name, False) for name in names for function in _spellings(name)}
     found |= {function: (name, True) for name in names for function in _spellings(f"{name}_")}
     return found | {torch.Tensor.data.__get__: ("data", False)}  # type: ignore[attr-defined]
 
 
 def _spellings(name: str) -> Iterator[Callable[..., Any]]:
+    """Such as torch.atan2, Tensor.atan2 and torch.ops.aten.atan2."""
     for prefix, namespaces in NAMESPACES.items():
-        for namespace in namespaces if name.startswith(prefix) else ():
-            if callable(function := getattr(namespace, name.removeprefix(prefix), None)):
+        if not name.startswith(prefix):
+            continue
+        for namespace in namespaces:
+            function = getattr(namespace, name.removeprefix(prefix), None)
+            if callable(function):
                 yield function

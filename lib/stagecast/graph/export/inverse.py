@@ -21,7 +21,8 @@ def inverse(input: Tensor) -> Any:
     scales = input.abs().amax(dim=-1, keepdim=True)
     matrix = input / scales
     places, signs = _cofactor_terms(side)
-    factors = matrix.flatten(-2).index_select(-1, torch.tensor(places)).unflatten(-1, (side, side, -1, side - 1))
+    picked = matrix.flatten(-2).index_select(-1, torch.tensor(places))
+    factors = picked.unflatten(-1, (side, side, -1, side - 1))  # row, column, term, factor
     terms = math.prod(factors.unbind(-1), start=torch.tensor(signs).view(side, side, -1))
     cofactors = terms.sum(dim=-1)
     determinant = (matrix[..., :1, :] * cofactors[..., :1, :]).sum(dim=-1, keepdim=True)
@@ -32,7 +33,9 @@ def _cofactor_terms(side: int) -> tuple[list[int], list[float]]:
     """Leibniz's formula for each entry's cofactor: the places of each term's factors, and the term's sign."""
     places, signs = [], []
     for row, column in itertools.product(range(side), repeat=2):
-        for columns in (each for each in itertools.permutations(range(side)) if each[row] == column):
+        for columns in itertools.permutations(range(side)):
+            if columns[row] != column:
+                continue
             places += [other * side + columns[other] for other in range(side) if other != row]
             swaps = sum(first > second for first, second in itertools.combinations(columns, 2))
             signs.append(-1.0 if swaps % 2 else 1.0)

@@ -1,4 +1,4 @@
-"""Adaptive pooling that is right at every size. The exporters take the windows of their example for all.
+"""Adaptive pooling that is right at every size. The exporters would keep the example's windows for all sizes.
 
 Of `length` cells pooled to `count`, window `w` holds those from floor(w * length / count) up to
 ceil((w + 1) * length / count). Pooling over several axes is pooling over one after the other.
@@ -44,6 +44,7 @@ def _along_each(
 
 
 def _average(x: torch.Tensor, axis: int, count: Size) -> torch.Tensor:
+    """A product with a matrix that says which cells lie in which window."""
     length = x.shape[axis]
     cells, windows = torch.arange(length)[:, None], torch.arange(count)
     inside = ((cells + 1) * count > windows * length) & (cells * count < (windows + 1) * length)
@@ -57,7 +58,8 @@ def _maximum(x: torch.Tensor, axis: int, count: Size) -> torch.Tensor:
         return x.amax(axis, keepdim=True)
     length = x.shape[axis]
     windows = torch.arange(count)[:, None]
-    first, last = windows * length // count, ((windows + 1) * length - 1) // count
+    first = windows * length // count
+    last = ((windows + 1) * length - 1) // count
     # A window that is shorter than the longest repeats its last cell.
     cells = torch.minimum(first + torch.arange(length // count + 2), last)
     return x[(slice(None),) * axis + (cells,)].amax(axis + 1)

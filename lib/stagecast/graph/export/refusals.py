@@ -9,6 +9,8 @@ import torch
 
 @dataclass(frozen=True)
 class Call:
+    """The arguments of one call, each of which may have come by position or by name."""
+
     args: Sequence[Any]
     kwargs: Mapping[str, Any]
 
@@ -39,7 +41,8 @@ class Refusal:
 
 
 def _pads_past_its_stride(call: Call) -> bool:
-    paddings, strides = call.each(5, "output_padding", 0), call.each(3, "stride", 1)
+    paddings = call.each(5, "output_padding", 0)
+    strides = call.each(3, "stride", 1)
     axes = call.get(1, "weight").ndim - 2
     return any(paddings[axis % len(paddings)] >= strides[axis % len(strides)] for axis in range(axes))
 

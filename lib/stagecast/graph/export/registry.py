@@ -19,9 +19,10 @@ def build_registry(*, opset_version: int) -> ONNXRegistry:
 
 @contextmanager
 def one_registry() -> Iterator[None]:
-    """torch reads the source of all its translations for each graph, which is half the time of a small one.
+    """Have the exporter reuse one table, for which it has no public way.
 
-    It has no public way to keep the table. Translations that an export adds stay in it, so each must add the same.
+    Otherwise it reads the source of all its translations for each graph, which is half the time of a small export.
+    Translations that one export adds stay in the table, so every export must add the same ones.
     """
     with mock.patch.object(ONNXRegistry, "from_torchlib", staticmethod(build_registry)):
         yield

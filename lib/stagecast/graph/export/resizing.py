@@ -52,6 +52,7 @@ def _scaled(length: Size, factor: float) -> Size:
 
 
 def _repeats_evenly(length: Size, count: Size) -> bool:
+    """Whether PyTorch repeats each cell equally often, as Resize does, despite its rounding in float32."""
     if not isinstance(length, int) or not isinstance(count, int) or count % length:
         return False
     cells = np.arange(count, dtype=np.float32) * (np.float32(length) / np.float32(count))

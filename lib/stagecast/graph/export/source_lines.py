@@ -12,7 +12,8 @@ Place = tuple[str, int]
 
 TOOLS = {"torch", "onnx", "onnx_ir", "onnxscript", "sympy", "numpy"}
 # A stack as text, which is how both exporters keep it on a node: Python's form, and TorchScript's.
-PYTHON_FRAME, SCRIPT_FRAME = re.compile(r'File "(.+)", line (\d+)'), re.compile(r"^(.+)\((\d+)\): ", re.MULTILINE)
+PYTHON_FRAME = re.compile(r'File "(.+)", line (\d+)')
+SCRIPT_FRAME = re.compile(r"^(.+)\((\d+)\): ", re.MULTILINE)
 
 
 def users_line(error: BaseException) -> str | None:
@@ -36,13 +37,14 @@ def _places_of_node(frame: FrameType) -> Iterator[Place]:
     """An operator is translated after the model has returned, so only its node knows who called it."""
     node = frame.f_locals.get("node")
     frames = []
-    if isinstance(meta := getattr(node, "meta", None), dict):
+    meta = getattr(node, "meta", None)
+    if isinstance(meta, dict):
         frames = PYTHON_FRAME.findall(meta.get("stack_trace") or "")[::-1]
     elif node is not None and hasattr(node, "sourceRange"):
         frames = SCRIPT_FRAME.findall(node.sourceRange())
     for file, line in frames:
         if Path(file).name == "exporter.py" and Path(file).parent == Path(__file__).parent:
-            return  # the rest called the export, not the operator
+            return  # the frames beyond this one only started the export
         yield file, int(line)
 
 

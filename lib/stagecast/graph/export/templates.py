@@ -16,7 +16,8 @@ import numpy as np
 import onnx_ir as ir
 import torch
 
-STEP, FILE = "template", "template.onnx"
+STEP = "template"
+FILE = "template.onnx"
 
 
 class Cache(Protocol):
@@ -29,19 +30,25 @@ class Cache(Protocol):
 def traced_graph(
     module: torch.nn.Module, trace: Callable[[], ir.Model], folder: Path, store: Cache | None, key: Any
 ) -> ir.Model:
-    """`key` covers the code and the trace's arguments. Both ways lead through the file, and give the same bytes."""
+    """The module's graph with its present weights, from the store or else from `trace`.
+
+    `key` covers the code and the trace's arguments. A new trace is also saved and read back, so that it gives the same
+    bytes as a stored one.
+    """
     weights = dict([*module.named_parameters(remove_duplicate=False), *module.named_buffers(remove_duplicate=False)])
     state = _fingerprint(module, weights) if store else None
 
     def write(destination: Path) -> bool:
-        model, is_general = trace(), state is not None
+        """Returns whether the template may be stored, to serve other weights."""
+        model = trace()
+        is_reusable = state is not None
         for name, value in model.graph.initializers.items():
             if name in weights:
                 value.const_value = ir.tensor(np.zeros(0, np.float32))
             elif value.dtype and value.dtype.is_floating_point():
-                is_general = False  # it may have been read from weights that the module does not own
+                is_reusable = False  # it may have been read from weights that the module does not own
         ir.save(model, destination / FILE, external_data=f"{FILE}.data")
-        return is_general
+        return is_reusable
 
     if store is None:
         write(folder)
@@ -49,8 +56,11 @@ def traced_graph(
         store.produce(STEP, [key, state], folder, write)
     model = ir.load(folder / FILE)
     for name in weights.keys() & model.graph.initializers.keys():
-        value, tensor = model.graph.initializers[name], ir.tensor(weights[name].detach().contiguous(), name=name)
-        value.const_value, value.shape, value.type = tensor, ir.Shape(weights[name].shape), ir.TensorType(tensor.dtype)
+        tensor = ir.tensor(weights[name].detach().contiguous(), name=name)
+        value = model.graph.initializers[name]
+        value.const_value = tensor
+        value.shape = ir.Shape(weights[name].shape)
+        value.type = ir.TensorType(tensor.dtype)
     return model
 
 
@@ -63,12 +73,13 @@ def _fingerprint(module: torch.nn.Module, weights: dict[str, torch.Tensor]) -> s
             if isinstance(value, torch.Tensor):
                 content = names.get(id(value)) or hashlib.sha256(value.detach().numpy().tobytes()).hexdigest()
                 return f"{content} {value.dtype} {value.shape}"
-            # Their order changes from one process to the next.
-            is_set_of_names = isinstance(value, set) and all(isinstance(each, str) for each in value)
-            return ascii(sorted(value)) if is_set_of_names else None  # type: ignore[call-overload]
+            if isinstance(value, set) and all(isinstance(each, str) for each in value):
+                return ascii(sorted(value))  # a set's order changes from one process to the next
+            return None
 
+    stream = io.BytesIO()
     try:
-        Pickler(stream := io.BytesIO()).dump(dict(module.named_children()))
+        Pickler(stream).dump(dict(module.named_children()))
     except (pickle.PicklingError, TypeError, ValueError, RuntimeError):
         return None
     return hashlib.sha256(stream.getvalue()).hexdigest()

@@ -10,14 +10,18 @@ import torch
 
 from stagecast.model.trees import tree_leaves
 
+# These take a tensor's values out of the trace.
 TO_PYTHON = {
     *(getattr(torch.Tensor, f"__{name}__") for name in ("bool", "int", "float", "index", "array", "contains")),
     *(getattr(torch.Tensor, name) for name in ("item", "tolist", "numpy", "is_nonzero", "equal", "allclose")),
     *(torch.is_nonzero, torch.equal, torch.allclose, torch.tensor),
 }
+# These read only the shape of their first input.
 FROM_SHAPE = {"size", "numel", "zeros_like", "ones_like", "full_like", "empty_like"}
 FROM_SHAPE |= {"new_zeros", "new_ones", "new_full", "new_empty"}
+# These read only the shape or the type of their second input.
 FROM_FIRST_INPUT = {"type_as", "expand_as", "view_as", "reshape_as"}
+# The shape of what these give depends on their input's values.
 SIZED_BY_VALUES = {"nonzero", "nonzero_numpy", "argwhere", "masked_select", "_unique2", "unique_dim", "bincount"}
 
 
@@ -27,7 +31,7 @@ class TracedValues:
 
     def would_bake_in(self, function: Callable[..., Any], args: Any, kwargs: Any) -> bool:
         if function is torch.Tensor.__len__:
-            return self._reach_input(_traced(args[0]), only_shape=True)
+            return self._depends_on_input_values(_traced(args[0]), only_shape=True)
         if function is torch.Tensor.new_tensor:
             args = args[1:]
         elif function is torch.as_tensor:
@@ -35,10 +39,12 @@ class TracedValues:
         elif function not in TO_PYTHON:
             return False
         tensors = [leaf for leaf in tree_leaves((args, kwargs)) if isinstance(leaf, torch.Tensor)]
-        return any(self._reach_input(_traced(tensor), only_shape=False) for tensor in tensors)
+        return any(self._depends_on_input_values(_traced(tensor), only_shape=False) for tensor in tensors)
 
-    def _reach_input(self, start: torch.Value, only_shape: bool) -> bool:
-        frontier, seen = [(start, only_shape)], set()
+    def _depends_on_input_values(self, start: torch.Value, only_shape: bool) -> bool:
+        """With `only_shape`, whether the shape of `start` does."""
+        frontier = [(start, only_shape)]
+        seen = set()
         while frontier:
             value, only_shape = frontier.pop()
             if (value.unique(), only_shape) in seen:
@@ -52,7 +58,8 @@ class TracedValues:
 
 def _sources(node: torch.Node, only_shape: bool) -> list[tuple[torch.Value, bool]]:
     """A node's inputs, each with whether only its shape matters to the result."""
-    kind, inputs = node.kind().removeprefix("aten::"), list(node.inputs())
+    kind = node.kind().removeprefix("aten::")
+    inputs = list(node.inputs())
     if kind in FROM_SHAPE:
         return [(inputs[0], True), *((value, only_shape) for value in inputs[1:])]
     if kind in FROM_FIRST_INPUT:

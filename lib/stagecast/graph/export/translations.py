@@ -24,7 +24,8 @@ def atan2(input: Tensor, other: Tensor) -> Tensor:
     """The angle within one octant, mirrored into place. The sign of a zero picks the side, as in C."""
     y, x = _floating(input), _floating(other)
     is_steep = y.abs() > x.abs()
-    shorter, longer = torch.where(is_steep, x.abs(), y.abs()), torch.where(is_steep, y.abs(), x.abs())
+    shorter = torch.where(is_steep, x.abs(), y.abs())
+    longer = torch.where(is_steep, y.abs(), x.abs())
     ratio = torch.where(shorter == longer, (longer > 0).to(longer.dtype), shorter / longer)  # 0 / 0 and inf / inf
     angle = torch.where(is_steep, math.pi / 2 - ratio.atan(), ratio.atan())
     angle = torch.where(signbit(x), math.pi - angle, angle)
@@ -41,13 +42,14 @@ def _floating(x: Tensor) -> Tensor:
 
 
 def expm1(input: Tensor) -> Tensor:
+    """Near zero it is 2 t / (1 - t) with t = tanh(x / 2), which loses no digits."""
     x = _floating(input)
     half = (x.clamp(-SMALL, SMALL) / 2).tanh()
     return torch.where(x.abs() < SMALL, 2 * half / (1 - half), x.exp() - 1)
 
 
 def log1p(input: Tensor) -> Tensor:
-    """Near zero it is 2 atanh(x / (2 + x)), of whose series four terms fill float32."""
+    """Near zero it is 2 atanh(x / (2 + x)). Four terms of that series are exact to float32."""
     x = _floating(input)
     small = x.clamp(-SMALL, SMALL)
     ratio = small / (2 + small)
@@ -74,7 +76,8 @@ def logsigmoid(input: Tensor) -> Tensor:
 
 def arange(*bounds: Any, **options: Any) -> Any:
     """PyTorch counts fractional steps in float64. ONNX counts in float32, and can find one more."""
-    given = dict(zip(("end",) if len(bounds) == 1 and "end" not in options else _BOUNDS, bounds, strict=False))
+    is_only_end = len(bounds) == 1 and "end" not in options
+    given = {"end": bounds[0]} if is_only_end else dict(zip(_BOUNDS, bounds, strict=False))
     given |= {name: options.pop(name) for name in _BOUNDS if name in options}
     start, end, step = given.get("start", 0), given["end"], given.get("step", 1)
     are_numbers = all(type(each) in (int, float) for each in (start, end, step))
@@ -96,7 +99,8 @@ def scatter_reduce(input: Tensor, dim: int, index: Tensor, src: Tensor, reduce: 
     """ONNX has no scattered mean, and the exporter writes an assignment in its place."""
     if reduce != "mean":
         return NotImplemented
-    total = (input if include_self else torch.zeros_like(input)).scatter_add(dim, index, src)
+    start = input if include_self else torch.zeros_like(input)
+    total = start.scatter_add(dim, index, src)
     count = torch.full_like(input, int(include_self)).scatter_add(dim, index, torch.ones_like(src))
     mean = total.div(count.clamp(min=1), rounding_mode=None if input.is_floating_point() else "floor")
     return torch.where(count > 0, mean, input)
@@ -110,7 +114,7 @@ def squeeze(input: Tensor, *dims: Any, **options: Any) -> Any:
 
 
 def _stacked(rank: int, axis: int, tensors: Sequence[Tensor]) -> Tensor:
-    """The exporters pass the tensors as an ONNX sequence, which TensorRT lacks."""
+    """vstack, hstack or dstack. The exporters would pass the tensors as an ONNX sequence, which TensorRT lacks."""
     widened = []
     for tensor in tensors:
         while tensor.ndim < rank:
@@ -120,7 +124,7 @@ def _stacked(rank: int, axis: int, tensors: Sequence[Tensor]) -> Tensor:
 
 
 def _on_truth(function: Callable[..., Tensor], input: Tensor, *args: Any, **kwargs: Any) -> Any:
-    """The tracer adds the values up, so that 1 and -1 cancel."""
+    """`any` or `all` of floats. The tracer would add the values up, so that 1 and -1 cancel."""
     return function(input != 0, *args, **kwargs) if input.is_floating_point() else NotImplemented
 
 
@@ -146,8 +150,12 @@ def softplus(input: Tensor, beta: float = 1.0, threshold: float = 20.0) -> Any:
 
 def cosine_similarity(x1: Tensor, x2: Tensor, dim: int = 1, eps: float = 1e-8) -> Tensor:
     """The tracer takes the norms before it broadcasts, and bounds their product, not each."""
-    first, second = (each / each.square().sum(dim, keepdim=True).sqrt().clamp(min=eps) for each in _broadcast(x1, x2))
-    return (first * second).sum(dim)
+
+    def normalized(x: Tensor) -> Tensor:
+        return x / x.square().sum(dim, keepdim=True).sqrt().clamp(min=eps)
+
+    first, second = _broadcast(x1, x2)
+    return (normalized(first) * normalized(second)).sum(dim)
 
 
 def _broadcast(first: Tensor, second: Tensor) -> tuple[Tensor, Tensor]:

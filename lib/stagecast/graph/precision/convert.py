@@ -1,4 +1,4 @@
-"""The precision pass: a sea of fp16 or bf16 around fp32 islands, written into the graph's types."""
+"""The precision pass: it gives a graph's tensors the type fp16 or bf16, except in islands of nodes that need fp32."""
 
 from collections import defaultdict
 from collections.abc import Collection, Iterable, Mapping, Sequence
@@ -58,10 +58,12 @@ def convert_precision(
     peaks: dict[str, float] = defaultdict(float)
     half = HALF_TYPES[precision]
     smallest_normal = float(ml_dtypes.finfo(onnx.helper.tensor_dtype_to_np_dtype(half)).smallest_normal)
-    channels = OutputChannels(graph, [each for each in graph.outputs if each.name not in half_borders], smallest_normal)
+    fp32_outputs = [tensor for tensor in graph.outputs if tensor.name not in half_borders]
+    channels = OutputChannels(graph, fp32_outputs, smallest_normal)
     if custom := sorted({node.op for node in graph.nodes if node.domain}):
         notes.append(f"ranges were not measured, since the probe cannot run {', '.join(custom)}")
     else:
+        # No name holds the probe, so that its copy of the weights is freed when the loop ends.
         for reading in map(RangeProbe(model, also=channels.tensors).run, frames):
             channels.observe(reading.outputs)
             for name, peak in reading.peaks.items():

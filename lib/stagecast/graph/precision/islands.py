@@ -35,11 +35,16 @@ ARITHMETIC_OPS = {
     "ReduceSum",
     "CumSum",
 }
+# These give infinity where an input is rounded to zero.
 DIVIDING_OPS = {"Div", "Reciprocal", "Log"}
+# An epsilon passes through these on its way to a division.
 GUARD_OPS = {"Add", "Max", "Clip", "Sqrt", "Pow", "Expand", "Reshape", "Unsqueeze"}
+# A mask's fill value passes through these.
 CARRYING_OPS = {"Add", "Expand", "Reshape", "Unsqueeze", "Squeeze", "Transpose", "Slice", "Concat"}
+# These lie between the Exp and the division of a softmax that is written by hand.
 WEIGHING_OPS = {"Mul", "Div", "Pow", "MatMul", "ReduceSum", "ReduceMean", "Reciprocal", "Log"} | CARRYING_OPS
 REARRANGING_OPS = {"Reshape", "Transpose", "Flatten", "Unsqueeze", "Squeeze"}
+# For each of these, the input that holds positions.
 POSITION_INPUTS = {"GridSample": 1, "RoiAlign": 1, "NonMaxSuppression": 0, "Resize": 2, "Range": 0}
 
 
@@ -48,7 +53,9 @@ class Islands:
 
     def __init__(self, graph: gs.Graph, half: int, peaks: Mapping[str, float]) -> None:
         self.reasons: dict[str, str] = {}
-        self._graph, self._half, self._peaks = graph, half, dict(peaks)
+        self._graph = graph
+        self._half = half
+        self._peaks = dict(peaks)
         self._limits = ml_dtypes.finfo(onnx.helper.tensor_dtype_to_np_dtype(half))
         self._nodes = [node for node in graph.nodes if float_tensors(node)]
         self._layers = Layers(graph)
@@ -83,15 +90,18 @@ class Islands:
         for node in self._nodes:
             # A mask's fill value comes through in some frame, even if calibration never selected it.
             carries = node.op in CARRYING_OPS and any(each.name in masks for each in node.inputs)
-            if (carries or node.op == "Where") and (fill := max(map(self._peak, node.inputs))) > largest:
-                masks.add(node.outputs[0].name)
-                self._peaks[node.outputs[0].name] = fill
+            if carries or node.op == "Where":
+                fill = max(map(self._peak, node.inputs))
+                if fill > largest:
+                    masks.add(node.outputs[0].name)
+                    self._peaks[node.outputs[0].name] = fill
             for tensor in float_tensors(node):
                 peak = self._peak(tensor)
                 if node.op == "ReduceL2" and tensor is node.outputs[0]:
                     peak **= 2  # the sum under the root
                 # A constant is known exactly, so it needs no headroom.
-                if peak * (1 if isinstance(tensor, gs.Constant) else HEADROOM) > largest:
+                headroom = 1 if isinstance(tensor, gs.Constant) else HEADROOM
+                if peak * headroom > largest:
                     self._keep([node], f"overflow: reaches {peak:.3g}, and the type ends at {largest:.5g}")
 
     def _keep_indices(self) -> None:
@@ -99,7 +109,8 @@ class Islands:
         for node in self._nodes:
             to_integer = node.op == "Cast" and _is_integer(node.outputs[0])
             if to_integer or node.op in ROUNDING_OPS or node.op in POSITION_INPUTS:
-                position = node.inputs[POSITION_INPUTS.get(node.op, 0) :][:1]
+                slot = POSITION_INPUTS.get(node.op, 0)
+                position = node.inputs[slot : slot + 1]  # empty if the node lacks that input
                 # Resize takes its scales in fp32 whatever the type of its data.
                 itself = [] if node.op == "Resize" else [node]
                 self._keep([*itself, *self._layers.upstream(position, lambda tensor: True)], reason)
@@ -134,7 +145,7 @@ class Islands:
                 self._keep([node, *self._layers.upstream(sources, is_coordinate)], reason)
 
     def _adds_mask(self, node: gs.Node, learned: Collection[str]) -> bool:
-        """Large values that are added to learned logits hide them, and need no digits."""
+        """Whether the node adds a mask to the logits of a Softmax. A mask's values are large, but need no precision."""
         has_logits = node.op == "Add" and any(tensor.name in learned for tensor in node.inputs)
         return has_logits and self._ends_in(node.outputs[0], lambda reader: reader.op == "Softmax")
 
@@ -148,16 +159,12 @@ class Islands:
 
     def _keep_small_divisors(self) -> None:
         """An epsilon that rounds to zero would not guard its division, so the whole path stays."""
+        smallest = float(self._limits.smallest_normal)
         for node in self._nodes:
-            small = [each for each in float_tensors(node) if 0 < self._peak(each) < float(self._limits.smallest_normal)]
-            if not small or node.op in PAIR_OPS:  # a scale need only be exact
+            small = [each for each in float_tensors(node) if 0 < self._peak(each) < smallest]
+            if not small or node.op in PAIR_OPS:  # a quantization scale may be small, as long as it is exact
                 continue
-            path, frontier = [], [node]
-            while frontier:
-                path.append(current := frontier.pop())
-                if current.op in GUARD_OPS:
-                    readers = current.outputs[0].outputs
-                    frontier += [each for each in readers if each.op in GUARD_OPS | DIVIDING_OPS and each not in path]
+            path = _path_to_divisions(node)
             reason = f"underflow: holds nothing above {self._peak(small[0]):.3g}"
             if any(each.op in DIVIDING_OPS for each in path) or path[-1].op == "Pow":
                 self._keep(path, reason)
@@ -165,22 +172,22 @@ class Islands:
                 self._keep([node], reason)
 
     def _needs_small(self, node: gs.Node, small: gs.Tensor) -> bool:
-        """A tiny factor or signal counts, unless it is added to values in whose rounding it is lost anyway."""
+        """Whether a tiny tensor matters. It does not if it is only added to values whose rounding hides it anyway."""
         is_constant = isinstance(small, gs.Constant)
         if is_constant and (node.op in ("Add", "Concat") or small not in node.inputs[:2]):
             return False
+        if self._is_large_sum(node):
+            return False
         is_small_result = self._peak(node.outputs[0]) < float(self._limits.smallest_normal)
-        return not (
-            self._is_large_sum(node) or (is_small_result and self._ends_in(node.outputs[0], self._is_large_sum))
-        )
+        return not (is_small_result and self._ends_in(node.outputs[0], self._is_large_sum))
 
     def _is_large_sum(self, node: gs.Node) -> bool:
-        """One whose own rounding is far coarser than the steps between the type's smallest values."""
+        """Whether the node is a sum whose own rounding is far coarser than the type's smallest values."""
         least = float(self._limits.smallest_normal) / float(self._limits.eps)
         return node.op == "Add" and self._peak(node.outputs[0]) >= least
 
     def _ends_in(self, tensor: gs.Tensor, is_end: Callable[[gs.Node], bool]) -> bool:
-        """Whether only such nodes read the tensor, as it is or rearranged."""
+        """Whether every reader of the tensor satisfies `is_end`. Nodes that only rearrange it are looked through."""
         readers = [reader for reader in tensor.outputs if reader.op not in ("Shape", "Size")]
         return not is_output(self._graph, tensor) and all(
             is_end(reader) or (reader.op in REARRANGING_OPS and self._ends_in(reader.outputs[0], is_end))
@@ -188,7 +195,7 @@ class Islands:
         )
 
     def _keep_normalized_exponentials(self) -> None:
-        """Weights that are divided by their own sum count however small they are, and Exp soon leaves the type."""
+        """A softmax written by hand: Exp soon underflows, yet the division by the sum makes even tiny values count."""
         weights: set[str] = set()
         for node in self._nodes:
             is_weighing = node.op in WEIGHING_OPS and node not in self._layers
@@ -200,11 +207,12 @@ class Islands:
 
     def _keep_stranded(self) -> None:
         """A region with no layer in it gains less from half precision than its casts would cost."""
-        sea = [node for node in self._nodes if node.name not in self.reasons and node.op not in TYPE_BLIND_OPS]
-        unreached = {node.name: node for node in sea}
-        frontier = [node for node in sea if node.op in LAYER_OPS | PAIR_OPS or node.domain or _reads_table(node)]
+        half_nodes = [node for node in self._nodes if node.name not in self.reasons and node.op not in TYPE_BLIND_OPS]
+        unreached = {node.name: node for node in half_nodes}
+        frontier = [node for node in half_nodes if node.op in LAYER_OPS | PAIR_OPS or node.domain or _reads_table(node)]
         while frontier:
-            if (node := frontier.pop()).name in unreached:
+            node = frontier.pop()
+            if node.name in unreached:
                 del unreached[node.name]
                 frontier += [writer for each in float_tensors(node) for writer in each.inputs]
                 frontier += [reader for each in float_tensors(node) if each.inputs for reader in each.outputs]
@@ -212,17 +220,20 @@ class Islands:
 
     def _keep_quantized_chains(self) -> None:
         for chain in quantized_chains(self._graph):
-            kept = next((node.name for node in chain if node.name in self.reasons), None)
-            if reason := need_for_fp32(chain, self._half) or (kept and f"quantized: in one chain with '{kept}'"):
+            kept = [node.name for node in chain if node.name in self.reasons]
+            if reason := need_for_fp32(chain, self._half):
                 self._keep(chain, reason)
+            elif kept:
+                self._keep(chain, f"quantized: in one chain with '{kept[0]}'")
 
     def _keep(self, nodes: Iterable[gs.Node], reason: str) -> None:
         for node in nodes:
-            if float_tensors(node) and not (node.op in TYPE_BLIND_OPS and element_type(node.outputs[0]) != FLOAT):
+            takes_any_type = node.op in TYPE_BLIND_OPS and element_type(node.outputs[0]) != FLOAT
+            if float_tensors(node) and not takes_any_type:
                 self.reasons.setdefault(node.name, reason)
 
     def _peak(self, tensor: gs.Tensor) -> float:
-        """Infinities are masks, which half precision holds too."""
+        """The tensor's largest finite magnitude, or 0 if that is unknown. An infinity is a mask, and fits any type."""
         if element_type(tensor) != FLOAT:
             return 0.0
         if tensor.name not in self._peaks and (values := values_of(tensor)) is not None:
@@ -235,6 +246,19 @@ class Islands:
 
 def _is_integer(tensor: gs.Tensor) -> bool:
     return "INT" in onnx.TensorProto.DataType.Name(element_type(tensor))
+
+
+def _path_to_divisions(start: gs.Node) -> list[gs.Node]:
+    """`start`, and the nodes through which its result could guard a division, with those divisions."""
+    path = []
+    frontier = [start]
+    while frontier:
+        node = frontier.pop()
+        path.append(node)
+        if node.op in GUARD_OPS:
+            readers = node.outputs[0].outputs
+            frontier += [each for each in readers if each.op in GUARD_OPS | DIVIDING_OPS and each not in path]
+    return path
 
 
 def _reads_table(node: gs.Node) -> bool:

@@ -14,8 +14,10 @@ GEOMETRY_SIZE = 4
 
 
 class Layers:
+    """`node in layers` says whether a node is a learned layer. A product is one only if a factor is a weight."""
+
     def __init__(self, graph: gs.Graph) -> None:
-        varying = {tensor.name for tensor in graph.inputs}
+        varying = {tensor.name for tensor in graph.inputs}  # the tensors that depend on the inputs' values
         self._names = set()
         for node in graph.nodes:
             if node.op not in ("Shape", "Size") and any(tensor.name in varying for tensor in node.inputs):
@@ -31,7 +33,7 @@ class Layers:
         return node.name in self._names
 
     def upstream(self, tensors: Iterable[gs.Tensor], follows: Callable[[gs.Tensor], bool]) -> list[gs.Node]:
-        """The nodes that compute these float tensors, back to the learned layers."""
+        """The nodes that compute these float tensors, back to a learned layer or a tensor that `follows` rejects."""
         found: dict[str, gs.Node] = {}
         frontier = list(tensors)
         while frontier:
@@ -45,7 +47,7 @@ class Layers:
 
 
 def _is_weight(matrix: gs.Tensor) -> bool:
-    """Neither a rotation or a projection, nor one number repeated, with which a product is a sum."""
+    """A rotation or a projection is no weight. Nor is one number repeated, since a product with that is just a sum."""
     if matrix.shape and all(isinstance(size, int) and size <= GEOMETRY_SIZE for size in matrix.shape[-2:]):
         return False
     values = values_of(matrix)

@@ -19,9 +19,9 @@ OFFSET_DEVIATIONS = 8
 # So does a channel whose values are mostly below the smallest normal number.
 TINY_FACTOR = 4
 SAMPLED_VALUES = 1 << 18
-# What comes before these has no say in the unit or the offset of what they give.
+# The scale and the offset of these operators' results do not depend on those of their inputs.
 RESETTING_OPS = {"LayerNormalization", "InstanceNormalization", "GroupNormalization", "Softmax", "Sigmoid", "Tanh"}
-# These pass values on as they are, such as one token whose offset is lost among the others.
+# These only pick or move values. Their input needs fp32 if their result does, even where the other values hide that.
 SELECTING_OPS = {"Gather", "Slice", "Split", "Squeeze", "Unsqueeze", "Reshape", "Transpose"}
 
 OFFSET = "output: a channel varies little around its mean, so rounding would be coarse"
@@ -29,10 +29,11 @@ TINY = "output: a channel is so small that the type has few digits for it"
 
 
 class OutputChannels:
-    """`observe` takes the values of `tensors` in one frame."""
+    """Call `observe` with each frame's values of `tensors`, and then `protect`."""
 
     def __init__(self, graph: gs.Graph, outputs: list[gs.Tensor], smallest_normal: float) -> None:
-        self._graph, self._smallest_normal = graph, smallest_normal
+        self._graph = graph
+        self._smallest_normal = smallest_normal
         self._outputs = [tensor for tensor in outputs if element_type(tensor) == FLOAT]
         self._layers = Layers(graph)
         tail = self._layers.upstream(self._outputs, lambda tensor: not producer(tensor, *RESETTING_OPS))
@@ -52,11 +53,15 @@ class OutputChannels:
         while frontier:
             tensor, inherited = frontier.pop()
             reason = self._reason(tensor.name) or inherited
-            if reason is None or tensor.name not in self.tensors or (node := tensor.inputs[0]).name in reasons:
+            if reason is None or tensor.name not in self.tensors:
+                continue
+            node = tensor.inputs[0]
+            if node.name in reasons:
                 continue
             if node not in self._layers:
                 reasons[node.name] = reason
-                frontier += [(each, reason if node.op in SELECTING_OPS else None) for each in node.inputs]
+                passed_on = reason if node.op in SELECTING_OPS else None
+                frontier += [(each, passed_on) for each in node.inputs]
             elif reason == TINY:
                 reasons[node.name] = reason
             elif addition := self._split_bias(node):
@@ -71,6 +76,7 @@ class OutputChannels:
         return OFFSET if any(each.is_offset() for each in moments) else None
 
     def _split_bias(self, layer: gs.Node) -> gs.Node | None:
+        """Move the layer's bias into an Add, and return that. Only the Add then needs fp32."""
         bias = values_of(layer.inputs[2]) if len(layer.inputs) == 3 else None
         if bias is None or layer.op not in ("Conv", "ConvTranspose", "Gemm") or layer.attrs.get("beta", 1) != 1:
             return None
@@ -78,12 +84,13 @@ class OutputChannels:
             bias = bias.reshape(-1, *[1] * (len(layer.inputs[1].shape) - 2))
         result = layer.outputs[0]
         product = gs.Variable(f"{layer.name}/unbiased", result.dtype, result.shape)
-        layer.inputs, layer.outputs = layer.inputs[:2], [product]
+        layer.inputs = layer.inputs[:2]
+        layer.outputs = [product]
         return add_node(self._graph, "Add", f"{layer.name}/bias", [product, bias], [result]).inputs[0]
 
 
 class _Moments:
-    """Of each column, over all frames. Values that are not finite are masks, and do not count."""
+    """Each column's mean and mean square over all frames. Values that are not finite are masks, and do not count."""
 
     def __init__(self) -> None:
         self._sums: np.ndarray | int = 0
@@ -111,12 +118,15 @@ class _Moments:
 def _by_channel(tensor: gs.Tensor, values: np.ndarray) -> Iterator[tuple[int | None, np.ndarray]]:
     """A sample of the values with each static axis as the columns, and as one column."""
     random = np.random.default_rng(0)
-    flat = values.reshape(-1, 1)
-    static = [axis for axis, size in enumerate(tensor.shape or ()) if isinstance(size, int) and size > 1]
-    views = {None: flat} | {axis: np.moveaxis(values, axis, -1) for axis in static if axis or values.ndim == 1}
-    for axis, view in views.items():
+    views: dict[int | None, np.ndarray] = {None: values.reshape(-1, 1)}
+    for axis, size in enumerate(tensor.shape or ()):
+        is_batch = axis == 0 and values.ndim != 1
+        if isinstance(size, int) and size > 1 and not is_batch:
+            views[axis] = np.moveaxis(values, axis, -1)
+    for channel_axis, view in views.items():
         view = np.atleast_2d(view)
-        rows, wanted = np.prod(view.shape[:-1]), max(SAMPLED_VALUES // view.shape[-1], 64)
+        rows = np.prod(view.shape[:-1])
+        wanted = max(SAMPLED_VALUES // view.shape[-1], 64)
         if rows > wanted:
             view = view[np.unravel_index(random.integers(rows, size=wanted), view.shape[:-1])]
-        yield axis, view.reshape(-1, view.shape[-1])
+        yield channel_axis, view.reshape(-1, view.shape[-1])

@@ -39,11 +39,9 @@ class RangeProbe:
         tensors = graph.tensors()
         graph.outputs += [tensors[name] for name in also if not is_output(graph, tensors[name])]
         self._outputs = [tensor.name for tensor in graph.outputs]
-        floats = [
-            tensor
-            for tensor in (*graph.inputs, *(output for node in graph.nodes for output in node.outputs))
-            if element_type(tensor) in (FLOAT, *HALF_TYPES.values())
-        ]
+        computed = [output for node in graph.nodes for output in node.outputs]
+        float_types = (FLOAT, *HALF_TYPES.values())
+        floats = [tensor for tensor in (*graph.inputs, *computed) if element_type(tensor) in float_types]
         self._watched = [tensor.name for tensor in floats] if peaks else []
         _widen_constants(graph)
         for tensor in floats:
@@ -54,7 +52,8 @@ class RangeProbe:
 
     def run(self, feeds: Mapping[str, np.ndarray]) -> Reading:
         results = self._session.run(feeds)
-        outputs, extremes = results[: len(self._outputs)], results[len(self._outputs) :]
+        outputs = results[: len(self._outputs)]
+        extremes = results[len(self._outputs) :]  # each watched tensor's minimum, then its maximum
         # An empty tensor's minimum is +inf and its maximum -inf, which gives a peak of 0.
         peaks = [float(np.max([-low, high, 0])) for low, high in zip(extremes[::2], extremes[1::2], strict=True)]
         return Reading(dict(zip(self._outputs, outputs, strict=True)), dict(zip(self._watched, peaks, strict=True)))
@@ -80,7 +79,9 @@ def _is_half_constant(value: object) -> bool:
 
 
 def _round_to_own_type(graph: gs.Graph, tensor: gs.Variable) -> gs.Variable:
-    own_type, tensor.dtype = element_type(tensor), np.dtype(np.float32)
+    """Make the tensor fp32, with a Cast to its own type and back. Returns the tensor that holds the rounded values."""
+    own_type = element_type(tensor)
+    tensor.dtype = np.dtype(np.float32)
     if own_type == FLOAT:
         return tensor
     other = gs.Variable(f"{tensor.name}/probed")

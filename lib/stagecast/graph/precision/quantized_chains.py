@@ -21,41 +21,54 @@ COMMUTING_OPS |= {"MaxPool", "AveragePool", "GlobalAveragePool"}
 
 
 def quantized_chains(graph: gs.Graph) -> list[list[gs.Node]]:
-    leaders: dict[str, str] = {}
+    parents: dict[str, str] = {}  # a union-find forest over the nodes' names
 
-    def leader(name: str) -> str:
-        while leaders.setdefault(name, name) != name:
-            name = leaders[name]
+    def root(name: str) -> str:
+        while parents.setdefault(name, name) != name:
+            name = parents[name]
         return name
 
     def join(first: gs.Node, second: gs.Node) -> None:
-        leaders[leader(first.name)] = leader(second.name)
+        parents[root(first.name)] = root(second.name)
 
-    for node in (node for node in graph.nodes if node.op == DEQUANTIZE):
-        for other in (*node.inputs[0].inputs, *_readers(node)):
-            join(node, other)
-    reached = set(leaders)
+    # Each pair joins the layers that read it.
+    for node in graph.nodes:
+        if node.op == DEQUANTIZE:
+            for other in (*node.inputs[0].inputs, *_readers(node)):
+                join(node, other)
+
+    # Forwards from those layers: the nodes across which a later QuantizeLinear can be moved back.
+    reached = set(parents)
     for node in graph.nodes:
         if node.op in COMMUTING_OPS and any(each.name in reached for each in _writers(node)):
             reached.add(node.name)
-    frontier, seen = [node for node in graph.nodes if node.op == QUANTIZE], set()
+
+    # Backwards from each QuantizeLinear, over those nodes only.
+    frontier = [node for node in graph.nodes if node.op == QUANTIZE]
+    seen = set()
     while frontier:
         node = frontier.pop()
-        for writer in (each for each in _writers(node) if each.name in reached):
+        for writer in _writers(node):
+            if writer.name not in reached:
+                continue
             join(node, writer)
             if writer.op in COMMUTING_OPS and writer.name not in seen:
                 seen.add(writer.name)
                 frontier.append(writer)
 
     chains: dict[str, list[gs.Node]] = {}
-    for node in (node for node in graph.nodes if node.name in leaders):
-        chains.setdefault(leader(node.name), []).append(node)
+    for node in graph.nodes:
+        if node.name in parents:
+            chains.setdefault(root(node.name), []).append(node)
     return list(chains.values())
 
 
 def need_for_fp32(chain: list[gs.Node], half: int) -> str | None:
+    """Why the chain cannot have the half type, if it cannot."""
     dtype = onnx.helper.tensor_dtype_to_np_dtype(half)
-    for node in (node for node in chain if node.op in PAIR_OPS):
+    for node in chain:
+        if node.op not in PAIR_OPS:
+            continue
         scale = values_of(node.inputs[1])
         with np.errstate(over="ignore"):
             if scale is None or (scale.astype(dtype).astype(scale.dtype) != scale).any():
@@ -72,11 +85,13 @@ def _writers(node: gs.Node) -> list[gs.Node]:
 
 
 def _readers(node: gs.Node) -> Iterator[gs.Node]:
+    """The nodes that read this one's values, also through changes of layout. A MatMul comes with its bias's Add."""
     for reader in node.outputs[0].outputs:
         if reader.op not in ("Shape", "Size"):
             yield reader
         if reader.op in LAYOUT_OPS:
             yield from _readers(reader)
         elif reader.op == "MatMul":
-            sums = (each for each in reader.outputs[0].outputs if each.op == "Add")
-            yield from (each for each in sums if any(isinstance(tensor, gs.Constant) for tensor in each.inputs))
+            for each in reader.outputs[0].outputs:
+                if each.op == "Add" and any(isinstance(tensor, gs.Constant) for tensor in each.inputs):
+                    yield each

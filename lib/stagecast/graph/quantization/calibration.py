@@ -22,25 +22,28 @@ class Observer:
     def __init__(self, graph: gs.Graph, names: Collection[str], frames: Frames) -> None:
         exposed = graph.copy()
         tensors = exposed.tensors()
-        self._frames, self._inputs = frames, [tensor.name for tensor in graph.inputs if tensor.name in names]
+        self._frames = frames
+        self._inputs = [tensor.name for tensor in graph.inputs if tensor.name in names]
         self._outputs = [name for name in names if name not in self._inputs]
         exposed.outputs = [tensors[name] for name in self._outputs]
         self._session = ExactSession(export_graph(exposed)) if self._outputs else None
 
     def magnitudes(self) -> Iterator[tuple[str, np.ndarray]]:
         for number, frame in enumerate(self._frames()):
-            values = [*(self._session.run(frame) if self._session else ()), *(frame[name] for name in self._inputs)]
+            values = list(self._session.run(frame)) if self._session else []
+            values += [frame[name] for name in self._inputs]
             for name, value in zip([*self._outputs, *self._inputs], values, strict=True):
                 if not np.isfinite(value).all():
                     raise DataError(f"tensor '{name}' is not finite in calibration frame {number}, so it has no range.")
                 yield name, np.abs(value)
-            del values, value
+            del values, value  # before the next frame runs, so that only one is in memory
 
 
 def histogram(magnitudes: np.ndarray, peak: float) -> np.ndarray:
     """Zeros are left out: they quantize exactly, and after a ReLU or on a sparse map they would outweigh the rest."""
     present = magnitudes[magnitudes > 0]
-    return np.bincount(np.minimum(present / peak * BINS, BINS - 1).astype(np.int32), minlength=BINS)
+    bins = np.minimum(present / peak * BINS, BINS - 1).astype(np.int32)
+    return np.bincount(bins, minlength=BINS)
 
 
 def threshold(counts: np.ndarray, peak: float, options: Quantization) -> float:

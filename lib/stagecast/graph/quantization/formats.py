@@ -15,12 +15,16 @@ class Format:
     largest: float
 
     def scale(self, peak: np.ndarray | float) -> np.ndarray:
-        """Positive, and rounded up to a value that fp16 holds exactly wherever that costs next to nothing."""
+        """The scale that maps `peak` to the format's largest value. It is always positive.
+
+        Where fp16 has the range, it is rounded up to a value that fp16 holds exactly, so that its layer can be in fp16.
+        """
         exact = np.asarray(peak, np.float32) / np.float32(self.largest)
         exact = np.where(exact > 0, np.maximum(exact, np.finfo(np.float32).smallest_normal), 1).astype(np.float32)
         fits = (exact >= SMALLEST_HALF_SCALE) & (exact < np.finfo(np.float16).max)
         half = np.where(fits, exact, 1).astype(np.float16)
-        return np.where(fits, np.where(half < exact, np.nextafter(half, np.float16(np.inf)), half), exact)
+        rounded_up = np.where(half < exact, np.nextafter(half, np.float16(np.inf)), half)
+        return np.where(fits, rounded_up, exact)
 
     def quantize(self, scaled: np.ndarray) -> np.ndarray:
         clipped = scaled.clip(-self.largest, self.largest)

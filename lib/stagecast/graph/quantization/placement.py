@@ -11,8 +11,10 @@ from stagecast.graph.passes.graph import element_type, producer, values_of
 from stagecast.graph.passes.names import matching, modules_of
 from stagecast.graph.precision.retype import FLOAT
 
-# Tensor cores take 16 values at a time, and a few raw features are usually in different units.
+# A layer on fewer raw features stays out: tensor cores take 16 values at a time, and the features' units differ.
 FEWEST_INPUTS = 16
+# So few features are taken for raw ones, such as coordinates, even after another layer.
+ALWAYS_RAW_INPUTS = 4
 POOLING_OPS = ("MaxPool", "AveragePool", "GlobalAveragePool")
 ACTIVATION_OPS = ("Relu", "LeakyRelu", "Clip")
 
@@ -43,7 +45,7 @@ class Layer:
 
     @property
     def output_axis(self) -> int:
-        """Of the weight."""
+        """The axis of the weight that holds the output channels."""
         return 0 if self.node.op == "Conv" or self.node.attrs.get("transB") else 1
 
     def multiplications(self, input_size: float) -> float:
@@ -57,7 +59,8 @@ def find_layers(graph: gs.Graph) -> list[Layer]:
     def is_layer(node: gs.Node) -> bool:
         if node.op not in ("Conv", "ConvTranspose", "Gemm", "MatMul") or node.domain or node.attrs.get("transA"):
             return False
-        source, weight = node.inputs[0], values_of(node.inputs[1])
+        source = node.inputs[0]
+        weight = values_of(node.inputs[1])
         is_matrix = weight is not None and (weight.ndim == 2 or node.op.startswith("Conv"))
         return is_matrix and element_type(source) == FLOAT and isinstance(source, gs.Variable)
 
@@ -68,27 +71,31 @@ def exclusions(
     graph: gs.Graph, patterns: Mapping[str, Sequence[str]], trained: Collection[str] | None = None
 ) -> dict[str, str]:
     """Why a layer stays out, by its name. `patterns` are by config key; `trained` are the modules that QAT held."""
-    layers, reasons = find_layers(graph), dict[str, str]()
-    for key, pattern in ((key, pattern) for key, listed in patterns.items() for pattern in listed):
+    layers = find_layers(graph)
+    reasons: dict[str, str] = {}
+    for key, listed in patterns.items():
         nodes = graph.nodes if key == "keep_fp32" else [layer.node for layer in layers]
-        reasons |= {node.name: f"config: {key} has '{pattern}'" for node in matching(nodes, pattern, key)}
-    learned: set[str] = set()
+        for pattern in listed:
+            for node in matching(nodes, pattern, key):
+                reasons[node.name] = f"config: {key} has '{pattern}'"
+    learned: set[str] = set()  # the tensors that have been through a layer
     names = {layer.name for layer in layers}
     for node in graph.nodes:
         if node.name in names or any(tensor.name in learned for tensor in node.inputs):
             learned.update(tensor.name for tensor in node.outputs)
     for layer in layers:
         inputs = layer.weight.size // layer.weight.shape[layer.output_axis]
-        if inputs < FEWEST_INPUTS and (layer.source not in learned or inputs <= 4):
+        if inputs < FEWEST_INPUTS and (layer.source not in learned or inputs <= ALWAYS_RAW_INPUTS):
             reasons.setdefault(layer.name, f"it reads only {inputs} raw features")
         if trained is not None and not set(modules_of(layer.name)) <= set(trained):
             reasons.setdefault(layer.name, "QAT did not train it quantized")
     return {name: reason for name, reason in reasons.items() if name in names}
 
 
-def companions(graph: gs.Graph, layers: Sequence[Layer]) -> Iterator[Slot]:
+def fusion_inputs(graph: gs.Graph, layers: Sequence[Layer]) -> Iterator[Slot]:
     """Inputs that get a pair although no layer reads them, so that 8-bit values need not widen in between."""
-    names, sources = {layer.name for layer in layers}, {layer.source for layer in layers}
+    names = {layer.name for layer in layers}
+    sources = {layer.source for layer in layers}
 
     def feeds_a_layer(tensor: gs.Tensor) -> bool:
         passing = (*ACTIVATION_OPS, *POOLING_OPS, "Concat", "Flatten", "Reshape")
@@ -97,7 +104,8 @@ def companions(graph: gs.Graph, layers: Sequence[Layer]) -> Iterator[Slot]:
         )
 
     def is_quantized_convolution(tensor: gs.Tensor) -> bool:
-        return (node := producer(tensor, "Conv")) is not None and node.name in names
+        node = producer(tensor, "Conv")
+        return node is not None and node.name in names
 
     for node in graph.nodes:
         if not all(isinstance(each, gs.Variable) and element_type(each) == FLOAT for each in node.inputs):
@@ -112,7 +120,7 @@ def companions(graph: gs.Graph, layers: Sequence[Layer]) -> Iterator[Slot]:
 
 
 def tied_to(tensor: gs.Tensor) -> Iterator[gs.Tensor]:
-    """The tensors whose values a Concat or a MaxPool copies into this one. With one scale, it copies bytes."""
+    """The tensors that a Concat or a MaxPool copies into this one. If all share one scale, the copy stays in 8 bits."""
     if node := producer(tensor, "Concat", "MaxPool"):
         for source in node.inputs:
             yield source

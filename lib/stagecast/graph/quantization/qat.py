@@ -17,6 +17,7 @@ from stagecast.graph.passes.names import modules_of
 from stagecast.graph.quantization.formats import FORMATS, INT8_LEVELS
 from stagecast.graph.quantization.quantizer import Quantizer
 from stagecast.model.building import batchnorm_layers, build_model, load_checkpoint
+from stagecast.model.chain import Chain
 from stagecast.model.checkpoints import TrainedRanges
 from stagecast.model.config import WHOLE_MODEL_PATH, ModelConfig
 from stagecast.model.declaration import declared_stages, with_options
@@ -68,7 +69,8 @@ def _calibrated_layers(
 ) -> Iterator[tuple[str, str, nn.Module, float]]:
     """Stage, module path, module and input range, by the very placement and calibration that deploying uses."""
     stages = with_options(declared_stages(model) or _as_one_graph(model, frames), config.stages)
-    recorder, own = Recorder(model, stages), set(model.modules())
+    recorder = Recorder(model, stages)
+    own = set(model.modules())
 
     def recorded(graph: GraphStage) -> Iterator[dict[str, torch.Tensor]]:
         return (recorder.record(model_inputs(sample))[graph.name][0] for sample in frames)
@@ -76,17 +78,21 @@ def _calibrated_layers(
     def as_arrays(graph: GraphStage) -> Iterator[dict[str, np.ndarray]]:
         return ({name: tensor.numpy() for name, tensor in inputs.items()} for inputs in recorded(graph))
 
-    for graph in (each for each in graph_stages(stages) if config.stage_precision(each.name, "int8") == "int8"):
+    for graph in graph_stages(stages):
+        if config.stage_precision(graph.name, "int8") != "int8":
+            continue
         exported, _ = export_stage(graph, next(recorded(graph)), config.onnx)
         patterns = config.stage(graph.name).model_dump(include={"keep_fp32", "unquantized"})
         options = config.quantization.model_copy(update={"smoothquant": None})
         quantizer = Quantizer(exported, partial(as_arrays, graph), options, patterns)
-        modules = dict(getattr(graph.module, "whole_model", graph.module).named_modules())
+        root = graph.module.whole_model if isinstance(graph.module, Chain) else graph.module
+        modules = dict(root.named_modules())
         for name in quantizer.candidates:
-            # Training reaches no copy that a stage made, and no weight that a module does not hold as `weight`.
+            # Only the model's own modules are trained, not copies that a stage made, and only through `weight`.
             layers = {path: modules[path] for path in modules_of(name) if modules.get(path) in own}
             if len(layers) == len(modules_of(name)) and all(map(_holds_a_matrix, layers.values())):
-                yield from ((graph.name, path, layer, quantizer.input_range(name)) for path, layer in layers.items())
+                for path, layer in layers.items():
+                    yield graph.name, path, layer, quantizer.input_range(name)
 
 
 def _as_one_graph(model: nn.Module, frames: Part) -> list[GraphStage]:
@@ -97,7 +103,8 @@ def _as_one_graph(model: nn.Module, frames: Part) -> list[GraphStage]:
 
 
 def _holds_a_matrix(module: nn.Module) -> bool:
-    return dict(module.named_parameters(recurse=False)).get("weight", torch.empty(0)).ndim >= 2
+    weight = dict(module.named_parameters(recurse=False)).get("weight")
+    return weight is not None and weight.ndim >= 2
 
 
 def _round_input(peak: float, _: nn.Module, inputs: tuple[Any, ...]) -> tuple[Any, ...]:
@@ -108,7 +115,7 @@ def _round_input(peak: float, _: nn.Module, inputs: tuple[Any, ...]) -> tuple[An
 class _RoundedWeight(nn.Module):
     def __init__(self, layer: nn.Module) -> None:
         super().__init__()
-        self._has_one_scale = getattr(layer, "transposed", False)
+        self._has_one_scale = getattr(layer, "transposed", False)  # as a deployed ConvTranspose has
 
     def forward(self, weight: torch.Tensor) -> torch.Tensor:
         rows = weight.reshape(1 if self._has_one_scale else len(weight), -1)

@@ -1,6 +1,6 @@
-"""SmoothQuant (Xiao et al., ICML 2023): a Linear layer's loud input channels are divided, and its weight makes up.
+"""SmoothQuant (Xiao et al., ICML 2023): a Linear layer's large input channels are scaled down, and its weight up.
 
-Activations share one scale, so one loud channel coarsens all. Weights have a scale for each output.
+An activation has one scale, so one large channel coarsens all the others. A weight has a scale for each output.
 """
 
 from collections.abc import Sequence
@@ -17,7 +17,7 @@ def smoothing_factors(channel_peaks: np.ndarray, readers: Sequence[Layer], stren
     if not is_live.any():
         return np.ones_like(channel_peaks)
     factors = weight_peaks ** (1 - strength) / np.where(is_live, channel_peaks, 1) ** strength
-    # A channel that calibration found silent may speak later, so it is neither raised nor given a large weight.
+    # A channel that was always zero in calibration may not be later, so it gets a middling factor, not an extreme one.
     return np.where(is_live, factors, np.median(factors[is_live])).astype(np.float32)
 
 

@@ -42,13 +42,17 @@ def load_checkpoint(
         return {}
     path = project / Path(checkpoint.path).expanduser()
     weights = read_checkpoint(path, checkpoint.key, checkpoint.rename)
-    # A kind of layer may know other layouts of its own weights.
-    converters = {each.checkpoint_converter for each in model.modules() if hasattr(each, "checkpoint_converter")}
+    converters = [checkpoint.convert] if checkpoint.convert else _converters_of_layers(model)
     with around_user_code():
-        for converter in [checkpoint.convert] if checkpoint.convert else sorted(map(str, converters)):
+        for converter in converters:
             weights = import_paths.resolve(converter, project)(weights, model)
     load_strictly(model, weights, path)
     return read_trained_ranges(path)
+
+
+def _converters_of_layers(model: torch.nn.Module) -> list[str]:
+    """A layer may name a function that reads other libraries' layouts of its weights."""
+    return sorted({str(each.checkpoint_converter) for each in model.modules() if hasattr(each, "checkpoint_converter")})
 
 
 def has_forward(model: torch.nn.Module) -> bool:
@@ -81,7 +85,8 @@ def forward_inputs(model: torch.nn.Module, sample: Mapping[str, Any]) -> dict[st
 def call_forward(model: torch.nn.Module, inputs: Mapping[str, Any]) -> Any:
     arguments = forward_arguments(model, inputs)
     positional = [inputs[name] for name, place in arguments.items() if isinstance(place, int)]
-    return model(*positional, **{name: inputs[name] for name, place in arguments.items() if place == name})
+    keywords = {name: inputs[name] for name, place in arguments.items() if isinstance(place, str)}
+    return model(*positional, **keywords)
 
 
 def as_predictions(returned: Any) -> Any:

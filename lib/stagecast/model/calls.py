@@ -1,6 +1,7 @@
-"""Stepping in where a model calls its modules, while its own `forward` runs.
+"""Intercepting the calls that a model's `forward` makes of its modules.
 
-A module is given a subclass of its own class. So it keeps its attributes, its type tests and every reference to it.
+A module is not wrapped: its class is swapped for a subclass. So its attributes, `isinstance` tests on it and every
+reference to it keep working.
 """
 
 from collections.abc import Callable, Iterable, Iterator
@@ -13,14 +14,14 @@ import torch
 
 # One call's arguments: by position under numbers, then by keyword.
 Arguments = dict[int | str, Any]
-# It gets the module, its arguments, and a function that makes the call as it was meant.
+# A handler gets the module, its arguments, and a function that makes the original call.
 Handler = Callable[[torch.nn.Module, Arguments, Callable[[], Any]], Any]
 
 _handler: ContextVar[Handler | None] = ContextVar("handler", default=None)
 
 
 def intercept(modules: Iterable[torch.nn.Module]) -> None:
-    """Outside `handled_by` these modules behave as before."""
+    """Send these modules' calls to the handler that `handled_by` sets. Without one they behave as before."""
     for module in modules:
         kind: Any = type(module)
         if not hasattr(kind, "is_intercepted") and not isinstance(module, torch.jit.ScriptModule):
@@ -29,6 +30,7 @@ def intercept(modules: Iterable[torch.nn.Module]) -> None:
 
 @contextmanager
 def intercepting(modules: Iterable[torch.nn.Module]) -> Iterator[None]:
+    """As `intercept`, but the modules get their own classes back at the end."""
     classes = {module: type(module) for module in modules}
     intercept(classes)
     try:
@@ -54,7 +56,11 @@ def split_arguments(arguments: Arguments) -> tuple[list[Any], dict[str, Any]]:
 
 
 def hand_back(result: Any, arguments: Arguments, fills: str | None) -> Any:
-    """Many detectors' modules write their results into the dict that they are given, and return that."""
+    """The result, as the module would have returned it.
+
+    Many detectors' modules write their results into a dict that they are given, and return that dict. `fills` names
+    such an argument, which is then updated in place.
+    """
     if fills is None:
         return result
     filled = next(value for key, value in arguments.items() if str(key) == fills)
@@ -66,10 +72,14 @@ def hand_back(result: Any, arguments: Arguments, fills: str | None) -> Any:
 @cache
 def _intercepted(kind: Any) -> type[torch.nn.Module]:
     def call(self: torch.nn.Module, *args: Any, **kwargs: Any) -> Any:
-        as_meant = partial(kind.__call__, self, *args, **kwargs)
-        if (handler := _handler.get()) is None:
-            return as_meant()
-        return handler(self, {**dict(enumerate(args)), **dict(sorted(kwargs.items()))}, as_meant)
+        original_call = partial(kind.__call__, self, *args, **kwargs)
+        handler = _handler.get()
+        if handler is None:
+            return original_call()
+        arguments: Arguments = dict(enumerate(args))
+        arguments.update(sorted(kwargs.items()))
+        return handler(self, arguments, original_call)
 
     names = {"__module__": kind.__module__, "__qualname__": kind.__qualname__}
-    return type(kind)(kind.__name__, (kind,), {"__call__": call, "is_intercepted": True, **names})
+    metaclass = type(kind)
+    return metaclass(kind.__name__, (kind,), {"__call__": call, "is_intercepted": True, **names})

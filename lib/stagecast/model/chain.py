@@ -17,17 +17,21 @@ class Chain(torch.nn.Module):
     """Its modules keep their paths below `whole_model`, so that nodes are named as in the model."""
 
     def __init__(self, model: torch.nn.Module | None, found: FoundGraph) -> None:
-        """Without a model it only says what an engine stands for."""
+        """Without a model the chain cannot run, and only describes the calls that an engine replaces."""
         super().__init__()
         self.found = found
-        self.whole_model = model if model is not None and found.is_whole_model else torch.nn.Module()
-        if model is not None and not found.is_whole_model:
+        self.whole_model = torch.nn.Module()
+        if model is None:
+            return
+        if found.is_whole_model:
+            self.whole_model = model
+        else:
             for path in sorted(set(found.paths)):
                 _graft(self.whole_model, path, _submodule(model, path))
 
     def forward(self, *inputs: torch.Tensor) -> tuple[torch.Tensor, ...]:
         tensors = dict(zip(self.found.inputs, inputs, strict=True))
-        unread = torch.empty(0)
+        unread = torch.empty(0)  # stands in for an argument that the module never reads
         for link in self.found.links:
             arguments = rebuild(link.takes, (tensors.get(name, unread) for name in link.reads))
             _, results = flatten(self._call(link, arguments))
@@ -53,7 +57,8 @@ def found_in(stage: object) -> FoundGraph | None:
 
 def flat_model(inputs: Sequence[str], outputs: Sequence[str]) -> FoundGraph:
     """A whole model from named tensors to named tensors, which is all that format version 1 knew."""
-    takes, gives = (_nest_of_names(names) for names in (inputs, outputs))
+    takes = _nest_of_names(inputs)
+    gives = _nest_of_names(outputs)
     link = Link(path=ROOT, takes=takes, reads=list(inputs), gives=gives, writes=list(outputs))
     return FoundGraph(links=[link], inputs=link.reads, outputs=link.writes)
 
@@ -72,10 +77,11 @@ def _submodule(model: torch.nn.Module, path: str) -> torch.nn.Module:
 
 
 def _graft(tree: torch.nn.Module, path: str, module: torch.nn.Module) -> None:
+    """Put the module at the dotted `path` below `tree`, adding empty modules on the way."""
     *parents, name = path.split(".")
     for parent in parents:
         if not hasattr(tree, parent):
             tree.add_module(parent, torch.nn.Module())
         tree = tree.get_submodule(parent)
-    if not hasattr(tree, name):  # it came with a module above it
+    if not hasattr(tree, name):  # it is there already if one of its parents was grafted
         tree.add_module(name, module)

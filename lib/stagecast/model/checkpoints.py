@@ -18,20 +18,31 @@ from stagecast.errors import CheckpointError, choices
 Tensors = dict[str, torch.Tensor]
 TrainedRanges = dict[str, dict[str, float]]  # by stage and module, the magnitude at which QAT clipped its input
 RANGES_KEY = "stagecast.int8_ranges.v1"  # in a safetensors file's metadata
+_Range = Annotated[float, Field(ge=0, allow_inf_nan=False)]
+_WRAPPER = re.compile(r"^module\.|_orig_mod\.")
 
 
 def read_checkpoint(path: Path, key: str | None = None, rename: Sequence[tuple[str, str | None]] = ()) -> Tensors:
     """The state dict at the dotted `key`, with each regular expression of `rename` replaced, or dropped if None."""
     weights = _state_dict(_read_file(path), key, path)
-    renamed: dict[str, str] = {}
+    old_keys: dict[str, str] = {}
     for old in weights:
-        new: str | None = str(old)
-        for pattern, replacement in rename:
-            if new is not None and re.search(pattern, new):
-                new = None if replacement is None else re.sub(pattern, replacement, new)
-        if new is not None and renamed.setdefault(new, old) != old:
-            raise CheckpointError(f"checkpoint {path}: rename gives both {renamed[new]} and {old} the name {new}.")
-    return {new: weights[old] for new, old in renamed.items()}
+        new = _renamed(str(old), rename)
+        if new is None:
+            continue
+        if new in old_keys:
+            raise CheckpointError(f"checkpoint {path}: rename gives both {old_keys[new]} and {old} the name {new}.")
+        old_keys[new] = old
+    return {new: weights[old] for new, old in old_keys.items()}
+
+
+def _renamed(key: str, rename: Sequence[tuple[str, str | None]]) -> str | None:
+    for pattern, replacement in rename:
+        if replacement is not None:
+            key = re.sub(pattern, replacement, key)
+        elif re.search(pattern, key):
+            return None
+    return key
 
 
 class _Inert:
@@ -56,9 +67,8 @@ def _read_file(path: Path) -> object:
         if path.suffix == ".safetensors":
             return safetensors.torch.load_file(path)
         unknown = torch.serialization.get_unsafe_globals_in_checkpoint(path) if zipfile.is_zipfile(path) else []
-        with torch.serialization.safe_globals(
-            [(_InertMapping if "dict" in name.lower() else _Inert, name) for name in unknown]
-        ):
+        placeholders: list[Any] = [(_InertMapping if "dict" in name.lower() else _Inert, name) for name in unknown]
+        with torch.serialization.safe_globals(placeholders):
             return torch.load(path, map_location="cpu", weights_only=True)
     except pickle.UnpicklingError as error:
         raise CheckpointError(
@@ -70,16 +80,19 @@ def _read_file(path: Path) -> object:
 
 
 def _state_dict(content: Any, key: str | None, path: Path) -> Mapping[str, Any]:
-    for part in key.split(".") if key else ():
+    parts = key.split(".") if key else []
+    for part in parts:
         if not isinstance(content, Mapping) or part not in content:
             valid = map(str, content) if isinstance(content, Mapping) else ()
             raise CheckpointError(f"checkpoint {path} has no key '{part}'. {choices(part, valid)}")
         content = content[part]
     if not isinstance(content, Mapping):
         raise CheckpointError(f"checkpoint {path} holds no state dict there. Save model.state_dict(), not the model.")
-    if not key and "state_dict" in content:  # Lightning and MMEngine
+    if key:
+        return content
+    if "state_dict" in content:  # Lightning and MMEngine
         return _state_dict(content, "state_dict", path)
-    if not key and (nested := [str(name) for name, value in content.items() if isinstance(value, Mapping)]):
+    if nested := [str(name) for name, value in content.items() if isinstance(value, Mapping)]:
         raise CheckpointError(f"checkpoint {path} holds {', '.join(nested)}. Name the weights with checkpoint.key.")
     return content
 
@@ -89,9 +102,10 @@ def _without_wrappers(weights: Tensors, expected: Mapping[str, object]) -> Tenso
     fitted: Tensors = {}
     for key, value in weights.items():
         name = key
-        while name not in expected and (shorter := re.sub(r"^module\.|_orig_mod\.", "", name, count=1)) != name:
-            name = shorter
-        fitted[name if name in expected and name not in weights and name not in fitted else key] = value
+        while name not in expected and _WRAPPER.search(name):
+            name = _WRAPPER.sub("", name, count=1)
+        is_wanted = name in expected and name not in weights and name not in fitted
+        fitted[name if is_wanted else key] = value
     return fitted
 
 
@@ -126,9 +140,7 @@ def read_trained_ranges(path: Path) -> TrainedRanges:
     with safetensors.safe_open(path, "pt") as file:
         stored = (file.metadata() or {}).get(RANGES_KEY, "{}")
     try:
-        return TypeAdapter(dict[str, dict[str, Annotated[float, Field(ge=0, allow_inf_nan=False)]]]).validate_json(
-            stored
-        )
+        return TypeAdapter(dict[str, dict[str, _Range]]).validate_json(stored)
     except ValidationError as error:
         raise CheckpointError(f"checkpoint {path}: its metadata {RANGES_KEY} is damaged. Run QAT again.") from error
 
@@ -141,9 +153,8 @@ def save_tensors(path: Path, tensors: Mapping[str, torch.Tensor], metadata: dict
         storage = tensor.untyped_storage()
         is_alone = storage.data_ptr() not in storages and storage.nbytes() == tensor.nbytes and tensor.is_contiguous()
         storages.add(storage.data_ptr())
-        plain[name] = (
-            tensor.detach().cpu() if is_alone else tensor.detach().cpu().clone(memory_format=torch.contiguous_format)
-        )
+        on_host = tensor.detach().cpu()
+        plain[name] = on_host if is_alone else on_host.clone(memory_format=torch.contiguous_format)
     with replacing(path) as partial:
         partial.write_bytes(safetensors.torch.save(plain, metadata))
 

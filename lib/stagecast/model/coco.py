@@ -42,7 +42,8 @@ class CocoLabels:
     """A class's number is its category's id, as in the networks that were trained on COCO. Crowds are left out."""
 
     def __init__(self, path: Path) -> None:
-        self._path, content = path, _read(path)
+        content = _read(path)
+        self._path = path
         self._images = content.images
         self.file_names = [image.file_name.replace("\\", "/") for image in content.images]
         names = {category.id: category.name for category in content.categories}

@@ -27,28 +27,27 @@ def declared_stages(model: torch.nn.Module) -> tuple[Stage, ...] | None:
 
 def with_options(stages: Sequence[Stage], options: Mapping[str, StageOptions]) -> tuple[Stage, ...]:
     """Options for an unknown stage are ignored here; planning reports them, with the file's name."""
-
-    def overridden(stage: GraphStage, given: StageOptions) -> GraphStage:
-        axes = {**stage.onnx_dynamic_axes, **given.dynamic_axes}
-        renamed = {
-            old: axes[tensor].get(axis)
-            for tensor, named in stage.onnx_dynamic_axes.items()
-            for axis, old in named.items()
-        }
-        try:
-            return dataclasses.replace(
-                stage,
-                onnx_dynamic_axes=axes,
-                capacities={new: limit for old, limit in stage.capacities.items() if (new := renamed[old])},
-                **given.model_dump(include={"half_borders", "channels_last"}, exclude_none=True),
-            )
-        except DeclarationError as error:
-            raise ConfigError(f"stages.{stage.name}: {error}") from None
-
     return tuple(
-        overridden(stage, options[stage.name]) if isinstance(stage, GraphStage) and stage.name in options else stage
+        _overridden(stage, options[stage.name]) if isinstance(stage, GraphStage) and stage.name in options else stage
         for stage in stages
     )
+
+
+def _overridden(stage: GraphStage, options: StageOptions) -> GraphStage:
+    axes = {**stage.onnx_dynamic_axes, **options.dynamic_axes}
+    # A capacity follows its axis to the name that config gives it, and is dropped if config makes that axis fixed.
+    new_names = {
+        old: axes[tensor].get(axis) for tensor, named in stage.onnx_dynamic_axes.items() for axis, old in named.items()
+    }
+    capacities = {}
+    for old, capacity in stage.capacities.items():
+        if new := new_names[old]:
+            capacities[new] = capacity
+    layouts = options.model_dump(include={"half_borders", "channels_last"}, exclude_none=True)
+    try:
+        return dataclasses.replace(stage, onnx_dynamic_axes=axes, capacities=capacities, **layouts)
+    except DeclarationError as error:
+        raise ConfigError(f"stages.{stage.name}: {error}") from None
 
 
 def rebuild_stages(

@@ -21,18 +21,20 @@ class Dependencies(BaseModel):
     """Names to hashes or versions. Paths inside the project or stagecast are relative, so both can move."""
 
     files: dict[str, str] = {}
-    folders: dict[str, str] = {}  # that were listed
-    paths: dict[str, str] = {}  # that were asked about, with what they are
-    modules: dict[str, str] = {}  # where the import path leads for each
+    folders: dict[str, str] = {}  # those that were listed, each with a hash of its entries
+    paths: dict[str, str] = {}  # those that were tested for, each a file, a folder or absent
+    modules: dict[str, str] = {}  # where an import finds each
     variables: dict[str, str] = {}  # of the environment; hashed, since they may be secrets
-    packages: dict[str, str] = {}  # that the code names
+    packages: dict[str, str] = {}  # those that the code itself imports
     indirect_packages: dict[str, str] = {}
     unwatched: list[str] = []  # ways to read that cannot be followed
 
     def changes(self, project: Path) -> list[str]:
+        """What differs now, each named once and for a user to read."""
         return list(dict.fromkeys(self._changes(project)))
 
     def _changes(self, project: Path) -> Iterator[str]:
+        # For each kind: how a change is worded, the recorded values, and how to get the present one.
         kinds: list[tuple[str, dict[str, str], Callable[[str], str]]] = [
             ("{}", self.files, lambda name: file_hash(locate(name, project))),
             ("the listing of {}", self.folders, lambda name: listing(locate(name, project))),
@@ -41,15 +43,18 @@ class Dependencies(BaseModel):
             ("${}", self.variables, lambda name: variable_hash(name, os.environ.get(name))),
             ("{}", self.packages | self.indirect_packages, package_identity),
         ]
-        for form, known, measure in kinds:
-            yield from (form.format(name) for name, value in known.items() if measure(name) != value)
+        for wording, recorded, present in kinds:
+            for name, value in recorded.items():
+                if present(name) != value:
+                    yield wording.format(name)
 
     def content(self) -> "Dependencies":
-        """The part that says what the code is, wherever it lies and whichever process looked."""
+        """Only the files and packages, which are the same wherever the project lies and whichever process read them."""
         return Dependencies(files=self.files, packages=self.packages)
 
 
 def portable(path: Path, project: Path) -> str:
+    """The name under which a path is recorded. `locate` is the inverse."""
     if path.is_relative_to(PACKAGE):
         return f"{IN_PACKAGE}{path.relative_to(PACKAGE)}"
     return str(path.relative_to(project) if path.is_relative_to(project) else path)
@@ -60,11 +65,19 @@ def locate(name: str, project: Path) -> Path:
 
 
 def listing(folder: Path) -> str:
-    return digest(sorted({path.name for path in folder.iterdir()} - GENERATED)) if folder.is_dir() else ABSENT
+    if not folder.is_dir():
+        return ABSENT
+    names = {path.name for path in folder.iterdir()}
+    return digest(sorted(names - GENERATED))
 
 
 def kind_of_path(path: Path) -> str:
-    kind = "folder" if path.is_dir() else "file" if path.exists() else ABSENT
+    if path.is_dir():
+        kind = "folder"
+    elif path.exists():
+        kind = "file"
+    else:
+        kind = ABSENT
     return f"{kind} at {path.readlink()}" if path.is_symlink() else kind
 
 

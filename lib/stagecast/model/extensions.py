@@ -17,6 +17,8 @@ IMAGES = "images"
 
 @dataclass(frozen=True)
 class Extension:
+    """The names that one package adds to config. The package's `extension.py` holds it as `EXTENSION`."""
+
     readers: Mapping[str, str]  # a value of `data.format`, to the import path of its reader
     reader_options: type[BaseModel]  # keys beside `format`, which the reader gets as arguments
     libraries: Mapping[str, str]  # a format, to the module that stagecast's extra of the same name installs
@@ -36,7 +38,7 @@ def readers() -> dict[str, str]:
 
 
 def adapters() -> list[str]:
-    """Those of the libraries that have been imported."""
+    """The import paths of the adapters whose library has been imported."""
     return [path for each in extensions() for library, path in each.adapters.items() if library in sys.modules]
 
 

@@ -2,7 +2,7 @@
 
 import inspect
 import re
-from collections import defaultdict
+from collections import Counter, defaultdict
 from collections.abc import Collection, Iterator, Sequence
 from dataclasses import dataclass
 
@@ -18,37 +18,42 @@ from stagecast.model.survey import Call
 from stagecast.model.wiring import Occurrence, feeds_directly, wire
 
 # A call of an engine takes about as long as this much arithmetic, or as launching this many kernels.
-LEAST_ARITHMETIC, LEAST_OPERATORS = 20_000_000, 16
+LEAST_ARITHMETIC = 20_000_000
+LEAST_OPERATORS = 16
 MOST_FORMS = 4  # a module gets a graph for each set of flags that it is called with
 TOO_SMALL = "it is too small to repay a call of an engine"
-Paths = tuple[str, ...]
+Paths = tuple[str, ...]  # of the modules that one graph calls, in order
 
 
 @dataclass(frozen=True)
 class Candidate:
-    """The runs of the same calls with the same flags."""
+    """A possible graph: all runs of the same chain of calls, with the same arguments apart from tensors."""
 
     runs: list[Occurrence]
 
     @property
     def graph(self) -> FoundGraph:
-        return self.runs[0].graph(set().union(*(run.used for run in self.runs)))
+        used = {name for run in self.runs for name in run.used}
+        return self.runs[0].graph(used)
 
     def dynamic_axes(self) -> dict[str, dict[int, str]]:
         """Those on which the runs differ. Axes whose sizes agree in every run are taken to be the same axis."""
         names: dict[tuple[int, ...], str] = {}
         axes: dict[str, dict[int, str]] = {}
         for name in self.graph.inputs:
-            for axis, sizes in enumerate(zip(*(run.values[name].shape for run in self.runs), strict=True)):
+            shapes = [run.values[name].shape for run in self.runs]
+            for axis, sizes in enumerate(zip(*shapes, strict=True)):
                 if len(set(sizes)) > 1:
-                    axes.setdefault(name, {})[axis] = names.setdefault(sizes, f"{name.replace('.', '_')}_{axis}")
+                    axis_name = names.setdefault(sizes, f"{name.replace('.', '_')}_{axis}")
+                    axes.setdefault(name, {})[axis] = axis_name
         return axes
 
 
 class Finder:
-    """`stages` proposes graphs, and `refuse` rules one out, until all that are proposed hold.
+    """Proposes graphs. The caller tries those from `stages`, and calls `refuse` on any that fails, until none does.
 
-    `parts` are the frames' numbers, by part: a graph must run in each, to be calibrated and verified.
+    `roots` are a survey's calls of `forward`, one a frame. `parts` are the numbers of the frames that calibrate, and of
+    those that verify: a graph must run in each part. `by_hand` are the module paths that config's `graphs` names.
     """
 
     def __init__(
@@ -58,9 +63,13 @@ class Finder:
         parts: Sequence[Collection[int]] = (),
         by_hand: Sequence[str] | None = None,
     ) -> None:
-        self._model, self._roots, self._parts = model, roots, parts
-        self._by_hand = None if by_hand is None else [ROOT if each == WHOLE_MODEL_PATH else each for each in by_hand]
-        self._reasons: dict[Paths, str] = {}
+        self._model = model
+        self._roots = roots
+        self._parts = parts
+        self._by_hand = None
+        if by_hand is not None:
+            self._by_hand = [ROOT if path == WHOLE_MODEL_PATH else path for path in by_hand]
+        self._reasons: dict[Paths, str] = {}  # why each cannot be a graph
         self._too_small: set[Call] = set()
         self._chosen: list[Candidate] = []
         for call in _walk(roots):
@@ -119,8 +128,9 @@ class Finder:
         return found_stage(self._model, name, graph, onnx_dynamic_axes=candidate.dynamic_axes())
 
     def _leave_out_the_small(self) -> None:
-        """Where all are small, the largest are kept."""
-        least = min(LEAST_ARITHMETIC, max((run.arithmetic for each in self._chosen for run in each.runs), default=0))
+        """Drop the candidates that would not repay a call of an engine. Where all are small, the largest are kept."""
+        largest = max((run.arithmetic for each in self._chosen for run in each.runs), default=0)
+        least = min(LEAST_ARITHMETIC, largest)
 
         def repays(run: Occurrence) -> bool:
             is_busy = run.operators >= LEAST_OPERATORS and run.arithmetic > 0
@@ -128,8 +138,9 @@ class Finder:
 
         while True:
             runs = [run for candidate in self._chosen for run in candidate.runs]
-            heads = {run.calls[0].path for run in runs if repays(run)}
-            small = [call for run in runs if run.calls[0].path not in heads for call in run.calls]
+            # A module stays a graph if any one of its runs repays the call.
+            kept = {run.calls[0].path for run in runs if repays(run)}
+            small = [call for run in runs if run.calls[0].path not in kept for call in run.calls]
             if not small:
                 return
             self._too_small.update(small)
@@ -138,31 +149,41 @@ class Finder:
     def _candidates(self) -> list[Candidate]:
         while True:
             groups: dict[str, list[Occurrence]] = defaultdict(list)
-            for run in map(wire, (chain for root in self._roots for chain in self._chains([root]))):
-                groups[repr(run.links)].append(run)
+            for root in self._roots:
+                for chain in self._chains([root]):
+                    run = wire(chain)
+                    groups[repr(run.links)].append(run)
             candidates = [Candidate(runs) for runs in groups.values()]
             problems = dict(self._problems(candidates))
             if not problems:
                 return candidates
-            # A chain's problem may be gone once its calls stand alone.
-            self._reasons |= {paths: why for paths, why in problems.items() if len(paths) > 1} or problems
+            # Chains are broken up first, since the other problems may be gone once their calls stand alone.
+            of_chains = {paths: why for paths, why in problems.items() if len(paths) > 1}
+            self._reasons |= of_chains or problems
 
     def _chains(self, calls: Sequence[Call]) -> Iterator[list[Call]]:
-        """Among calls that one module makes, and below those that stay in PyTorch."""
+        """Group one module's calls into chains that feed each other. Calls left in PyTorch are searched inside."""
         chain: list[Call] = []
         for call in calls:
-            is_open = (call.path,) not in self._reasons and call not in self._too_small
-            is_open = is_open and (self._by_hand is None or call.path in self._by_hand)
-            if is_open and chain and self._by_hand is None and feeds_directly(chain[-1], call):
+            is_allowed = self._is_allowed(call)
+            if is_allowed and chain and self._by_hand is None and feeds_directly(chain[-1], call):
                 chain.append(call)
                 continue
             yield from self._whole_or_apart(chain)
-            chain = [call] if is_open and self._may_begin(call) else []
-            if not chain:
+            if is_allowed and self._may_begin(call):
+                chain = [call]
+            else:
+                chain = []
                 yield from self._chains(call.children)
         yield from self._whole_or_apart(chain)
 
+    def _is_allowed(self, call: Call) -> bool:
+        if (call.path,) in self._reasons or call in self._too_small:
+            return False
+        return self._by_hand is None or call.path in self._by_hand
+
     def _whole_or_apart(self, chain: list[Call]) -> Iterator[list[Call]]:
+        """The chain, or each of its calls alone if it has been refused as a whole."""
         if tuple(call.path for call in chain) in self._reasons:
             for call in chain:
                 yield from self._chains([call])
@@ -170,11 +191,12 @@ class Finder:
             yield chain
 
     def _may_begin(self, call: Call) -> bool:
-        """An activation that is shared would begin every chain that follows it."""
+        """Only a layer begins a chain. One activation module is often called all over a model, and would begin many."""
         is_layer = call.has_weights or call.arithmetic > 0 or self._by_hand is not None
         return call.path == ROOT or (is_layer and not call.overwritten)
 
     def _problems(self, candidates: Sequence[Candidate]) -> Iterator[tuple[Paths, str]]:
+        """Why candidates cannot be graphs: each by itself, or because several begin at the same module."""
         by_head = defaultdict(list)
         for candidate in candidates:
             by_head[candidate.graph.paths[0]].append(candidate)
@@ -182,16 +204,20 @@ class Finder:
                 yield candidate.graph.paths, problem
         for path, rivals in by_head.items():
             heads = [each.graph.links[0] for each in rivals]
-            if len({repr([head.takes, head.kinds]) for head in heads}) < len(heads):
+            # At run time, a call's arguments must say which of these graphs it is.
+            distinct_arguments = {repr([head.takes, head.kinds]) for head in heads}
+            most_forms = 1 if path == ROOT else MOST_FORMS
+            if len(distinct_arguments) < len(heads):
                 problem = "what it gives differs between calls that look alike"
-            elif len(heads) > (1 if path == ROOT else MOST_FORMS):
+            elif len(heads) > most_forms:
                 problem = f"its calls differ too much: in one, {_difference(*heads[:2])}"
             else:
                 continue
             yield from ((each.graph.paths, problem) for each in rivals)
 
     def _problem(self, candidate: Candidate) -> str | None:
-        graph, frames = candidate.graph, {run.calls[0].frame for run in candidate.runs}
+        graph = candidate.graph
+        frames = {run.calls[0].frame for run in candidate.runs}
         if not graph.inputs or not graph.outputs:
             return "it computes no tensor from a tensor"
         if any(frames.isdisjoint(part) for part in self._parts):
@@ -202,7 +228,10 @@ class Finder:
 
     def _require_by_hand(self, paths: Sequence[str]) -> None:
         called = {call.path for call in _walk(self._roots)}
-        for path in set(paths) - {candidate.graph.paths[0] for candidate in self._chosen}:
+        chosen = {candidate.graph.paths[0] for candidate in self._chosen}
+        for path in paths:
+            if path in chosen:
+                continue
             if path not in called:
                 raise ConfigError(f"graphs: forward calls no module '{path}'. {choices(path, called - {ROOT})}")
             reason = self._reasons.get((path,), "it lies inside another graph, or writes to its input")
@@ -223,16 +252,26 @@ def _difference(first: Link, second: Link) -> str:
 
 
 def _names(graphs: Sequence[FoundGraph]) -> list[str]:
-    names: list[str] = []
-    for graph in graphs:
-        first, last = graph.paths[0], graph.paths[-1]
-        stem = first if len(graph.paths) == 1 else f"{first}+{last.rpartition('.')[2]}"
-        stem = {ROOT: WHOLE_MODEL, WHOLE_MODEL: f"self.{WHOLE_MODEL}"}.get(
-            stem, re.sub(r"[^\w.+]", "_", stem, flags=re.A)
-        )
-        taken = sum(name.lower().partition("-")[0] == stem.lower() for name in names)
-        names.append(f"{stem}-{taken + 1}" if taken else stem)
+    """Graphs with the same stem are numbered. Case is ignored, because some file systems ignore it."""
+    names = []
+    counts: Counter[str] = Counter()
+    for stem in map(_stem, graphs):
+        counts[stem.lower()] += 1
+        number = counts[stem.lower()]
+        names.append(stem if number == 1 else f"{stem}-{number}")
     return names
+
+
+def _stem(graph: FoundGraph) -> str:
+    """The module's path or, for a chain, `first+last`."""
+    stem = graph.paths[0]
+    if len(graph.paths) > 1:
+        stem += "+" + graph.paths[-1].rpartition(".")[2]
+    if stem == ROOT:
+        return WHOLE_MODEL
+    if stem == WHOLE_MODEL:  # a submodule that happens to have that name
+        return f"self.{WHOLE_MODEL}"
+    return re.sub(r"[^\w.+]", "_", stem, flags=re.ASCII)
 
 
 def _listed(calls: Sequence[Call]) -> str:

@@ -20,7 +20,8 @@ REPORT_EVERY = 50
 
 def fit(config: ModelConfig, project: Path, device: str, log: Callable[[str], None]) -> torch.nn.Module:
     """Train from seeded weights."""
-    source, settings = config.fit.data or config.data.all, config.fit
+    settings = config.fit
+    source = settings.data or config.data.all
     if source is None:
         raise ConfigError("fit.data: name the frames to fit on.")
     model = build_model(config.model, project, seed=settings.seed).to(device).train()
@@ -40,7 +41,8 @@ def train(
     schedule = torch.optim.lr_scheduler.OneCycleLR(optimizer, settings.learning_rate, settings.steps + 1)
     order = list(itertools.islice(_epochs(len(frames), settings.seed), settings.steps * settings.batch_size))
     # On a GPU, reading or simulating a frame takes longer than the step that it feeds.
-    loader = DataLoader[Any](frames, None, sampler=order, collate_fn=dict, num_workers=0 if device == "cpu" else 2)  # type: ignore[arg-type]
+    workers = 0 if device == "cpu" else 2
+    loader = DataLoader[Any](frames, batch_size=None, sampler=order, collate_fn=dict, num_workers=workers)  # type: ignore[arg-type]
     samples = zip(order, loader, strict=True)
     torch.manual_seed(settings.seed)
     recent = []

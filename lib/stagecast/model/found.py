@@ -12,19 +12,21 @@ class Link(BaseModel):
     """One call of a module. Tensors pass between a graph's calls under names."""
 
     path: str
-    takes: Any  # the nest of the arguments
+    takes: Any  # the arguments without their tensors: a nest, as nesting.py defines it
     reads: list[str]  # a name for each tensor in them
     kinds: list[tuple[int, str]] = []  # each one's number of axes, and its type
     gives: Any  # the nest of the result
-    writes: list[str]  # a name that it also reads marks a tensor that is handed on as it came
-    fills: str | None = None  # the argument that is the very dict that it returns
+    writes: list[str]  # a name for each tensor in that; one that is in `reads` too is returned unchanged
+    fills: str | None = None  # a dict among the arguments that the call writes its results into, and returns
 
 
 class FoundGraph(BaseModel):
     links: list[Link]
     inputs: list[str]  # those of the arguments that are read
     outputs: list[str]
-    parameters: list[str] | None = None  # those that the whole model's `forward` names; if it names none, it takes any
+    parameters: list[str] | None = (
+        None  # the named ones of the whole model's `forward`; if there are none, it takes any
+    )
 
     @property
     def is_whole_model(self) -> bool:

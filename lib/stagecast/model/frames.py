@@ -20,7 +20,7 @@ class Frames(Sequence[Frame]):
         return [self.frame(each) for each in chosen] if isinstance(chosen, range) else self.frame(chosen)
 
     def __iter__(self) -> Iterator[Frame]:
-        # Sequence's own would take an IndexError inside a reader for the end.
+        # Sequence's own __iter__ would mistake an IndexError inside a reader for the end of the frames.
         return map(self.frame, range(len(self)))
 
 
@@ -37,7 +37,7 @@ class FrameFiles(Frames):
 
 
 class View(Frames):
-    """Other frames, each changed as it is read. It has their attributes."""
+    """Wraps other frames, to change each as it is read. Attributes that it lacks are looked up on those frames."""
 
     def __init__(self, frames: Sequence[Any]) -> None:
         self.frames = frames
@@ -46,7 +46,7 @@ class View(Frames):
         return len(self.frames)
 
     def __getattr__(self, name: str) -> Any:
-        if name == "frames" or name.startswith("_"):  # copying and unpickling ask before there are any
+        if name == "frames" or name.startswith("_"):  # copy and pickle ask before `frames` is set
             raise AttributeError(name)
         return getattr(self.frames, name)
 

@@ -50,7 +50,9 @@ class ImageFrames(FrameFiles):
 def images_below(folder: Path) -> Iterator[Path]:
     for parent, folders, names in os.walk(folder, onerror=_refuse, followlinks=True):
         folders[:] = filter(_is_shown, folders)
-        yield from (Path(parent, name) for name in names if _is_shown(name) and name.lower().endswith(SUFFIXES))
+        for name in names:
+            if _is_shown(name) and name.lower().endswith(SUFFIXES):
+                yield Path(parent, name)
 
 
 def _is_shown(name: str) -> bool:

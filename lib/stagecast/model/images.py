@@ -12,7 +12,7 @@ from torch.nn import functional
 from stagecast.errors import DataError
 
 THUMBNAIL_SIDE = 48
-# Between the thumbnails of an image and of its resized copy. A crop of a twentieth falls below it in a photograph.
+# The thumbnails of an image and of a resized copy correlate at least this well. A photograph cropped by 5% does not.
 LEAST_CORRELATION = 0.985
 
 
@@ -40,7 +40,8 @@ def _in_rgb(image: Image.Image) -> Image.Image:
 
 def as_batch(images: Sequence[Image.Image]) -> torch.Tensor:
     """[images, 3, height, width], from 0 to 1."""
-    if len(sizes := {image.size for image in images}) > 1:
+    sizes = {image.size for image in images}
+    if len(sizes) > 1:
         listed = " and ".join(f"{width} x {height}" for width, height in sorted(sizes))
         raise DataError(f"its images are {listed}, so they make no one tensor. Resize them in data.transform.")
     pixels = torch.from_numpy(np.stack([np.atleast_3d(np.asarray(image)) for image in images]))
@@ -58,16 +59,21 @@ def first_image(inputs: Mapping[str, Any]) -> torch.Tensor | None:
             found.append(pixels)
         elif pixels.shape[-1] in (1, 3):
             found.append(pixels.movedim(-1, 0))
-    return max(found, key=torch.numel).float().nan_to_num(0, 0, 0).cpu() if found else None
+    if not found:
+        return None
+    largest = max(found, key=torch.numel)
+    return largest.float().nan_to_num(0, 0, 0).cpu()
 
 
 def resized_size(image: Image.Image, inputs: Mapping[str, Any]) -> tuple[int, int] | None:
     """The width and height at which `inputs` show the whole image. None if it was cropped, padded or mirrored."""
-    if (pixels := first_image(inputs)) is None:
+    pixels = first_image(inputs)
+    if pixels is None:
         return None
-    side = min(THUMBNAIL_SIDE, min(*image.size, *pixels.shape[1:]) // 2 + 1)
-    original = as_batch([image.resize((pixels.shape[2], pixels.shape[1]), Image.Resampling.BILINEAR)])[0]
+    _, height, width = pixels.shape
+    side = min(THUMBNAIL_SIDE, min(*image.size, height, width) // 2 + 1)
+    original = as_batch([image.resize((width, height), Image.Resampling.BILINEAR)])[0]
     # In grey, since a transform may scale the channels or swap them.
     greys = [functional.adaptive_avg_pool2d(each, side).mean(dim=0).flatten() for each in (original, pixels)]
     correlation = torch.corrcoef(torch.stack(greys))[0, 1]  # NaN for a blank image, which shows no crop
-    return None if correlation < LEAST_CORRELATION else (pixels.shape[2], pixels.shape[1])
+    return None if correlation < LEAST_CORRELATION else (width, height)

@@ -35,8 +35,10 @@ def resolve(target: str, project: Path) -> Any:
 def _refuse_namesake(name: str, folder: str) -> None:
     """Python keeps one module of a name, so another project's code would run with this one's weights."""
     loaded = getattr(sys.modules.get(name), "__file__", None)
-    own = PathFinder.find_spec(name, [folder]) if loaded else None
-    if loaded and own and own.origin and file_hash(Path(own.origin)) != file_hash(Path(loaded)):
+    if not loaded:
+        return
+    own = PathFinder.find_spec(name, [folder])
+    if own and own.origin and file_hash(Path(own.origin)) != file_hash(Path(loaded)):
         raise ConfigError(
             f"{own.origin} cannot be imported, since this process has imported {loaded} under the same name. "
             "Rename one, or use a process for each."
@@ -52,6 +54,8 @@ def call(target: str, args: Mapping[str, Any], project: Path) -> Any:
         signature.bind(**args)
     except TypeError as error:
         unknown = [name for name in args if name not in signature.parameters]
-        problem = f"unknown key args.{unknown[0]}. {choices(unknown[0], signature.parameters)}" if unknown else ""
-        raise ConfigError(f"target '{target}': {problem or error}") from None
+        problem = str(error)
+        if unknown:
+            problem = f"unknown key args.{unknown[0]}. {choices(unknown[0], signature.parameters)}"
+        raise ConfigError(f"target '{target}': {problem}") from None
     return function(**args)

@@ -17,8 +17,9 @@ class Relabelled(View):
     def __init__(self, frames: Sequence[Any], label_names: Sequence[str], classes: Sequence[str]) -> None:
         super().__init__(frames)
         places = {name.casefold(): place for place, name in enumerate(classes)}
-        # The last entry is for the labels that are ignored already.
-        self._numbers = torch.tensor([*(places.get(name.casefold(), IGNORED) for name in label_names), IGNORED])
+        numbers = [places.get(name.casefold(), IGNORED) for name in label_names]
+        # A label that is IGNORED already is -1, and so picks the extra entry at the end.
+        self._numbers = torch.tensor([*numbers, IGNORED])
         self.left_out = [name for name in label_names if name and name.casefold() not in places]
         self.matches_any = any(name.casefold() in places for name in label_names)
 
@@ -31,7 +32,8 @@ class Relabelled(View):
             return {**sample, LABELS: self._renumbered(labels)}
         classes = self._renumbered(labels["classes"])
         kept = classes != IGNORED
-        return {**sample, LABELS: {**labels, "boxes": torch.as_tensor(labels["boxes"])[kept], "classes": classes[kept]}}
+        boxes = torch.as_tensor(labels["boxes"])
+        return {**sample, LABELS: {**labels, "boxes": boxes[kept], "classes": classes[kept]}}
 
     def _renumbered(self, labels: Any) -> torch.Tensor:
         return self._numbers[torch.as_tensor(labels).long().clamp(min=IGNORED)]

@@ -26,6 +26,7 @@ class NotData(TypeError):
 
 
 def flatten(value: Any) -> tuple[Nest, Leaves]:
+    """The value's nest, and its tensors in order. Raises NotData for anything that `rebuild` could not make again."""
     leaves: Leaves = []
 
     def nest_of(item: Any, path: str) -> Nest:
@@ -33,11 +34,11 @@ def flatten(value: Any) -> tuple[Nest, Leaves]:
             leaves.append((path, item))
             return TENSOR
         if item is None or type(item) in (bool, int, float, str):
-            return {"value": json.dumps(item)}  # as text, 1 is not True, and NaN equals itself
+            return {"value": json.dumps(item)}  # as text, so that 1 differs from True and NaN equals NaN
         entries = _entries(item)
         if entries is None or not _is_importable(type(item)):
             raise NotData(item, path)
-        items = [nest_of(each, f"{path}.{key}" if path else str(key)) for key, each in entries.items()]
+        items = [nest_of(each, _below(path, key)) for key, each in entries.items()]
         keys = None if isinstance(item, list | tuple) else list(entries)
         return {"type": _name_of(type(item)), "keys": keys, "items": items}
 
@@ -58,28 +59,33 @@ def rebuild(nest: Nest, tensors: Iterable[Any]) -> Any:
 
 
 def map_tensors(function: Callable[[torch.Tensor], Any], value: Any) -> Any:
-    """In new containers. An object that no nest can hold stays as it is."""
+    """A copy of the containers with `function` applied to each tensor. Other objects stay as they are."""
     if isinstance(value, torch.Tensor):
         return function(value)
-    if (entries := _entries(value)) is None:
+    entries = _entries(value)
+    if entries is None:
         return value
     items = [map_tensors(function, item) for item in entries.values()]
-    return _filled(type(value), None if isinstance(value, list | tuple) else list(entries), items)
+    keys = None if isinstance(value, list | tuple) else list(entries)
+    return _filled(type(value), keys, items)
 
 
 def plain(value: Any) -> Any:
-    """With dicts for whatever has named entries, so that no class of the model's own is needed to hold it."""
+    """The value with its named tuples and dataclasses as dicts, so that it needs none of the model's own classes."""
     if hasattr(value, "_asdict"):
         return plain(value._asdict())
-    if isinstance(value, list | tuple):
-        return (list if isinstance(value, list) else tuple)(map(plain, value))
+    if isinstance(value, list):
+        return [plain(item) for item in value]
+    if isinstance(value, tuple):
+        return tuple(plain(item) for item in value)
     entries = value if isinstance(value, Mapping) else _entries(value)
     return value if entries is None else {key: plain(item) for key, item in entries.items()}
 
 
 def describe_difference(expected: Nest, found: Nest) -> str:
     """The first place at which two nests differ."""
-    before, now = dict(_parts(expected, "")), dict(_parts(found, ""))
+    before = dict(_parts(expected, ""))
+    now = dict(_parts(found, ""))
     path = next((path for path in {**now, **before} if before.get(path) != now.get(path)), None)
     if path is None:
         return "its entries come in another order"
@@ -91,18 +97,24 @@ def holds_numbers(nest: Nest) -> bool:
 
 
 def _parts(nest: Nest, path: str) -> Iterator[tuple[str, str]]:
+    """Each part's path, and a few words that describe it."""
     if nest == TENSOR:
         yield path, "a tensor"
     elif "value" in nest:
         yield path, repr(json.loads(nest["value"]))
     else:
         yield path, f"a {nest['type'].rpartition(':')[2]}"
-        for key, item in zip(nest["keys"] or range(len(nest["items"])), nest["items"], strict=True):
-            yield from _parts(item, f"{path}.{key}" if path else str(key))
+        keys = nest["keys"] or range(len(nest["items"]))
+        for key, item in zip(keys, nest["items"], strict=True):
+            yield from _parts(item, _below(path, key))
+
+
+def _below(path: str, key: object) -> str:
+    return f"{path}.{key}" if path else str(key)
 
 
 def _entries(value: Any) -> Mapping[Any, Any] | None:
-    """None for a class that may hold more than its entries."""
+    """A container's entries by key or position. None for any other value, which could not be rebuilt from them."""
     if type(value) in (list, tuple, torch.Size) or (isinstance(value, tuple) and hasattr(value, "_fields")):
         return dict(enumerate(value))
     if type(value) in (dict, OrderedDict):
@@ -112,7 +124,9 @@ def _entries(value: Any) -> Mapping[Any, Any] | None:
     if isinstance(value, Mapping):  # as transformers' outputs are
         return value
     fields = dataclasses.fields(value)
-    return {field.name: getattr(value, field.name) for field in fields} if all(f.init for f in fields) else None
+    if not all(field.init for field in fields):
+        return None
+    return {field.name: getattr(value, field.name) for field in fields}
 
 
 def _filled(kind: Any, keys: list[Any] | None, items: list[Any]) -> Any:
@@ -128,7 +142,7 @@ def _name_of(kind: type) -> str:
 
 @cache
 def _type_named(name: str) -> Any:
-    """A nest is read from files, so it may name only a container."""
+    """Nests are read from files, and the type that they name is called. So only containers are allowed."""
     module, _, path = name.partition(":")
     kind = reduce(getattr, path.split("."), importlib.import_module(module))
     is_container = isinstance(kind, type) and (issubclass(kind, list | tuple | dict) or dataclasses.is_dataclass(kind))

@@ -18,10 +18,13 @@ from stagecast.model.stages import NAME_PATTERN
 
 MAX_CONFIG_BYTES = 1 << 20
 SWEEP_MARK = "@"  # between a model's name and one of its checkpoints'
+_NUMBER_OR_BOOLEAN = r"-?\d+\.?\d*([eE][-+]?\d+)?|[Tt]rue|[Ff]alse"
 SectionT = TypeVar("SectionT", bound=Section)
 
 
 class _Loader(yaml.CSafeLoader):
+    """Refuses a key that is given twice, of which PyYAML would keep the last in silence."""
+
     def construct_mapping(self, node: yaml.MappingNode, deep: bool = False) -> dict[Hashable, Any]:
         seen = set()
         for key, _ in node.value:
@@ -96,21 +99,14 @@ def config_file(model: str) -> str:
 def read_project(root: Path, command_line: Mapping[str, Any] | None = None) -> Project:
     main_file = root / "config" / "config.yaml"
     content = read_yaml(main_file) if main_file.exists() else {}
-    parse(ProjectConfig, content, main_file)
+    parse(ProjectConfig, content, main_file)  # alone first, so that its mistakes are not blamed on the command line
     settings = parse(ProjectConfig, {**content, **_typed(command_line or {})}, "--config")
 
-    files = {path.stem: path for path in sorted((root / "config" / "models").glob("[!.]*.yaml"))}
-    for path in (root / "config" / "models").glob("[!.]*.yml"):
-        raise ConfigError(f"{path}: model files end in .yaml. Rename it.")
-    if not files:
-        raise ConfigError(
-            f"{root.resolve()} has no {config_file('<name>')}. Run from a project's folder, or start one "
-            "with `stagecast init`."
-        )
+    files = _model_files(root)
+    chooser = "--config" if "select" in (command_line or {}) else main_file
     models: dict[str, ModelConfig] = {}
     for selected in settings.select or files:
         name = selected.partition(SWEEP_MARK)[0]
-        chooser = "--config" if "select" in (command_line or {}) else main_file
         if name not in files:
             raise ConfigError(f"{chooser}: select: unknown model '{name}'. {choices(name, files)}")
         if not re.fullmatch(NAME_PATTERN, name):
@@ -119,10 +115,23 @@ def read_project(root: Path, command_line: Mapping[str, Any] | None = None) -> P
         members = _sweep(name, read_yaml(files[name]), settings.override, root, origin)
         if selected != name and selected not in members:
             raise ConfigError(f"{chooser}: select: unknown model '{selected}'. {choices(selected, members)}")
-        models |= {
-            each: parse(ModelConfig, content, origin) for each, content in members.items() if selected in (name, each)
-        }
+        for member, member_content in members.items():
+            if selected in (name, member):
+                models[member] = parse(ModelConfig, member_content, origin)
     return Project(root, settings, models)
+
+
+def _model_files(root: Path) -> dict[str, Path]:
+    folder = root / "config" / "models"
+    if misnamed := sorted(folder.glob("[!.]*.yml")):
+        raise ConfigError(f"{misnamed[0]}: model files end in .yaml. Rename it.")
+    files = {path.stem: path for path in sorted(folder.glob("[!.]*.yaml"))}
+    if not files:
+        raise ConfigError(
+            f"{root.resolve()} has no {config_file('<name>')}. Run from a project's folder, or start one "
+            "with `stagecast init`."
+        )
+    return files
 
 
 def _typed(value: Any, is_argument: bool = False) -> Any:
@@ -131,8 +140,11 @@ def _typed(value: Any, is_argument: bool = False) -> Any:
         return {key: _typed(item, is_argument or key == "args") for key, item in value.items()}
     if isinstance(value, list):
         return [_typed(item, is_argument) for item in value]
-    is_scalar = isinstance(value, str) and re.fullmatch(r"-?\d+\.?\d*([eE][-+]?\d+)?|[Tt]rue|[Ff]alse|null", value)
-    return yaml.load(value, _Loader) if is_scalar and (is_argument or value == "null") else value
+    if value == "null":
+        return None
+    if is_argument and isinstance(value, str) and re.fullmatch(_NUMBER_OR_BOOLEAN, value):
+        return yaml.load(value, _Loader)
+    return value
 
 
 def read_model(root: Path, name: str) -> ModelConfig:
@@ -146,25 +158,19 @@ def _sweep(
     name: str, content: dict[str, Any], override: dict[str, Any], root: Path, origin: object
 ) -> dict[str, dict[str, Any]]:
     """The model itself or, with `checkpoints`, one `<model>@<checkpoint name>` for each file."""
-    weights = {"checkpoint", "checkpoints"}
-    content = {
-        key: value for key, value in content.items() if not (key in weights and weights & override.keys())
-    } | override
+    weight_keys = {"checkpoint", "checkpoints"}
+    if weight_keys & override.keys():  # either key overrides both
+        content = {key: value for key, value in content.items() if key not in weight_keys}
+    content = content | override
     if "checkpoints" not in content:
         return {name: content}
+
     given = content.pop("checkpoints")
     patterns = [given] if isinstance(given, str) else given
-    if "checkpoint" in content or not (
-        isinstance(patterns, list) and patterns and all(isinstance(each, str) for each in patterns)
-    ):
+    are_texts = isinstance(patterns, list) and all(isinstance(each, str) for each in patterns)
+    if "checkpoint" in content or not patterns or not are_texts:
         raise ConfigError(f"{origin}: checkpoints: give a glob or a list of paths, and no `checkpoint` beside it.")
-    paths: list[str] = []
-    for pattern in (str(Path(each).expanduser()) for each in patterns):
-        is_literal = (root / pattern).exists() or not glob.has_magic(pattern)
-        found = [pattern] if is_literal else sorted(glob.glob(pattern, root_dir=root, recursive=True))  # noqa: PTH207
-        if not found:
-            raise ConfigError(f"{origin}: checkpoints: '{pattern}' matches no file.")
-        paths += found
+    paths = [path for pattern in patterns for path in _matching_checkpoints(pattern, root, origin)]
     members: dict[str, dict[str, Any]] = {}
     for path in dict.fromkeys(paths):
         member = name + SWEEP_MARK + re.sub(r"[^A-Za-z0-9_.+=\-]", "_", Path(path).stem)
@@ -174,3 +180,14 @@ def _sweep(
             )
         members[member] = content | {"checkpoint": path}
     return members
+
+
+def _matching_checkpoints(pattern: str, root: Path, origin: object) -> list[str]:
+    pattern = str(Path(pattern).expanduser())
+    # A file's own name may hold characters that a glob would read as a pattern.
+    if (root / pattern).exists() or not glob.has_magic(pattern):
+        return [pattern]
+    found = sorted(glob.glob(pattern, root_dir=root, recursive=True))  # noqa: PTH207
+    if not found:
+        raise ConfigError(f"{origin}: checkpoints: '{pattern}' matches no file.")
+    return found

@@ -46,7 +46,8 @@ def open_source(source: Source, project: Path, classes: Sequence[str] = ()) -> S
     if len(sequence) == 0:
         raise DataError(f"data: '{source.target}' gave no samples. At least one is needed.")
     if source.format or source.transform:
-        sequence = Transformed(sequence, build_transform(source.transform, project) if source.transform else None)
+        transform = build_transform(source.transform, project) if source.transform else None
+        sequence = Transformed(sequence, transform)
     if classes and hasattr(frames, "label_names"):
         return Relabelled(sequence, frames.label_names, classes)
     return sequence
@@ -62,7 +63,7 @@ def open_files(source: Source, project: Path) -> Any:
 
 
 def model_inputs(sample: Any) -> Sample:
-    """A sample without its labels. Arrays become tensors, and so do numbers that are entries of their own."""
+    """A sample without its labels. Arrays become tensors at any depth, and numbers only at the top level."""
     if not isinstance(sample, Mapping):
         raise DataError(f"a sample is a {type(sample).__name__}; expected a mapping {{name: tensor}}.")
     return {
@@ -79,7 +80,9 @@ def _with_tensors(value: Any) -> Any:
         return _without_copy(np.asarray(value))
     if isinstance(value, Mapping):
         return {key: _with_tensors(item) for key, item in value.items()}
-    return type(value)(map(_with_tensors, value)) if type(value) in (list, tuple) else value
+    if type(value) in (list, tuple):
+        return type(value)(map(_with_tensors, value))
+    return value
 
 
 def _without_copy(array: np.ndarray) -> torch.Tensor:
@@ -93,7 +96,7 @@ def _without_copy(array: np.ndarray) -> torch.Tensor:
 
 
 def copied(sample: Mapping[str, Any], device: torch.device | str | None = None) -> Sample:
-    """A sample or predictions that may be written to."""
+    """A copy of a sample or of predictions, with tensors of its own that the caller may write to."""
     return map_tensors(lambda tensor: tensor.to(device or tensor.device, copy=True), dict(sample))
 
 
@@ -106,20 +109,24 @@ def save_sample(path: Path, sample: Mapping[str, Any]) -> list[Path]:
             f"sample entry {error}; expected tensors, arrays, numbers and text, in lists and dicts. "
             f"What the model does not read belongs under '{LABELS}'."
         ) from None
-    if len(tensors := dict(leaves)) < len(leaves):
+    tensors = dict(leaves)
+    if len(tensors) < len(leaves):
         raise DataError("two of a sample's tensors have the same path, since a name holds a dot. Rename that entry.")
     save_tensors(path, tensors, {NEST_KEY: json.dumps([nest, list(tensors)])})
     if LABELS not in sample:
         return [path]
-    labels = tree_map_only(
-        (np.ndarray, np.generic),
-        lambda array: torch.tensor(array) if array.dtype.kind in "biuf" else array.tolist(),
-        sample[LABELS],
-    )
-    # Through a stream, since a file's name would go into its bytes.
-    with replacing(path.with_suffix(".labels")) as partial, partial.open("wb") as stream:
+    labels = tree_map_only((np.ndarray, np.generic), _without_numpy, sample[LABELS])
+    label_file = path.with_suffix(".labels")
+    # Given a path, torch would write the temporary name into the file, and equal labels would get different hashes.
+    with replacing(label_file) as partial, partial.open("wb") as stream:
         torch.save(labels, stream)
-    return [path, path.with_suffix(".labels")]
+    return [path, label_file]
+
+
+def _without_numpy(array: Any) -> Any:
+    """torch's safe loader takes no NumPy values."""
+    is_numeric = array.dtype.kind in "biuf"
+    return torch.tensor(array) if is_numeric else array.tolist()
 
 
 def load_sample(path: Path, has_labels: bool = True) -> Sample:
@@ -128,9 +135,10 @@ def load_sample(path: Path, has_labels: bool = True) -> Sample:
         if described := (file.metadata() or {}).get(NEST_KEY):
             nest, names = json.loads(described)
             sample = rebuild(nest, (sample[name] for name in names))
-    if has_labels and (labels := path.with_suffix(".labels")).exists():
+    label_file = path.with_suffix(".labels")
+    if has_labels and label_file.exists():
         try:
-            sample[LABELS] = torch.load(labels, weights_only=True)
+            sample[LABELS] = torch.load(label_file, weights_only=True)
         except pickle.UnpicklingError:
             raise DataError(f"'{LABELS}' may hold tensors, arrays, numbers and text, in lists and dicts.") from None
     return sample
@@ -141,7 +149,7 @@ def sample_file(folder: Path, number: int) -> Path:
 
 
 class StoredSamples(FrameFiles):
-    """Those that `stagecast.deploy` wrote."""
+    """The samples that `stagecast.deploy` wrote."""
 
     def __init__(self, path: Path, count: int) -> None:
         self.files = [sample_file(path, number) for number in range(count)]

@@ -1,4 +1,4 @@
-"""The seeded split of a model's frames into parts that share none."""
+"""Splitting a model's frames into parts that do not overlap. The same seed gives the same split."""
 
 import random
 from collections import defaultdict
@@ -43,19 +43,24 @@ class Part:
 class Split:
     calibrate: Part
     verify: Part
-    quantize: Part  # those that calibrate 8 bits as well, which needs more of them
+    quantize: Part  # further calibration frames, since 8 bits need more than half precision does
     evaluate: Part
     reused: bool  # too few frames to keep verification apart from calibration
 
 
 def split_frames(data: Data, project: Path, quantization_frames: int = 0, classes: Sequence[str] = ()) -> Split:
-    """`quantization_frames` counts those that calibrate, and moves no frame of that part or of `verify`."""
+    """Give each part its frames, from a source of its own or else from the shared one.
+
+    `quantization_frames` is the size of `calibrate` and `quantize` together. It changes neither `calibrate` nor
+    `verify`, so adding an 8-bit precision leaves the other variants current.
+    """
 
     def pool_of(source: Source | None) -> _Pool:
         frames = open_source(source, project, classes) if source else []
-        return (_Scenes if data.sequence else _Pool)(frames, data.seed)
+        return _Scenes(frames, data.seed) if data.sequence else _Pool(frames, data.seed)
 
     shared = pool_of(data.all)
+    # Verification chooses first, but leaves calibration its frames, up to half of all.
     for_calibration = 0 if data.calibrate else min(data.calibration_frames, len(shared) // 2)
     if data.verify:
         verify = pool_of(data.verify).take_run(data.verification_frames)
@@ -64,7 +69,7 @@ def split_frames(data: Data, project: Path, quantization_frames: int = 0, classe
     calibrating = pool_of(data.calibrate) if data.calibrate else shared
     calibrate = calibrating.take_run(data.calibration_frames)
     more = max(quantization_frames - len(calibrate), 0)
-    if not data.calibrate and not data.evaluate:
+    if not data.calibrate and not data.evaluate:  # evaluation keeps at least half of what is left
         more = min(more, len(shared) // 2)
     quantize = calibrating.take(more)
     evaluating = pool_of(data.evaluate) if data.evaluate else shared
@@ -88,7 +93,7 @@ class _Pool:
         return Part(self._source, sorted(taken))
 
     def take_run(self, most: int) -> Part:
-        """Frames that follow each other, where their order counts."""
+        """As `take`. For a sequence, the frames are consecutive ones of one scene."""
         return self.take(most)
 
     def _order(self, generator: random.Random) -> list[int]:

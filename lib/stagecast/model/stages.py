@@ -21,21 +21,26 @@ NAME_PATTERN = r"[A-Za-z0-9_][A-Za-z0-9_.+\-]*"
 
 
 class StrEnum(str, Enum):
-    """Python 3.10 has none."""
+    """As `enum.StrEnum`, which Python 3.10 lacks."""
 
     __str__ = str.__str__
 
 
 class Backend(StrEnum):
+    """What runs a model's graphs: the modules themselves, ONNX Runtime, or TensorRT. The plain string serves too."""
+
     PYTORCH = "pytorch"
     ONNX = "onnx"
     TENSORRT = "tensorrt"
 
 
 class StageContext(dict[str, Any]):
-    """Names to tensors: the sample's own entries, then whatever each stage writes."""
+    """The dict that stages read and write. It starts with the sample's entries, and each stage adds its results.
 
-    reader = ""
+    Reading a name that nothing wrote raises `MissingNameError`, a `KeyError` that names the stage.
+    """
+
+    reader = ""  # the name of the running stage, for that error
 
     def __missing__(self, name: str) -> Any:
         raise unwritten_name(self.reader, name, self)
@@ -50,10 +55,13 @@ def unwritten_name(stage: str, name: str, written: Iterable[str]) -> MissingName
 
 @dataclass(frozen=True)
 class Capacity:
-    """The most that a dynamic axis may hold.
+    """The most that a dynamic axis may hold. A frame that exceeds it is an error on every backend.
 
-    Glue that pads the axis to a fixed size names, as `count`, the context entry with the true size.
-    `min` and `opt` are the profile's other two sizes, where the frames must not decide them.
+    Args:
+        limit: The largest size, which is also the largest in the engine's profile.
+        count: If glue pads the axis to a fixed size, the name of the context's entry with the true size.
+        min: The smallest size in the profile, where the frames must not decide it.
+        opt: The size that the engine is tuned for, where the frames must not decide it.
     """
 
     limit: int
@@ -64,7 +72,15 @@ class Capacity:
 
 @dataclass(frozen=True)
 class TorchStage:
-    """Glue that runs in PyTorch on every backend: `fn(context) -> {name: value}`."""
+    """Glue between graphs, which runs in PyTorch on every backend.
+
+    Args:
+        name: Letters, digits, `_`, `-`, `+` and `.`.
+        fn: Takes the `StageContext`, and returns the entries to add to it as `{name: value}`.
+
+    Raises:
+        DeclarationError: The name cannot be a file name, or `fn` is not callable.
+    """
 
     name: str
     fn: Callable[[StageContext], Mapping[str, Any]]
@@ -77,7 +93,30 @@ class TorchStage:
 
 @dataclass(frozen=True)
 class GraphStage:
-    """One exportable subgraph: one ONNX file and one engine. See docs/models.md for the fields."""
+    """A part of a model that becomes one ONNX file and one engine.
+
+    Args:
+        name: Letters, digits, `_`, `-`, `+` and `.`. The files are named after it.
+        module: Takes the inputs by position, and returns a tensor, a tuple or a dict.
+        inputs: The entries that it reads from the context. They are the ONNX names too.
+        outputs: The entries that it writes, in the order in which the module returns them.
+        output_fields: Only on the last graph: `(output, key)` pairs, the keys under which predictions get its outputs.
+        torch_fallback_backends: Backends that cannot run this graph. There PyTorch does, and the report says so.
+        onnx_dynamic_axes: `{tensor: {axis: name}}`. Axes with one name have one size and one range.
+        onnx_transforms: Functions from an ONNX model to an ONNX model, run in order before the precision pass.
+        capacities: `{axis name: Capacity}`, the most that each dynamic axis may hold.
+        caveats: `{output: reason}` for outputs that cannot be compared. The report gives the reason.
+        half_borders: Inputs and outputs that may be in the graph's half precision. The others stay in fp32.
+        channels_last: Inputs and outputs that the files hold as `[N, ..., C]`. Glue still sees `[N, C, ...]`.
+        half_operators: Custom operators whose float tensors may all be fp16. The others stay in fp32.
+        unordered_by: If the outputs' last axis has no fixed order, the output that identifies each entry.
+        accelerated: A hand-tuned module with the same inputs and outputs, which may run in place of the engine.
+        loaded_by: The name of another program that loads the engine. Config may then change no type or shape.
+        trims_padding: On a GPU, cut each padded axis to its capacity's `count` before the engine runs.
+
+    Raises:
+        DeclarationError: A name is not valid or is repeated, or a field names something that the stage lacks.
+    """
 
     name: str
     module: torch.nn.Module
@@ -104,8 +143,8 @@ class GraphStage:
                 raise self._error(f"{role} is a string. Write {role}=({names!r},), with the comma.")
             if not names:
                 raise self._error(f"{role} is empty. Name at least one tensor.")
-        borders = [*self.inputs, *self.outputs]
-        if repeated := _repeated(borders):
+        tensors = [*self.inputs, *self.outputs]
+        if repeated := _repeated(tensors):
             raise self._error(f"'{repeated[0]}' names two of its tensors. ONNX needs distinct names.")
         if any(isinstance(pair, str) or len(pair) != 2 for pair in self.output_fields):
             raise self._error('output_fields holds (output, key) pairs, as in (("logits", "scores"),).')
@@ -115,16 +154,17 @@ class GraphStage:
         axes = {name for named in self.onnx_dynamic_axes.values() for name in named.values()}
         self._check_among("output_fields", dict(self.output_fields), "an output", self.outputs)
         self._check_among("caveats", self.caveats, "an output", self.outputs)
-        self._check_among("unordered_by", filter(None, [self.unordered_by]), "an output", self.outputs)
+        if self.unordered_by:
+            self._check_among("unordered_by", [self.unordered_by], "an output", self.outputs)
         self._check_among("capacities", self.capacities, "a dynamic axis", axes)
         self._check_among("torch_fallback_backends", self.torch_fallback_backends, "a backend", Backend)
         for option in ("onnx_dynamic_axes", "half_borders", "channels_last"):
-            self._check_among(option, getattr(self, option), "an input or output", borders)
+            self._check_among(option, getattr(self, option), "an input or output", tensors)
         if unexplained := [name for name, reason in self.caveats.items() if not reason.strip()]:
             raise self._error(f"the caveat for '{unexplained[0]}' is empty. Say why it cannot be compared.")
 
     def name_outputs(self, returned: Any) -> dict[str, Any]:
-        """What the module returned, under the declared output names."""
+        """What the module returned, under the declared output names. Raises DeclarationError if they do not fit."""
         if isinstance(returned, Mapping):
             self._check_among("outputs", self.outputs, "a key that the module returned", returned)
             return {name: returned[name] for name in self.outputs}
@@ -150,23 +190,37 @@ Stage = GraphStage | TorchStage
 
 
 class Padded(NamedTuple):
-    """Predictions of a fixed shape, of which the first `rows` (a tensor on the device) are real.
+    """Predictions of a fixed shape, of which only the first rows are real.
 
-    Returning this from `assemble_predictions` leaves the cut to the host, so that decoding needs no
-    synchronization and can be part of a CUDA graph.
+    Return this from `assemble_predictions` to have the rows cut on the host. Decoding then never waits for the device,
+    and can be part of a CUDA graph.
+
+    Args:
+        tensors: The predictions by name, each with its rows on the first axis.
+        rows: How many rows are real, as a tensor on the same device.
     """
 
     tensors: Mapping[str, torch.Tensor]
     rows: torch.Tensor
 
     def trimmed(self) -> dict[str, torch.Tensor]:
+        """The predictions without their padding. It waits for the device."""
         rows = int(self.rows)
         return {name: tensor[:rows] for name, tensor in self.tensors.items()}
 
 
 @dataclass(frozen=True)
 class BoxSelection:
-    """The cuts that a detector makes, so that verification can tell a tie from a lost box."""
+    """The cuts that a detector makes, to be given as the model's attribute `box_selection`.
+
+    Rounding can move a box across a cut. Verification needs the cuts to tell such a tie from a lost box.
+
+    Args:
+        score_threshold: The score below which a box is dropped.
+        max_boxes: The most boxes that are kept, if there is a limit.
+        rival_distance: How near a box must be to suppress another, in the task's measure of distance.
+        two_stage: Whether boxes are refined from proposals, whose ties the predictions do not show.
+    """
 
     score_threshold: float = 0.0
     max_boxes: int | None = None
@@ -184,9 +238,16 @@ def graph_stages(stages: Iterable[Stage]) -> list[GraphStage]:
 
 
 def validate_stages(stages: Iterable[Stage], available: Iterable[str] | None = None) -> tuple[Stage, ...]:
-    """Check a stage list; `available` holds the sample's names, where they are known.
+    """Check that a list of stages can run in its order, and return it as a tuple.
 
-    A TorchStage does not declare what it writes, so reads after one are checked when they happen.
+    Args:
+        stages: What `build_stages()` returns.
+        available: The names in a sample. If given, each graph's inputs must be written before it, as far as the first
+            TorchStage. That does not declare what it writes, so later reads are checked when they happen.
+
+    Raises:
+        DeclarationError: An item is no stage, two have one name, there is no graph, a graph before the last has
+            `output_fields`, or a graph reads a name that nothing wrote.
     """
     stages = tuple(stages)
     for position, stage in enumerate(stages):
@@ -221,11 +282,22 @@ def validate_stages(stages: Iterable[Stage], available: Iterable[str] | None = N
 
 
 def artifact_path(directory: str | Path, stage: str | GraphStage, backend: Backend | str) -> Path:
-    """Where a backend's file for a stage lies within `directory`."""
+    """The path of a stage's ONNX file or engine. The file need not exist.
+
+    Args:
+        directory: The folder that holds the backend's files.
+        stage: A graph, or its name.
+        backend: `onnx` or `tensorrt`.
+
+    Raises:
+        DeclarationError: The backend is `pytorch`, which has no file.
+        ValueError: There is no such backend.
+    """
     name = stage if isinstance(stage, str) else stage.name
     if Backend(backend) is Backend.PYTORCH:
         raise DeclarationError(f"stage '{name}': the pytorch backend runs the module and has no artifact.")
-    return Path(directory) / f"{name}.{'onnx' if backend == Backend.ONNX else 'engine'}"
+    suffix = "onnx" if backend == Backend.ONNX else "engine"
+    return Path(directory) / f"{name}.{suffix}"
 
 
 def check_name(name: str, kind: str = "stage") -> None:

@@ -30,25 +30,27 @@ class Snapshot:
                 setattr(module, name, value)
 
     def _copied(self, values: list[dict[str, Any]]) -> list[dict[str, Any]]:
-        return copy.deepcopy(values, {id(each): each for each in self._unchanging})
+        not_copied = {id(each): each for each in self._unchanging}
+        return copy.deepcopy(values, memo=not_copied)
 
 
-class Marks:
-    """Enough of the attributes of a module, and of those below it, to tell whether any has changed. It copies none."""
+class StateFingerprint:
+    """Enough of the attributes of a module and its submodules to tell whether any has changed, without copying them."""
 
     def __init__(self, module: torch.nn.Module) -> None:
-        self._held: list[Any] = []  # so that no other object gets one of their ids
-        self._marks = {
-            f"{path}.{name}" if path else name: list(self._marks_of(value, _DEPTH))
+        self._held: list[Any] = []  # tensors are told apart by their ids, which Python would reuse once they are freed
+        self._by_attribute = {
+            f"{path}.{name}" if path else name: list(self._fingerprint(value, _DEPTH))
             for path, each in module.named_modules()
             for name, value in _attributes(each).items()
         }
 
-    def first_change(self, later: "Marks") -> str | None:
-        names = {**self._marks, **later._marks}
-        return next((name for name in names if self._marks.get(name) != later._marks.get(name)), None)
+    def first_change(self, later: "StateFingerprint") -> str | None:
+        """The path of the first attribute that differs, if any does."""
+        names = {**self._by_attribute, **later._by_attribute}
+        return next((name for name in names if self._by_attribute.get(name) != later._by_attribute.get(name)), None)
 
-    def _marks_of(self, value: Any, depth: int) -> Iterator[Any]:
+    def _fingerprint(self, value: Any, depth: int) -> Iterator[Any]:
         if value is None or isinstance(value, bool | int | float | str):
             yield repr(value)
         elif isinstance(value, torch.Tensor):
@@ -56,14 +58,15 @@ class Marks:
             yield id(value), version_of(value)
         elif depth and isinstance(value, list | tuple | deque | set | Mapping):
             yield len(value)
-            for item in value.values() if isinstance(value, Mapping) else value:
-                yield from self._marks_of(item, depth - 1)
+            items = value.values() if isinstance(value, Mapping) else value
+            for item in items:
+                yield from self._fingerprint(item, depth - 1)
         elif depth and hasattr(value, "__dict__") and not callable(value):
-            yield from self._marks_of(vars(value), depth - 1)
+            yield from self._fingerprint(vars(value), depth - 1)
 
 
 def version_of(tensor: torch.Tensor) -> int:
-    """It rises with each write. torch has no public name for it."""
+    """A counter that rises with each write to the tensor. torch has no public name for it."""
     return 0 if tensor.is_inference() else tensor._version
 
 

@@ -13,13 +13,14 @@ from typing import Any, BinaryIO
 import cloudpickle
 import torch
 
-MODEL_TARGET, SAMPLES_TARGET = "stagecast.model.stored:read_model", "stagecast.model.samples:StoredSamples"
+MODEL_TARGET = "stagecast.model.stored:read_model"
+SAMPLES_TARGET = "stagecast.model.samples:StoredSamples"
 _CLASS_ID = re.compile(r"[0-9a-f]{32}")  # cloudpickle draws one for each class of a script or a notebook
 
 
 def write_model(model: torch.nn.Module, stream: BinaryIO) -> None:
-    """Classes of a script or a notebook go in whole. Others go in by name, and are imported again."""
-    with _unfindable_by_value():
+    """Classes from a script or a notebook are pickled with their code. Others are pickled by name, to be imported."""
+    with _pickling_unimportable_modules():
         torch.save(model, stream, pickle_module=cloudpickle)
 
 
@@ -28,7 +29,9 @@ def import_folder(name: str, file: str) -> Path | None:
     path = Path(file)
     if path.name.partition(".")[0] == name:
         return path.parent
-    return path.parents[1] if path.stem == "__init__" and path.parent.name == name else None
+    if path.stem == "__init__" and path.parent.name == name:
+        return path.parents[1]
+    return None
 
 
 def top_level_modules() -> Iterator[tuple[str, ModuleType, str]]:
@@ -41,8 +44,8 @@ def top_level_modules() -> Iterator[tuple[str, ModuleType, str]]:
 
 
 @contextmanager
-def _unfindable_by_value() -> Iterator[None]:
-    """Some code loads its parts from files that a config names, and no other process could import those."""
+def _pickling_unimportable_modules() -> Iterator[None]:
+    """Pickle the code of each module that was loaded under another name than its file's, and so cannot be imported."""
     with ExitStack() as stack:
         for name, module, file in top_level_modules():
             if import_folder(name, file) is None:
@@ -58,23 +61,28 @@ def read_model(path: str | Path, import_folders: Sequence[str] = ()) -> torch.nn
 
 
 def identity_of(model: torch.nn.Module) -> str:
-    """A hash that is the same for the same model in another process, as its pickle is not."""
-
-    class Pickler(cloudpickle.Pickler):
-        def persistent_id(self, value: Any) -> Any:
-            if isinstance(value, torch.Tensor):
-                content = value.detach().cpu().contiguous().flatten().view(torch.uint8).numpy()
-                return f"{value.dtype} {value.shape} {hashlib.sha256(content.data).hexdigest()}"
-            if isinstance(value, CodeType):  # without its file and line
-                return value.co_code, value.co_consts, value.co_names, value.co_varnames, value.co_argcount
-            if type(value) is str:
-                return ("" if _CLASS_ID.fullmatch(value) else value).encode(errors="surrogatepass").hex()
-            is_set_of_names = isinstance(value, set | frozenset) and all(type(each) is str for each in value)
-            return ascii(sorted(value)) if is_set_of_names else None
-
-    with _unfindable_by_value():
-        Pickler(stream := io.BytesIO()).dump(model)
+    """A hash that is the same for the same model in another process. A hash of its pickle would not be."""
+    stream = io.BytesIO()
+    with _pickling_unimportable_modules():
+        _StablePickler(stream).dump(model)
     return hashlib.sha256(stream.getvalue()).hexdigest()
+
+
+class _StablePickler(cloudpickle.Pickler):
+    """Writes a stand-in for each value whose pickle differs between processes. The result can only be hashed."""
+
+    def persistent_id(self, value: Any) -> Any:
+        if isinstance(value, torch.Tensor):
+            content = value.detach().cpu().contiguous().flatten().view(torch.uint8).numpy()
+            return f"{value.dtype} {value.shape} {hashlib.sha256(content.data).hexdigest()}"
+        if isinstance(value, CodeType):  # without its file and line
+            return value.co_code, value.co_consts, value.co_names, value.co_varnames, value.co_argcount
+        if type(value) is str:  # pickle writes two equal strings differently if they are one object
+            text = "" if _CLASS_ID.fullmatch(value) else value
+            return text.encode(errors="surrogatepass").hex()
+        if isinstance(value, set | frozenset) and all(type(each) is str for each in value):
+            return ascii(sorted(value))
+        return None
 
 
 def stored_path(target: str, args: Mapping[str, Any]) -> str | None:
@@ -83,6 +91,6 @@ def stored_path(target: str, args: Mapping[str, Any]) -> str | None:
 
 
 def located(target: str, args: Mapping[str, Any], project: Path) -> Mapping[str, Any]:
-    """A bundle can be loaded from any working directory."""
+    """A target's arguments with the stored path made to start at the project, so that a bundle loads from anywhere."""
     name = stored_path(target, args)
     return {**args, "path": project / name} if name else args

@@ -16,7 +16,7 @@ from stagecast.model.building import as_predictions, call_forward, forward_input
 from stagecast.model.calls import Arguments, hand_back, handled_by, intercepting
 from stagecast.model.found import ROOT
 from stagecast.model.nesting import Leaves, Nest, NotData, flatten, plain, rebuild
-from stagecast.model.state import Marks, version_of
+from stagecast.model.state import StateFingerprint, version_of
 from stagecast.model.trees import tree_leaves
 from stagecast.model.watches import FunctionWatch, OperatorWatch
 
@@ -30,13 +30,19 @@ class Value:
     label: str
     shape: list[int]
     dtype: str
-    writer: Call | None = None  # the call beside this one that gave it
-    origin: Value | None = None  # the argument that it is, where a call only handed it on
-    readers: set[Call | None] = field(default_factory=set)  # calls beside the writer; None for the code around them
+    writer: Call | None = None  # for a result, the call that gave it
+    # The same tensor one step earlier: for an argument, a sibling call's result; for a result, the call's own argument.
+    origin: Value | None = None
+    readers: set[Call | None] = field(default_factory=set)  # the writer's siblings; None for their parent's own code
 
 
 @dataclass(eq=False)
 class Call:
+    """One call of a module. Calls with the same parent are siblings.
+
+    `takes` and `gives` are the nests of its arguments and of its result. `reads` and `writes` are the tensors in them.
+    """
+
     path: str
     parent: Call | None
     frame: int
@@ -46,9 +52,9 @@ class Call:
     reads: list[Value] = field(default_factory=list)
     gives: Nest = None
     writes: list[Value] = field(default_factory=list)
-    fills: str | None = None
-    used: set[int] = field(default_factory=set)  # places in `reads`
-    overwritten: set[int] = field(default_factory=set)
+    fills: str | None = None  # a dict among the arguments that it writes its results into, and returns
+    used: set[int] = field(default_factory=set)  # the places in `reads` of the tensors that it looks at
+    overwritten: set[int] = field(default_factory=set)  # and of those that it writes to
     obstacle: str | None = None  # why no engine can stand for it
     arithmetic: int = 0  # floating-point operations in products and convolutions
     operators: int = 0
@@ -56,16 +62,19 @@ class Call:
 
 
 class Survey:
+    """Each `run` adds one frame's tree of calls to `roots`. `root_only` skips the calls inside `forward`."""
+
     def __init__(self, model: torch.nn.Module, is_sequence: bool = False, root_only: bool = False) -> None:
         self.roots: list[Call] = []
-        self._model, self._is_sequence = model, is_sequence
+        self._model = model
+        self._is_sequence = is_sequence
         modules = [] if root_only else list(model.named_modules())[1:]
         self._paths = {module: path for path, module in modules}
-        self._settled = {module: Marks(module) for module in (model, *self._paths)}
+        self._last_state = {module: StateFingerprint(module) for module in (model, *self._paths)}
         self._has_run: set[torch.nn.Module] = set()
         self._stack: list[Call] = []
-        self._written = WeakTensorKeyDictionary()  # to the values that it is, one for each level of calls
-        self._given = WeakTensorKeyDictionary()  # to the running calls that took it, with its place
+        self._written = WeakTensorKeyDictionary()  # for each tensor, a Value from each call that returned it
+        self._given = WeakTensorKeyDictionary()  # for each tensor, the calls that took it, and its place in `reads`
 
     def run(self, sample: Mapping[str, Any]) -> None:
         arguments: Any = forward_inputs(self._model, sample)
@@ -84,22 +93,23 @@ class Survey:
             self._written.clear()
             self._given.clear()
 
-    def _observe(self, module: torch.nn.Module, arguments: Arguments, as_meant: Callable[[], Any]) -> Any:
+    def _observe(self, module: torch.nn.Module, arguments: Arguments, original_call: Callable[[], Any]) -> Any:
         if self._stack and module not in self._paths:
-            return as_meant()
+            return original_call()
         with self._watch.paused():
             call = self._begin(module)
             taken = self._note_arguments(call, module, arguments)
             versions = [version_of(tensor) for _, tensor in taken]
         self._stack.append(call)
-        arithmetic, operators = self._watch.arithmetic, self._watch.operators
+        arithmetic_before = self._watch.arithmetic
+        operators_before = self._watch.operators
         try:
-            result = as_meant()
+            result = original_call()
             self._note_use(tree_leaves(plain(result)), is_handed_on=True)
         finally:
             self._stack.pop()
-        call.arithmetic = self._watch.arithmetic - arithmetic
-        call.operators = self._watch.operators - operators
+        call.arithmetic = self._watch.arithmetic - arithmetic_before
+        call.operators = self._watch.operators - operators_before
         with self._watch.paused():
             call.overwritten = {place for place, (_, each) in enumerate(taken) if version_of(each) != versions[place]}
             self._note_state(call, module)
@@ -107,13 +117,15 @@ class Survey:
 
     def _begin(self, module: torch.nn.Module) -> Call:
         parent = self._stack[-1] if self._stack else None
-        line = _calling_line() if parent else _defining_line(module)
+        path = self._paths.get(module, ROOT)
         has_weights = next(module.parameters(), None) is not None
-        call = Call(
-            self._paths.get(module, ROOT), parent, parent.frame if parent else len(self.roots), line, has_weights
-        )
-        (parent.children if parent else self.roots).append(call)
-        if parent and (name := self._settled[module].first_change(Marks(module))):
+        if parent is None:
+            call = Call(path, None, len(self.roots), _defining_line(module), has_weights)
+            self.roots.append(call)
+            return call
+        call = Call(path, parent, parent.frame, _calling_line(), has_weights)
+        parent.children.append(call)
+        if name := self._last_state[module].first_change(StateFingerprint(module)):
             call.obstacle = f"its attribute '{name}' is changed between its calls"
         return call
 
@@ -127,25 +139,28 @@ class Survey:
         for place, (path, tensor) in enumerate(leaves):
             position, dot, rest = path.partition(".")
             value = _value_of(f"{names.get(position, position)}{dot}{rest}", tensor)
-            written = (each for each in reversed(self._written.get(tensor, [])) if each.writer.parent is call.parent)
-            value.origin = next(written, None)
             call.reads.append(value)
             self._given.setdefault(tensor, []).append((call, place))
-            for each in self._written.get(tensor, []):
-                each.readers.add(call if each.writer.parent is call.parent else self._reader_of(each))
+            for result in self._written.get(tensor, []):
+                if result.writer.parent is call.parent:
+                    value.origin = result  # of several siblings, the last one counts
+                    result.readers.add(call)
+                else:
+                    result.readers.add(self._reader_of(result))
         return leaves
 
     def _note_state(self, call: Call, module: torch.nn.Module) -> None:
         """What a module stores in its first call is a cache, unless the frames are a sequence."""
-        marks = Marks(module)
+        state = StateFingerprint(module)
         is_lasting = self._is_sequence or (module in self._has_run and call.path != ROOT)
-        if is_lasting and (name := self._settled[module].first_change(marks)):
+        if is_lasting and (name := self._last_state[module].first_change(state)):
             call.obstacle = f"it keeps state in '{name}'"
-        self._settled[module] = marks
+        self._last_state[module] = state
         self._has_run.add(module)
 
     def _note_result(self, call: Call, arguments: Arguments, taken: Leaves, result: Any) -> Any:
-        call.fills = next((str(key) for key, each in arguments.items() if each is result and type(each) is dict), None)
+        if type(result) is dict:
+            call.fills = next((str(key) for key, each in arguments.items() if each is result), None)
         try:
             call.gives, leaves = flatten(result)
             if call.parent and not _is_as_given(call, arguments, taken):
@@ -157,10 +172,11 @@ class Survey:
         tensors = []
         for path, tensor in leaves:
             value = _value_of(path, tensor)
-            value.writer, place = call, places.get(id(tensor))
-            if place is not None:
+            value.writer = call
+            place = places.get(id(tensor))
+            if place is not None:  # the call returns one of its arguments
                 value.origin = None if place in call.overwritten else call.reads[place]
-                # An engine's result is a new object, so whoever still holds the argument does not read the result.
+                # A new object, as an engine would give, so that a later use of the argument is no use of the result.
                 tensor = tensor.detach()
             call.writes.append(value)
             tensors.append(tensor)
@@ -170,20 +186,26 @@ class Survey:
         return hand_back(rebuild(call.gives, tensors), arguments, call.fills)
 
     def _note_use(self, values: list[Any], is_handed_on: bool = False) -> None:
-        for tensor in (each for each in values if isinstance(each, torch.Tensor)):
+        """A call that only returns a tensor needs whoever computed it, but has not used it as an argument."""
+        for tensor in values:
+            if not isinstance(tensor, torch.Tensor):
+                continue
             for value in self._written.get(tensor, []):
                 value.readers.add(self._reader_of(value))
-            for call, place in [] if is_handed_on else self._given.get(tensor, []):
+            if is_handed_on:
+                continue
+            for call, place in self._given.get(tensor, []):
                 if call in self._stack:
                     call.used.add(place)
 
     def _reader_of(self, value: Value) -> Call | None:
+        """The sibling of the value's writer that is running now. None if no sibling is."""
         assert value.writer
         return next((call for call in self._stack if call.parent is value.writer.parent), None)
 
 
 def _is_as_given(call: Call, arguments: Arguments, taken: Leaves) -> bool:
-    """Whether the arguments hold what they did, but for the one that the call fills."""
+    """Whether the arguments still hold what they did before the call, apart from the dict that it fills."""
 
     def unfilled(nest: Nest, leaves: Leaves) -> Any:
         parts = [part for key, part in zip(nest["keys"], nest["items"], strict=True) if str(key) != call.fills]

@@ -20,13 +20,19 @@ from stagecast.model.labels import LABELS
 
 
 def build_transform(transform: Transform, project: Path) -> Callable[..., Any]:
-    """The target is the transform, unless config's `args` are all that it needs: then it makes the transform."""
+    """The function that is applied to each frame.
+
+    Config's target is either that function, or a factory of it. A class is a factory, and so is a function that needs
+    no argument beyond config's `args`.
+    """
     target = import_paths.resolve(transform.target, project)
     if not callable(target):
         raise ConfigError(f"data.transform: '{transform.target}' is a {type(target).__name__}. Name a callable.")
     parameters = _parameters(target)
-    is_bound = all(name in transform.args for name, each in parameters.items() if _is_required(each))
-    if not inspect.isclass(target) and not (is_bound and (transform.args or not parameters)):
+    has_all_it_needs = all(name in transform.args for name, each in parameters.items() if _is_required(each))
+    # With no `args`, a function whose parameters are all optional is taken for the transform itself.
+    is_factory = inspect.isclass(target) or not parameters or (has_all_it_needs and bool(transform.args))
+    if not is_factory:
         return partial(target, **transform.args) if transform.args else target
     made = import_paths.call(transform.target, transform.args, project)
     if not callable(made):
@@ -35,7 +41,7 @@ def build_transform(transform: Transform, project: Path) -> Callable[..., Any]:
 
 
 class Transformed(View):
-    """Images that the transform leaves as they are, or all if there is none, become tensors."""
+    """Frames with the transform applied, if there is one. Any Pillow images that remain become tensors."""
 
     def __init__(self, frames: Sequence[Any], transform: Callable[..., Any] | None) -> None:
         super().__init__(frames)
@@ -47,7 +53,7 @@ class Transformed(View):
             sample = _apply(self._transform, frame) if self._transform else frame
             sample = {name: _as_tensor(value) for name, value in sample.items()}
             if isinstance(frame, Mapping) and LABELS in frame and LABELS not in sample:
-                sample[LABELS] = _following(frame, sample)
+                sample[LABELS] = _resized_labels(frame, sample)
         except DataError as error:
             raise DataError(f"{origin_of(self.frames, index)}: {error}") from error
         return sample
@@ -56,7 +62,8 @@ class Transformed(View):
 def _apply(transform: Callable[..., Any], frame: Any) -> Mapping[str, Any]:
     """Entries go to the parameters of their names. If none does, the first entry is the first argument."""
     entries = frame if isinstance(frame, Mapping) else {"input": frame}
-    parameters, first = _parameters(transform), next(name for name in entries if name != LABELS)
+    parameters = _parameters(transform)
+    first = next(name for name in entries if name != LABELS)
     named = {name: value for name, value in entries.items() if name in parameters}
     positional = [] if named.keys() - {LABELS} else [entries[first]]
     if LABELS in parameters and _is_required(parameters[LABELS]):
@@ -81,13 +88,14 @@ def _as_tensor(value: Any) -> Any:
     return as_batch(images) if images and all(isinstance(each, Image.Image) for each in images) else value
 
 
-def _following(frame: Mapping[str, Any], sample: Frame) -> Any:
+def _resized_labels(frame: Mapping[str, Any], sample: Frame) -> Any:
     """The frame's labels, with boxes in the pixels of the model's input."""
     labels = frame[LABELS]
     if not isinstance(labels, Mapping) or IMAGE_SIZE not in labels:
         return labels
     inputs = {name: torch.as_tensor(value) for name, value in sample.items() if hasattr(value, "ndim")}
-    if (size := resized_size(frame["image"], inputs)) is None:
+    size = resized_size(frame["image"], inputs)
+    if size is None:
         raise DataError(
             "data.transform does more than resize the image, so its boxes cannot follow. Have it take and "
             f"return `{LABELS}`, or leave out data.annotations."

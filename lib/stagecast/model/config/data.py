@@ -11,9 +11,8 @@ from pydantic import (
 )
 from typing_extensions import Self
 
-from stagecast.errors import choices
 from stagecast.model import extensions
-from stagecast.model.config.section import Factory, ImportPath, Section, UnknownKey
+from stagecast.model.config.section import Factory, ImportPath, Section, refuse_unknown_keys
 
 
 class Transform(Factory):
@@ -36,9 +35,12 @@ class Source(Section, *_READER_OPTIONS):  # type: ignore[misc]
     transform: Transform | None = None
 
     def modules(self) -> list[str]:
-        """Those that hold its code."""
+        """The Python modules of its reader and its transform."""
         reader = self.target or extensions.readers()[str(self.format)]
-        return [reader.partition(":")[0], *([self.transform.module] if self.transform else [])]
+        modules = [reader.partition(":")[0]]
+        if self.transform:
+            modules.append(self.transform.module)
+        return modules
 
     def reader_options(self) -> dict[str, Any]:
         names = {name for options in _READER_OPTIONS for name in options.model_fields}
@@ -69,22 +71,25 @@ class Data(Section):
 
     @classmethod
     def expand(cls, value: Any) -> Any:
+        """The keys of a source may stand directly under `data`, and then mean `all`."""
         if not isinstance(value, dict):
             return value
-        for key in value.keys() - cls.model_fields.keys() - Source.model_fields.keys():
-            raise UnknownKey(str(key), choices(key, {*cls.model_fields, *Source.model_fields}))
+        refuse_unknown_keys(value, {*cls.model_fields, *Source.model_fields})
         source = {key: item for key, item in value.items() if key in Source.model_fields}
         rest = {key: item for key, item in value.items() if key not in source}
-        if "transform" in source:  # files need it in every part, or the model would get them raw
-            files = {key: item for key, item in rest.items() if isinstance(item, dict) and "format" in item}
-            rest |= {key: {"transform": source["transform"]} | item for key, item in files.items()}
-            source = source if len(source) > 1 or not files else {}
+        if "transform" in source:
+            # Each part that reads files needs the transform too, or the model would get them raw.
+            file_parts = [key for key, item in rest.items() if isinstance(item, dict) and "format" in item]
+            for key in file_parts:
+                rest[key] = {"transform": source["transform"]} | rest[key]
+            if file_parts and len(source) == 1:  # it was given only for those parts
+                return rest
         if source and "all" in rest:
             raise ValueError("a source is given both directly and under `all`; keep one")
         return {**rest, "all": source} if source else rest
 
     def modules(self) -> list[str]:
-        """Those that hold its sources' code."""
+        """The Python modules of all its sources."""
         sources = filter(None, [self.all, self.calibrate, self.verify, self.evaluate])
         return [module for source in sources for module in source.modules()]
 

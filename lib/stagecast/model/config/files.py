@@ -50,7 +50,8 @@ class Checkpoint(Section):
     @classmethod
     def expand(cls, value: Any) -> Any:
         if isinstance(value, dict) and isinstance(value.get("rename"), dict):
-            return value | {"rename": list(value["rename"].items())}  # their order counts, and settings are sorted
+            # The order of the patterns counts, and a mapping's keys would be sorted when the settings are stored.
+            return value | {"rename": list(value["rename"].items())}
         return {"path": value} if isinstance(value, str) else value
 
     @model_validator(mode="after")
@@ -109,8 +110,12 @@ class ModelConfig(Section):
         return 0 if precisions.isdisjoint(QUANTIZED) else self.quantization.frames
 
     def stage_precision(self, name: str, variant: str) -> str:
+        """The precision of one stage in the variant of that name."""
+        options = self.stage(name)
+        if options.precision:
+            return options.precision
         # An accelerated module has no 8-bit form, and its graph must compute what it does.
-        return self.stage(name).precision or (float_precision(variant) if self.stage(name).accelerated else variant)
+        return float_precision(variant) if options.accelerated else variant
 
 
 class Tracking(Section):

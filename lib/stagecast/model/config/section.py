@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections.abc import Collection, Iterable
 from typing import Annotated, Any
 
 from pydantic import (
@@ -21,11 +22,10 @@ class Section(BaseModel):
 
     @model_validator(mode="before")
     @classmethod
-    def _read(cls, value: Any) -> Any:
+    def _expand_and_check_keys(cls, value: Any) -> Any:
         value = cls.expand({} if value is None else value)
-        for key in value if isinstance(value, dict) else ():
-            if key not in cls.model_fields:
-                raise UnknownKey(str(key), choices(key, cls.model_fields))
+        if isinstance(value, dict):
+            refuse_unknown_keys(value, cls.model_fields)
         return value
 
     @classmethod
@@ -35,12 +35,22 @@ class Section(BaseModel):
 
 
 class UnknownKey(ValueError):
+    """Carries the key, which pydantic leaves out of the location of an error that a whole section raises."""
+
     def __init__(self, key: str, advice: str) -> None:
         super().__init__(f"unknown key. {advice}")
         self.key = key
 
 
+def refuse_unknown_keys(given: Iterable[Any], valid: Collection[str]) -> None:
+    for key in given:
+        if key not in valid:
+            raise UnknownKey(str(key), choices(key, valid))
+
+
 class Factory(Section):
+    """A function or a class, named as `module:attribute`, and the keyword arguments to call it with."""
+
     target: ImportPath
     args: dict[str, Any] = {}
 

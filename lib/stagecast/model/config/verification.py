@@ -97,7 +97,7 @@ class Verification(Section):
         return value | {key: value.get(key) or {} for key in ("agreement", "quantized_agreement")}
 
     def agreement_for(self, precision: str) -> dict[str, float]:
-        """What a user asks of every precision holds for 8 bits too."""
+        """The limits of the task's gates. In 8 bits, `quantized_agreement` overrides `agreement` gate by gate."""
         return self.agreement | self.quantized_agreement if precision in QUANTIZED else self.agreement
 
     def tolerance_for(self, precision: str, *names: str) -> Tolerance | None:

@@ -61,7 +61,7 @@ __all__ = [
 
 
 def snakefile() -> str:
-    """The packaged workflow, for a Snakemake `module`."""
+    """The path of the packaged workflow's Snakefile, to use as a Snakemake `module` in a workflow of your own."""
     from stagecast.provenance import packaged_project
 
     return str(packaged_project() / "Snakefile")

@@ -49,7 +49,7 @@ def copy_file(source: Path, destination: Path) -> None:
 
 
 def link_file(source: Path, destination: Path) -> None:
-    """A second name for the same bytes, or a copy where the file system has no such thing."""
+    """Make a hard link, or a copy where the file system cannot link the two paths."""
     with replacing(destination) as partial:
         try:
             partial.hardlink_to(source)

@@ -5,11 +5,11 @@ from collections.abc import Iterable
 
 
 class StagecastError(Exception):
-    """Shown without a traceback."""
+    """The base of every error that stagecast raises on purpose. Commands show its message without a traceback."""
 
 
 class ConfigError(StagecastError, ValueError):
-    pass
+    """A config file, or an argument of `deploy`, is not valid."""
 
 
 class DeclarationError(StagecastError, ValueError):
@@ -17,20 +17,22 @@ class DeclarationError(StagecastError, ValueError):
 
 
 class MissingNameError(DeclarationError, KeyError):
+    """A stage read a name that neither the sample nor an earlier stage gave."""
+
     def __str__(self) -> str:
         return str(self.args[0])  # KeyError would quote the message
 
 
 class CheckpointError(StagecastError, ValueError):
-    pass
+    """A checkpoint cannot be read, or does not fit the model."""
 
 
 class DataError(StagecastError, ValueError):
-    pass
+    """A frame or its labels cannot be read or used."""
 
 
 class ExportError(StagecastError, RuntimeError):
-    pass
+    """A stage cannot become an ONNX graph that computes what its module does."""
 
 
 class InputError(StagecastError, ValueError):
@@ -46,7 +48,7 @@ class MissingPluginError(BackendError):
 
 
 class PluginFileError(StagecastError, FileNotFoundError):
-    pass
+    """A TensorRT plugin library is not where it was said to be."""
 
 
 class ArtifactError(StagecastError, RuntimeError):
@@ -64,4 +66,5 @@ def choices(name: object, valid: Iterable[str]) -> str:
 
 
 def describe(error: BaseException) -> str:
+    """An error's message, with its type in front unless it is one of stagecast's own."""
     return str(error) if isinstance(error, StagecastError) else f"{type(error).__name__}: {error}"

@@ -14,7 +14,7 @@ from stagecast.atomic import read_json, write_json
 SETTLED_NANOSECONDS = 2 * 10**9
 ABSENT = "absent"
 
-_known: dict[str, list[Any]] = {}
+_known: dict[str, list[Any]] = {}  # by path: size, two times and inode, and then the hash
 
 
 def canonical_json(value: Any) -> str:
@@ -44,8 +44,10 @@ def file_hash(path: Path) -> str:
         return ABSENT
     identity = [status.st_size, status.st_mtime_ns, status.st_ctime_ns, status.st_ino]
     name = str(path.absolute())
-    if name in _known and _known[name][:-1] == identity:
-        return str(_known[name][-1])
+    if name in _known:
+        *known_identity, known_hash = _known[name]
+        if known_identity == identity:
+            return str(known_hash)
     is_settled = time.time_ns() - status.st_ctime_ns > SETTLED_NANOSECONDS
     content = _sha256(path)
     if is_settled:
@@ -63,7 +65,8 @@ def _sha256(path: Path) -> str:
 
 
 def recall_hashes(memo: Path) -> None:
-    with suppress(OSError, ValueError):  # only time is lost without it
+    """Take up the hashes that `remember_hashes` wrote in another process."""
+    with suppress(OSError, ValueError):  # without the memo, files are hashed again
         _known.update(read_json(memo))
 
 

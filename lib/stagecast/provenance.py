@@ -48,8 +48,9 @@ def package_identity(name: str) -> str:
     version = package_version(name)
     if version == ABSENT or name in TOOLS or not metadata.distribution(name).read_text("direct_url.json"):
         return version
-    code = (file for file in metadata.files(name) or () if file.suffix in (".py", ".so") and file.hash)
-    return f"{version} {digest(sorted((str(file), file.hash.value) for file in code if file.hash))[:12]}"
+    code = [file for file in metadata.files(name) or () if file.suffix in (".py", ".so")]
+    hashes = sorted((str(file), file.hash.value) for file in code if file.hash)
+    return f"{version} {digest(hashes)[:12]}"
 
 
 @cache

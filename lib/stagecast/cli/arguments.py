@@ -6,12 +6,14 @@ import os
 import sys
 from collections.abc import Iterable, Sequence
 from contextlib import suppress
+from functools import partial
 from pathlib import Path
 
 from stagecast.cli.installation import HOW_TO_COMPLETE, missing_for_workflow
 from stagecast.errors import StagecastError
 from stagecast.model.stages import Backend
 
+SECONDS_A_DAY = 86_400
 SELECT_HELP = "models, as a,b (default: the project's selection)"
 TARGETS = {
     "bundle": "put each verified precision in a folder that loads by itself",
@@ -41,7 +43,9 @@ def make(arguments: argparse.Namespace) -> None:
     require_workflow()
     from stagecast.cli.goals import make
 
-    options = ["--cores", arguments.cores, *(["--verbose"] if arguments.verbose else [])]
+    options = ["--cores", arguments.cores]
+    if arguments.verbose:
+        options.append("--verbose")
     sys.exit(make(arguments.target, arguments.select, options, arguments.partial))
 
 
@@ -92,8 +96,6 @@ def reader_argument(text: str) -> tuple[str, object]:
 
 
 def schema(arguments: argparse.Namespace) -> None:
-    import json
-
     from stagecast.cli.json_schema import json_schema
 
     print(json.dumps(json_schema(arguments.kind), indent=1))
@@ -111,9 +113,13 @@ def fit(arguments: argparse.Namespace) -> None:
     if output.exists() and not arguments.force:
         raise StagecastError(f"{output} exists. Choose another name, or replace it with --force.")
     config = read_model(Path(), arguments.model)
-    given = (config, Path(), arguments.device, lambda line: print(line, flush=True))
-    model, ranges = fit_quantized(*given) if arguments.qat else (fit(*given), None)
-    save_tensors(output, model.state_dict(), {RANGES_KEY: json.dumps(ranges)} if ranges else None)
+    log = partial(print, flush=True)
+    if arguments.qat:
+        model, ranges = fit_quantized(config, Path(), arguments.device, log)
+        save_tensors(output, model.state_dict(), {RANGES_KEY: json.dumps(ranges)})
+    else:
+        model = fit(config, Path(), arguments.device, log)
+        save_tensors(output, model.state_dict())
     print(f"wrote {output}")
 
 
@@ -145,15 +151,17 @@ def verify(arguments: argparse.Namespace) -> None:
     from stagecast.report.terminal import summary
     from stagecast.verify.bundle_checks import verify
 
-    print(summary([report := verify(arguments.bundle)]))
-    sys.exit(report.verdict == "failed")
+    report = verify(arguments.bundle)
+    print(summary([report]))
+    sys.exit(1 if report.verdict == "failed" else 0)
 
 
 def prune(arguments: argparse.Namespace) -> None:
     from stagecast.model.project import read_project
     from stagecast.workflow.store import Store
 
-    count, size = Store(Path(read_project(Path()).settings.store).expanduser()).prune(arguments.days * 86_400)
+    folder = Path(read_project(Path()).settings.store).expanduser()
+    count, size = Store(folder).prune(arguments.days * SECONDS_A_DAY)
     print(f"removed {count} entries, {size / 2**20:,.1f} MiB")
 
 
@@ -243,7 +251,7 @@ def build_parser() -> argparse.ArgumentParser:
 
 
 def main() -> None:
-    if sys.argv[1:2] == ["run"]:
+    if sys.argv[1:2] == ["run"]:  # its arguments are Snakemake's, so they are not parsed here
         run(sys.argv[2:])
     arguments = build_parser().parse_args()
     try:

@@ -15,27 +15,34 @@ from stagecast.runtime.records import BuildRecord
 
 
 def build(folder: Path, plugin_libraries: Sequence[Path] = ()) -> Path:
-    bundle, target = open_bundle(folder), resolve_target(TensorRT())
-    paths, manifest = engine_folder(folder, bundle, target), bundle.manifest.model_copy(deep=True)
+    """Returns the folder of the engines. `plugin_libraries` take the place of those that the bundle names."""
+    bundle = open_bundle(folder)
+    target = resolve_target(TensorRT())
+    paths = engine_folder(folder, bundle, target)
     if paths.target == bundle.manifest.target.name:
         return paths.target_folder  # the bundle came with these engines
+
+    manifest = bundle.manifest.model_copy(deep=True)
     plugins = [path.resolve() for path in plugin_libraries] or [folder / path for path in manifest.plugin_libraries]
     manifest.format_version = 2
-    manifest.target, manifest.plugin_libraries = target, [str(path.resolve()) for path in plugins]
+    manifest.target = target
+    manifest.plugin_libraries = [str(path.resolve()) for path in plugins]
     manifest.files = {name: known for name, known in manifest.files.items() if not name.endswith((".engine", KERNELS))}
+
+    # All are built before any is written, so that a failed build leaves the folder as it was.
     engines = {}
-    for stage, each in bundle.graphs.items():
+    workspace = bundle.tensorrt.workspace_size
+    for stage, graph in bundle.graphs.items():
         if manifest.graphs[stage].build.status != "fallback":
             with safe_from_tf32(paths.onnx(stage), manifest.graphs[stage].graph, target) as source:
-                workspace = bundle.tensorrt.workspace_size
-                engines[stage] = build_engine(source, each.signature, each.profile, target, workspace, plugins)
+                engines[stage] = build_engine(source, graph.signature, graph.profile, target, workspace, plugins)
     for stage, engine in engines.items():
-        with replacing(paths.engine(stage)) as partial:
+        path = paths.engine(stage)
+        with replacing(path) as partial:
             partial.write_bytes(engine)
-        manifest.files[str(paths.engine(stage).relative_to(folder))] = file_hash(paths.engine(stage))
-        record = BuildRecord(
+        manifest.files[str(path.relative_to(folder))] = file_hash(path)
+        manifest.graphs[stage].build = BuildRecord(
             status="built", profile=bundle.graphs[stage].profile, support_warning=target.support_warning()
         )
-        manifest.graphs[stage].build = record
     manifest.write(paths.manifest)
     return paths.target_folder

@@ -26,10 +26,14 @@ from stagecast.workflow.step import ConfiguredModel
 def tried_advice(
     model: ConfiguredModel, stage: str, planned: GraphPlan, record: GraphRecord, shipped: onnx.ModelProto
 ) -> str | None:
-    """For a half-precision graph whose outputs are further off than predictions may be."""
+    """The fewest modules that must be in fp32 for a half-precision graph to hold its gate, found by trying them.
+
+    None if the graph is not in half precision, or holds the gate as it is.
+    """
     if record.precision not in HALF_TYPES:
         return None
-    work, configured = Work(model.name), model.config.stage(stage).keep_fp32
+    work = Work(model.name)
+    configured = model.config.stage(stage).keep_fp32
     export = onnx.load(work.exported(stage))
     rewrites = FOR_HALF_PRECISION if model.config.onnx.rewrites else ()
     error_of = ProbedError(export, planned, recorded_inputs(work.frames("verify", stage)))
@@ -50,8 +54,7 @@ def tried_advice(
     kept, error = found
     return (
         f"  With these modules in fp32, the outputs' relative error falls from {error_with():.2g} to {error:.2g}. "
-        f"Put this in {config_file(model.name)}:\n\n"
-        f"stages:\n  {stage}: {{keep_fp32: {json.dumps([*configured, *kept])}}}\n"
+        f"Put this in {_setting(model.name, stage, 'keep_fp32', [*configured, *kept])}"
     )
 
 
@@ -60,13 +63,18 @@ def _nodes_in_fp32(record: GraphRecord) -> set[str]:
 
 
 def advice_for_node(model: str, stage: str, departure: Departure, record: GraphRecord) -> str:
+    """The setting that raises one node's precision. It is not tried."""
     if record.precision == "fp32" or departure.node in _nodes_in_fp32(record):
         return "  That node is in fp32 already."
-    pattern = json.dumps(departure.module or departure.node)
-    quantized = (layer.name for layer in record.layers if not layer.reason)
-    if layer := next((name for name in quantized if departure.node.startswith(name)), None):
-        setting = f"stages:\n  {stage}: {{unquantized: [{json.dumps(modules_of(layer)[0] or layer)}]}}\n"
-        return f"  To keep it in fp16, put this in {config_file(model)}:\n\n{setting}"
-    return (
-        f"  To keep it in fp32, put this in {config_file(model)}:\n\nstages:\n  {stage}: {{keep_fp32: [{pattern}]}}\n"
-    )
+    for layer in record.layers:
+        is_quantized = not layer.reason
+        if is_quantized and departure.node.startswith(layer.name):
+            module = modules_of(layer.name)[0] or layer.name
+            return f"  To keep it in fp16, put this in {_setting(model, stage, 'unquantized', [module])}"
+    module = departure.module or departure.node
+    return f"  To keep it in fp32, put this in {_setting(model, stage, 'keep_fp32', [module])}"
+
+
+def _setting(model: str, stage: str, key: str, patterns: list[str]) -> str:
+    """The config file's name, and then the YAML to put in it."""
+    return f"{config_file(model)}:\n\nstages:\n  {stage}: {{{key}: {json.dumps(patterns)}}}\n"

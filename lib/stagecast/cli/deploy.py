@@ -37,7 +37,13 @@ from stagecast.workflow.ledger import Ledger
 
 @dataclass(frozen=True)
 class Deployed:
-    """What `deploy` made. `reports` has each precision's report.json."""
+    """What `deploy` made.
+
+    Attributes:
+        folder: The project's folder, in which the `stagecast` commands work too.
+        name: The model's name in that project.
+        reports: The content of each precision's report.json, by precision.
+    """
 
     folder: Path
     name: str
@@ -51,7 +57,13 @@ class Deployed:
     def load(
         self, backend: Backend | str | None = None, precision: str | None = None, **options: Any
     ) -> StagedPipeline:
-        """By default the last precision, on TensorRT where there is a GPU and else on ONNX Runtime."""
+        """Open the deployed model as a callable from a sample to predictions.
+
+        Args:
+            backend: By default TensorRT where there is a GPU, and else ONNX Runtime.
+            precision: By default the last of those that were deployed.
+            **options: Passed to `stagecast.load`, whose errors this raises too.
+        """
         variant = self.folder / ModelPaths(self.name).folder / (precision or list(self.reports)[-1])
         return load(variant, backend or (Backend.TENSORRT if visible_gpus() else Backend.ONNX), **options)
 
@@ -68,13 +80,27 @@ def deploy(
     sequence: bool = False,
     **config: Any,
 ) -> Deployed:
-    """Build and verify engines for `model`, which is left as it is. Only what changed since the last call is redone.
+    """Build and verify engines for a model. Only what changed since the last call is redone.
 
-    Each sample holds the keyword arguments of `forward`. With `sequence` they are consecutive frames, and the model may
-    keep state between them. `config` takes any other key of a model's config. Progress is shown as
-    by `stagecast run`, and then a summary.
+    Progress is shown as by `stagecast run`, and then a summary.
 
-    Raises StagecastError if the verdict is `failed`, or if a step cannot be done.
+    Args:
+        model: A module with its trained weights. It is left as it is.
+        samples: Each holds the keyword arguments of one call of `forward`, and may hold `labels`.
+        folder: Becomes an ordinary project, with the stored model and samples, the config and the results.
+        name: The model's name in that project. One folder can hold several.
+        precisions: Any of `fp32`, `fp16`, `bf16`, `int8`, `fp8` and `auto`.
+        sequence: Whether the samples are consecutive frames, between which the model may keep state.
+        **config: Any other key of a model's config, except `checkpoint` and `checkpoints`.
+
+    Returns:
+        The verdict and the reports, with a method `load`.
+
+    Raises:
+        ConfigError: An argument is not valid, or the model cannot be pickled.
+        DataError: There are no samples, or one holds something other than tensors, arrays, numbers and text.
+        DeclarationError: `name` cannot be a file name.
+        StagecastError: The verdict is `failed`, or a step could not be done. It is the base of the others.
     """
     if not isinstance(model, torch.nn.Module):
         raise ConfigError(f"deploy takes a torch.nn.Module, not a {type(model).__name__}.")
@@ -82,7 +108,8 @@ def deploy(
         raise ConfigError(f"deploy takes the model's own weights. Load them into it, and leave out `{given.pop()}`.")
     check_name(name, "model")
     project = Path(folder).expanduser().resolve()
-    ledger, inputs = Ledger(project), project / "inputs" / name
+    ledger = Ledger(project)
+    inputs = project / "inputs" / name
     settings = {
         "model": _store_model(model, inputs, project, ledger),
         "checkpoint": {"from_model": True},
@@ -103,7 +130,7 @@ def deploy(
 
 
 def _store_model(model: torch.nn.Module, folder: Path, project: Path, ledger: Ledger) -> dict[str, Any]:
-    """The file is named by what it holds, so the variant before this one loads until it is replaced."""
+    """Returns config's `model`. The file is named by its content, so earlier results load until they are replaced."""
     try:
         path = folder / f"model-{stored.identity_of(model)[:16]}.pt"
         if not ledger.keep(path):
@@ -119,6 +146,7 @@ def _store_model(model: torch.nn.Module, folder: Path, project: Path, ledger: Le
 
 
 def _store_samples(samples: Iterable[Mapping[str, Any]], folder: Path, project: Path, ledger: Ledger) -> dict[str, Any]:
+    """Returns config's `data`."""
     if isinstance(samples, Mapping | torch.Tensor):
         raise DataError(f"samples is a {type(samples).__name__}. Give a list of them, each {{argument: value}}.")
     folder.mkdir(parents=True, exist_ok=True)
@@ -127,7 +155,7 @@ def _store_samples(samples: Iterable[Mapping[str, Any]], folder: Path, project: 
         for count, sample in enumerate(samples, start=1):
             for file in save_sample(sample_file(Path(draft), count - 1), sample):
                 ledger.link(file, folder / file.name)
-    # Labels that these samples lack would otherwise be read with them.
+    # An earlier call's label files would otherwise be read with samples that have no labels.
     ledger.remove_leftovers([*folder.glob("*.safetensors"), *folder.glob("*.labels")])
     if not count:
         raise DataError("samples is empty. At least one is needed.")
@@ -135,7 +163,10 @@ def _store_samples(samples: Iterable[Mapping[str, Any]], folder: Path, project: 
 
 
 def _store_predictions(config: ModelConfig, folder: Path, project: Path, ledger: Ledger) -> str | None:
-    """What this process's code gives for one frame. The workflow imports that code anew, and must give the same."""
+    """Save the predictions for one frame, and return the file's name.
+
+    The workflow imports the model's code anew. This file shows whether that code computes what the caller's did.
+    """
     model = build_model(config.model, project)
     if not has_forward(model):
         return None
@@ -143,7 +174,8 @@ def _store_predictions(config: ModelConfig, folder: Path, project: Path, ledger:
         part = split_frames(config.data, project).verify
         place = part.indices[0]
         predictions = forward_predictor(model, torch.device("cpu"), [])(model_inputs(part.source[place]))
-    with ledger.replacing(path := folder / "predictions.pt") as partial, partial.open("wb") as stream:
+    path = folder / "predictions.pt"
+    with ledger.replacing(path) as partial, partial.open("wb") as stream:
         # torch's safe loader takes no NumPy values, which many detectors return.
         torch.save({place: tree_map_only((np.ndarray, np.generic), torch.tensor, predictions)}, stream)
     return str(path.relative_to(project))
@@ -151,8 +183,12 @@ def _store_predictions(config: ModelConfig, folder: Path, project: Path, ledger:
 
 def _import_folders() -> list[str]:
     """The folders from which this process has imported code that is not installed."""
-    own = [(name, file) for name, _, file in stored.top_level_modules() if name != "stagecast" and is_own_code(file)]
-    return sorted({str(folder) for name, file in own if (folder := stored.import_folder(name, file))})
+    folders = {
+        stored.import_folder(name, file)
+        for name, _, file in stored.top_level_modules()
+        if name != "stagecast" and is_own_code(file)
+    }
+    return sorted(str(folder) for folder in folders if folder)
 
 
 def _run_workflow(project: Path, name: str) -> str:

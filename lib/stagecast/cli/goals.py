@@ -19,14 +19,14 @@ def make(target: str, select: str | None, options: list[str], bundle_partial: bo
     status = subprocess.call([*run_command(), target, *options, "--config", *settings])
     if target != "bundle":
         _refresh_pages(deployment)
-    elif not status:
+    elif status == 0:
         for _, variant in deployment.variants():
             print(f"bundle: {variant.bundle}", file=sys.stderr)
     return status
 
 
 def _refresh_pages(deployment: Deployment) -> None:
-    """A page shows the timings and the evaluation that there were before its run began."""
+    """A run writes its pages without waiting for its own timings and evaluation, so a second run adds them."""
     models = [name for name in deployment.models if _lacks_only_its_page(deployment, name)]
     if models:
         result = run_quietly(models, [ModelPaths(name).page for name in models])
@@ -35,7 +35,8 @@ def _refresh_pages(deployment: Deployment) -> None:
 
 
 def _lacks_only_its_page(deployment: Deployment, name: str) -> bool:
-    model, currency = deployment.models[name], deployment.currency(name)
+    model = deployment.models[name]
+    currency = deployment.currency(name)
     if any(currency.causes("verdict", model.wildcards(each)) for each in model.config.precisions):
         return False
     return bool(currency.causes("page", {"model": name}))

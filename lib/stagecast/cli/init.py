@@ -10,8 +10,6 @@ from stagecast.provenance import packaged_project
 
 DEMO = "centerpoint_demo"
 FILES = (config_file(DEMO), f"weights/{DEMO}.safetensors")
-
-
 SCHEMA = "config/model.schema.json"
 
 

@@ -17,14 +17,18 @@ def inspect(model: str) -> Iterator[str]:
         yield f"{model}: forward() calls the graphs {', '.join(plan.graphs)}"
         yield from plan.glue
     else:
-        yield f"{model}: {' -> '.join(name if name in plan.graphs else f'({name})' for name in plan.stages)}"
+        stages = [name if name in plan.graphs else f"({name})" for name in plan.stages]
+        yield f"{model}: {' -> '.join(stages)}"
         yield "Stages in brackets are glue in PyTorch."
     yield f"Predictions: {', '.join(plan.predictions)}"
     for name, graph in plan.graphs.items():
-        profile, rows = graph.profile(config.stage(name).input_shapes), []
+        profile = graph.profile(config.stage(name).input_shapes)
+        rows = []
         for tensor, shape in graph.inputs.items():
-            ends = profile[tensor].model_dump().values() if tensor in profile else ()
-            rows.append([tensor, graph.input_types[tensor].removeprefix("torch."), *map(_shape, (shape, *ends))])
+            row = [tensor, graph.input_types[tensor].removeprefix("torch."), _shape(shape)]
+            if limits := profile.get(tensor):
+                row += [_shape(limits.min), _shape(limits.opt), _shape(limits.max)]
+            rows.append(row)
         precisions = dict.fromkeys(config.stage_precision(name, each) for each in config.precisions)
         accelerated = "; its accelerated module runs on a GPU" if config.stage(name).accelerated else ""
         yield f"\n{name}: {', '.join(precisions)}{accelerated}"
@@ -42,7 +46,8 @@ def placement(model: str, precision: str) -> Iterator[str]:
         settings = PrecisionSettings.of(configured, precision, stage)
         frames = [work.frames(part, stage) for part in ("calibrate", "quantize")]
         shipper = GraphShipper(model, work.exported(stage), declaration, frames, settings)
-        if not (layers := shipper.placement(shipper.forced(settings.name))):
+        layers = shipper.placement(shipper.forced(settings.name))
+        if not layers:
             why = "it has no layer to quantize" if settings.quantization else f"it runs in {settings.name}"
             yield f"{stage}: {why}\n"
             continue

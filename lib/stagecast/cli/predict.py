@@ -40,15 +40,16 @@ def predict(
     reading: Mapping[str, Any] | None = None,
 ) -> Iterator[str]:
     """`reading` holds reader options that take precedence over config's."""
-    config, results = read_model(Path(), model), ModelPaths(model)
+    config = read_model(Path(), model)
     source = config.data.verify or config.data.all
     assert source  # config has one or the other
     precision = precision or ("fp16" if "fp16" in config.precisions else config.precisions[0])
-    pipeline = load(results.folder / precision, backend or (Backend.TENSORRT if visible_gpus() else Backend.ONNX))
-    output = output or results.folder / precision / "predictions"
-    with _naming_options():
+    variant = ModelPaths(model).folder / precision
+    pipeline = load(variant, backend or (Backend.TENSORRT if visible_gpus() else Backend.ONNX))
+    output = output or variant / "predictions"
+    with _keys_as_options():
         recordings = open_recordings(paths or listed_frames(Work(model).frames("verify")), source, reading or {})
-    if output.resolve() in {(each.path if each.path.is_dir() else each.path.parent).resolve() for each in recordings}:
+    if output.resolve() in {each.folder.resolve() for each in recordings}:
         raise DataError(f"--output {output} holds frames, which predictions could replace. Choose another folder.")
     yield from (f"{stage}: {runner.executed_by}" for stage, runner in pipeline.runners.items())
     predictor = _Predictor(config, pipeline, output)
@@ -60,23 +61,28 @@ def predict(
 
 class _Predictor:
     def __init__(self, config: ModelConfig, pipeline: StagedPipeline, output: Path) -> None:
-        self._config, self._pipeline, self._output = config, pipeline, output
+        self._config = config
+        self._pipeline = pipeline
+        self._output = output
         self._ledger = Ledger(output)
         # The task reads the model's classes, and a pipeline of one graph has no model.
         self._model = build_model(config.model, PROJECT) if type(pipeline.model) is torch.nn.Module else pipeline.model
 
     def run(self, recording: Recording) -> Iterator[str]:
         frames: Any = recording.frames
-        markers, marker_file = None, self._output / f"{recording.name}.markers.mcap"
-        starts = {run[0] for run in Part(frames, list(range(len(frames)))).runs()} if self._config.data.sequence else ()
+        markers = None
+        marker_file = self._output / f"{recording.name}.markers.mcap"
+        scene_starts = set()
+        if self._config.data.sequence:
+            scene_starts = {run[0] for run in Part(frames, list(range(len(frames)))).runs()}
         with ExitStack() as stack:
             for index, name in enumerate(recording.names()):
-                if index in starts:
+                if index in scene_starts:
                     self._pipeline.reset()
-                with _naming_options():
+                with _keys_as_options():
                     sample = frames[index]
                 origin = origin_of(frames, index)
-                with _about(origin):
+                with _naming_frame(origin):
                     task, inputs, predictions = self._predict(sample)
                     summary = self._write(task, inputs, predictions, name)
                 if recording.kind == BAG and index == 0:
@@ -90,17 +96,19 @@ class _Predictor:
             yield f"wrote {marker_file}" if markers else "no markers: there are none for this model's task"
 
     def _predict(self, sample: Sample) -> tuple[Task, Sample, dict[str, Any]]:
-        predictions, inputs = named(self._pipeline(sample)), model_inputs(sample)
+        predictions = named(self._pipeline(sample))
+        inputs = model_inputs(sample)
         choice = self._config.task or recognized_task(inputs, predictions, PROJECT)
         return build_task(choice, self._model, PROJECT), inputs, predictions
 
     def _open_markers(self, stack: ExitStack, task: Task, path: Path) -> Any:
-        from stagecast.lidar.bags.markers import MARKED_TASKS, writing_markers  # it needs the extra
+        from stagecast.lidar.bags.markers import MARKED_TASKS, writing_markers  # it needs the `rosbag` extra
 
         if not isinstance(task, MARKED_TASKS):
             return None
-        self._ledger.require(path)  # now, and not after the last frame
-        return stack.enter_context(writing_markers(stack.enter_context(self._ledger.replacing(path))))
+        self._ledger.require(path)  # a file that is in the way should stop us now, and not after the last frame
+        partial = stack.enter_context(self._ledger.replacing(path))
+        return stack.enter_context(writing_markers(partial))
 
     def _write(self, task: Task, sample: Sample, predictions: dict[str, Any], name: str) -> str:
         if (rows := task.listing(predictions)) is not None:
@@ -118,8 +126,8 @@ class _Predictor:
 
 
 @contextmanager
-def _naming_options() -> Iterator[None]:
-    """A reader's advice names keys of config, which here are options."""
+def _keys_as_options() -> Iterator[None]:
+    """A reader's errors name keys of config. Here the user gave command-line options, so name those."""
     try:
         yield
     except DataError as error:
@@ -129,7 +137,8 @@ def _naming_options() -> Iterator[None]:
 
 
 @contextmanager
-def _about(origin: str) -> Iterator[None]:
+def _naming_frame(origin: str) -> Iterator[None]:
+    """Puts the frame's origin in front of an error about its content."""
     try:
         yield
     except (DataError, InputError) as error:

@@ -17,15 +17,16 @@ from stagecast.model.samples import load_sample, open_files, open_source
 from stagecast.model.transforms import Transformed, build_transform
 from stagecast.workflow.paths import PROJECT
 
-SAMPLE, BAG, OWN = "safetensors", "rosbag", "the model's loader"
+SAMPLE = "safetensors"  # a sample as the workflow records it
+BAG = "rosbag"
+OWN = "the model's loader"  # config's `data.target`, called with another path
 FORMATS = {f".{kind}": kind for kind in ("bin", "pcd", "ply", "npy", "npz", SAMPLE)}
 FORMATS |= dict.fromkeys((".bag", ".mcap", ".db3"), BAG) | dict.fromkeys(image_folder.SUFFIXES, IMAGES)
-# Formats that are told by something in their folder.
+# A folder in which one of these patterns matches has that format.
 FOLDERS = {"*/sample_data.json": "nuscenes", "velodyne": "kitti", "training/velodyne": "kitti"}
 FOLDERS |= {"*.db3.zstd": BAG, "*.mcap.zstd": BAG}
-# What describes the model, and so holds for files of any format.
+# These reader options describe the model, and so hold for files of any format.
 MODEL_OPTIONS = ("features", "model_intensity_max")
-SWEEP_OPTIONS = ("sweeps", "own_vehicle")
 
 
 @dataclass(frozen=True)
@@ -37,6 +38,10 @@ class Recording:
     @property
     def name(self) -> str:
         return self.path.resolve().name if self.path.is_dir() else self.path.stem
+
+    @property
+    def folder(self) -> Path:
+        return self.path if self.path.is_dir() else self.path.parent
 
     def names(self) -> list[str]:
         """For each frame, the path of its predictions below the output folder, without a suffix."""
@@ -59,7 +64,9 @@ class _SampleFile(FrameFiles):
 
 def open_recordings(paths: Sequence[Path], source: Source, given: Mapping[str, Any]) -> list[Recording]:
     """`source` is the model's own, and `given` holds reader options that take precedence over it."""
-    found = dict(each for path in paths for each in _find(path, source))
+    found: dict[Path, str] = {}
+    for path in paths:
+        found.update(_find(path, source))
     needs_transform = any(kind not in (SAMPLE, OWN) for kind in found.values())
     transform = build_transform(source.transform, PROJECT) if source.transform and needs_transform else None
     recordings = [Recording(path, kind, _open(path, kind, source, given, transform)) for path, kind in found.items()]
@@ -80,7 +87,9 @@ def _find(path: Path, source: Source) -> list[tuple[Path, str]]:
     listed = sorted(path.glob("[!.]*")) if path.is_dir() else [path]
     files = [(file, FORMATS[file.suffix.lower()]) for file in listed if file.suffix.lower() in FORMATS]
     others = [(file, kind) for file, kind in files if kind != IMAGES]
-    if path.is_dir() and (source.format == IMAGES or not others) and any(image_folder.images_below(path)):
+    # Beside other frames, images are taken for previews, unless images are what the model reads.
+    wants_images = source.format == IMAGES or not others
+    if path.is_dir() and wants_images and any(image_folder.images_below(path)):
         return [(path, IMAGES)]
     if not files:
         raise DataError(f"{path} is no frame, and holds none. {choices(path.suffix, FORMATS)}")
@@ -106,13 +115,14 @@ def _open(
             "`format: images` and a `transform`, or give its loader a `path` under data.args."
         )
     options = {**_options(kind, source), **given}
-    stated = {key: options.pop(key) for key in options.keys() & Source.model_fields.keys()}
-    own = parse(Source, {"format": kind, "path": str(path), **stated, "args": options}, "predict")
-    return Transformed(open_files(own, PROJECT), transform)
+    keys = {key: value for key, value in options.items() if key in Source.model_fields}
+    args = {key: value for key, value in options.items() if key not in keys}
+    files = parse(Source, {"format": kind, "path": str(path), **keys, "args": args}, "predict")
+    return Transformed(open_files(files, PROJECT), transform)
 
 
 def _options(kind: str, source: Source) -> dict[str, Any]:
-    """Files in the format of the model's data are taken to be like it in every way."""
+    """The reader options for files of this kind. Files in the format of the model's own data get all of its options."""
     own = source.reader_options() | source.args if source.format else {}
     if kind == source.format:
         return own
@@ -121,9 +131,13 @@ def _options(kind: str, source: Source) -> dict[str, Any]:
     if (source.format, kind) == ("kitti", "bin"):
         return {"columns": ["x", "y", "z", "intensity"], "intensity_max": 1} | own
     options = {key: own[key] for key in MODEL_OPTIONS if key in own}
-    if {source.format, kind} == {"nuscenes", BAG}:
-        usual = (nuscenes.SWEEPS, nuscenes.OWN_VEHICLE) if kind == BAG else (1, 0)
-        options |= {key: own.get(key, value) for key, value in zip(SWEEP_OPTIONS, usual, strict=True)}
+    # These two readers both join sweeps, but with other defaults. The model needs those of the reader that it had.
+    if (source.format, kind) == ("nuscenes", BAG):
+        options["sweeps"] = own.get("sweeps", nuscenes.SWEEPS)
+        options["own_vehicle"] = own.get("own_vehicle", nuscenes.OWN_VEHICLE)
+    elif (source.format, kind) == (BAG, "nuscenes"):
+        options["sweeps"] = own.get("sweeps", 1)
+        options["own_vehicle"] = own.get("own_vehicle", 0)
     if kind == BAG:
         options["sensor"] = "camera" if source.format == IMAGES else "lidar"
     return options

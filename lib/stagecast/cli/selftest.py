@@ -28,18 +28,21 @@ LIMITS = {"fp32": 0.005, "fp16": 0.005, "int8": 0.05, "fp8": 0.1}
 
 def selftest() -> Iterator[str]:
     """Fails if fp32 or fp16 does. Not every card and release has the 8-bit kernels."""
-    target, failed = resolve_target(TensorRT()), []
+    target = resolve_target(TensorRT())
+    failed = []
     torch.manual_seed(0)
     layers = {"convolution": (nn.Conv2d(32, 32, 3), [1, 32, 16, 16]), "linear": (nn.Linear(64, 64), [32, 64])}
     for name, (layer, shape) in layers.items():
-        stage, inputs = GraphStage(name, nn.Sequential(layer, nn.ReLU()), ("x",), ("y",)), {"x": torch.randn(shape)}
+        stage = GraphStage(name, nn.Sequential(layer, nn.ReLU()), ("x",), ("y",))
+        inputs = {"x": torch.randn(shape)}
         exported, _ = export_stage(stage, inputs, Onnx(dynamo=False))
         for precision in LIMITS:
             try:
                 outcome = _try(stage, exported, inputs, precision, target)
             except BackendError as error:
                 outcome = "FAILED: " + " ".join(line.strip() for line in str(error).splitlines()[:2])
-                failed += [f"{precision} {name}"] * (precision not in FORMATS)
+                if precision not in FORMATS:
+                    failed.append(f"{precision} {name}")
             yield f"{precision} {name}: {outcome}"
     if failed:
         raise BackendError(f"the self-test failed for {', '.join(failed)}.")
@@ -53,8 +56,10 @@ def _try(
         quantizer = Quantizer(exported, lambda: frames, Quantization())
         exported = quantizer.quantized(precision, quantizer.candidates)
     model = convert_precision(exported, float_precision(precision), frames).model
+    signature = Signature.of(model)
     with tempfile.TemporaryDirectory() as folder:
-        graph, engine, signature = Path(folder) / "test.onnx", Path(folder) / "test.engine", Signature.of(model)
+        graph = Path(folder) / "test.onnx"
+        engine = Path(folder) / "test.engine"
         save_model(model, graph)
         engine.write_bytes(build_engine(graph, signature, {}, target))
         if target.is_portable:
@@ -62,6 +67,6 @@ def _try(
         actual = TensorRTRunner(stage.name, engine, signature, {}, target)(inputs)["y"].cpu()
     expected = TorchRunner(stage, "cpu")(inputs)["y"]
     error = float((actual - expected).abs().max() / expected.abs().max())
-    if not error <= LIMITS[precision]:
+    if not error <= LIMITS[precision]:  # so that NaN fails too
         raise BackendError(f"it ran, but differs from PyTorch by {error:.1%} of the largest output.")
     return f"built and run, within {error:.2%} of PyTorch"

@@ -14,12 +14,14 @@ def status(select: str | None) -> Iterator[str]:
     deployment = Deployment({"select": select} if select else {})
     is_all_current = True
     for name, model in deployment.models.items():
-        currency, stale = deployment.currency(name), False
+        currency = deployment.currency(name)
+        is_stale = False
         for precision in model.config.precisions:
-            variant, wildcards = model.variant(precision), model.wildcards(precision)
+            variant = model.variant(precision)
+            wildcards = model.wildcards(precision)
             causes = currency.causes("verdict", wildcards)
             verdict = None if causes else standing(variant, Manifest.read(variant.manifest)).verdict
-            if verdict not in (None, "failed"):
+            if verdict not in (None, "failed"):  # a failed verdict never passes the gate, yet it is up to date
                 causes = currency.causes("gate", wildcards)
             if not causes:
                 yield f"{name}/{precision}: up to date, {verdict}"
@@ -28,11 +30,13 @@ def status(select: str | None) -> Iterator[str]:
             else:
                 yield f"{name}/{precision}: stale"
                 yield from _by_reason(causes, variant.target)
-            stale |= bool(causes)
-        if not stale and (causes := currency.causes("page", {"model": name})):
+            if causes:
+                is_stale = True
+        if is_stale:
+            is_all_current = False
+        elif causes := currency.causes("page", {"model": name}):
             yield f"{name}'s page: stale"
             yield from _by_reason(causes, model.target.name)
-        is_all_current &= not stale
     if is_all_current and not is_overview_whole():
         yield f"the overview: stale\n  {INDEX_PAGE} or {SUMMARY} is missing or was altered"
 

@@ -26,24 +26,27 @@ def run_command() -> list[str]:
 
 
 def selecting(models: Sequence[str]) -> str:
-    """A value of `--config`."""
+    """The value of `--config` that selects these models."""
     return f"select={json.dumps(list(models))}"
 
 
 def current_plan(model: str, with_exports: bool = False) -> "tuple[Plan, ConfiguredModel]":
-    """Only the work folder is brought up to date. What was deployed stays as it is."""
+    """The model's plan, made anew if it is stale. Only the work folder changes, so what was deployed stays as it is."""
     from stagecast.model.project import read_model
     from stagecast.runtime.records import Plan
     from stagecast.workflow.deployment import Deployment
     from stagecast.workflow.paths import PROJECT, Work
     from stagecast.workflow.validation import check_against_plan
 
-    config, deployment, work = read_model(PROJECT, model), Deployment({"select": [model]}), Work(model)
+    config = read_model(PROJECT, model)
+    deployment = Deployment({"select": [model]})
+    work = Work(model)
     if deployment.currency(model).causes("plan", {"model": model}):
         bring_up_to_date(model, work.plan)
-    check_against_plan(model, config, plan := Plan.read(work.plan))
-    exports = [{"model": model, "stage": stage} for stage in plan.graphs if with_exports]
-    if any(deployment.currency(model).causes("export", wildcards) for wildcards in exports):
+    plan = Plan.read(work.plan)
+    check_against_plan(model, config, plan)
+    exports = [{"model": model, "stage": stage} for stage in plan.graphs]
+    if with_exports and any(deployment.currency(model).causes("export", wildcards) for wildcards in exports):
         bring_up_to_date(model, *map(work.exported, plan.graphs))
     return plan, deployment.models[model]
 
@@ -55,12 +58,14 @@ def bring_up_to_date(model: str, *files: Path) -> None:
     earlier = {record.attempt for record in read_records(model).values()}
     result = run_quietly([model], files)
     if result.returncode:
-        errors = [record.error for record in read_records(model).values() if record.attempt not in earlier]
-        raise StagecastError(next(filter(None, errors), None) or result.stdout.strip())
+        for record in read_records(model).values():
+            if record.error and record.attempt not in earlier:
+                raise StagecastError(record.error)
+        raise StagecastError(result.stdout.strip())
 
 
 def run_quietly(models: Sequence[str], files: Sequence[Path]) -> subprocess.CompletedProcess[str]:
-    """Without the hooks, which start the job server and write the overview."""
+    """Make these files and capture the output. No hook starts the job server or writes the overview."""
     options = ["--cores", "all", "--quiet", "all", "--no-hooks", "--config", selecting(models)]
     command = [*snakemake_command(), *options, "--", *map(str, files)]
     return subprocess.run(command, stdout=subprocess.PIPE, stderr=subprocess.STDOUT, text=True)

@@ -7,7 +7,7 @@ from stagecast.verify.gates import Finding
 from stagecast.verify.measurements import Role
 from stagecast.verify.reports import JudgedCheck, Report
 
-NEAREST = 6  # how many that held are shown unfolded
+NEAREST = 6  # of the differences that held, so many are shown unfolded
 
 
 @dataclass(frozen=True)

@@ -6,14 +6,16 @@ import time
 from typing import TextIO
 
 _ERASE_LINE = "\r\x1b[K"
-_BAR_WIDTH, _USUAL_COLUMNS = 12, 80
+_BAR_WIDTH = 12
+_USUAL_COLUMNS = 80
 
 
 class Lines:
     """For a log or a notebook: one line when a step starts."""
 
     def __init__(self, stream: TextIO) -> None:
-        self._stream, self._started = stream, time.monotonic()
+        self._stream = stream
+        self._started = time.monotonic()
 
     def say(self, text: str) -> None:
         print(text, file=self._stream, flush=True)
@@ -42,14 +44,15 @@ class LiveLine(Lines):
         super().__init__(stream)
         self._steps: list[str] = []
         self._share = 0.0
-        self._drawing, self._closed = threading.Lock(), threading.Event()
+        self._drawing = threading.Lock()
+        self._closed = threading.Event()
         threading.Thread(target=self._tick, daemon=True).start()
 
     def say(self, text: str) -> None:
         self._draw(f"{text}\n")
 
     def start(self, step: str) -> None:
-        self._steps = [*self._steps, step]
+        self._steps = [*self._steps, step]  # a new list, since the clock's thread may be reading the old one
         self._draw()
 
     def end(self, step: str) -> None:

@@ -22,13 +22,16 @@ class Excerpt:
 
 
 def failed_code(reports: Sequence[Report]) -> dict[str, Excerpt]:
-    """By `file:line`."""
+    """An excerpt for each place, written as `file:line`, that a failure points at."""
     excerpts: dict[str, Excerpt] = {}
     for report in reports:
-        for place in filter(None, map(report.source_of, report.failures)):
+        for failure in report.failures:
+            place = report.source_of(failure)
+            if not place or place in excerpts:
+                continue
             file, _, line = place.rpartition(":")
             address = quote(os.path.relpath(file, ModelPaths(report.model).folder))
-            excerpts.setdefault(place, Excerpt(f"source-{len(excerpts)}", address, _function_at(file, int(line))))
+            excerpts[place] = Excerpt(f"source-{len(excerpts)}", address, _function_at(file, int(line)))
     return excerpts
 
 

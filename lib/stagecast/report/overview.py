@@ -1,6 +1,6 @@
 """One table over all selected models, failed ones included: results/index.html and results/summary.csv."""
 
-from collections.abc import Collection, Mapping, Sequence
+from collections.abc import Collection, Iterable, Mapping, Sequence
 from typing import Any
 
 import pandas
@@ -15,7 +15,8 @@ def summary_table(
     variants: Sequence[tuple[str, VariantPaths]], results: Sequence[VariantResults], errors: Mapping[str, str]
 ) -> pandas.DataFrame:
     """`results` are those of the variants that are current, and `errors` holds, by model, what stopped a job."""
-    rows, current = [], {each.paths: each for each in results}
+    current = {each.paths: each for each in results}
+    rows = []
     for model, paths in variants:
         row: dict[str, Any] = {"model": model, "precision": paths.folder.name, "target": paths.target}
         if paths in current:
@@ -24,7 +25,8 @@ def summary_table(
             row |= {"verdict": "failed" if model in errors else "not run", "cause": errors.get(model)}
         rows.append(row)
     table = pandas.DataFrame(rows).dropna(axis="columns", how="all")
-    return table[sorted(table.columns, key=lambda name: name in ("target", "cause"))]
+    wide_last = sorted(table.columns, key=lambda name: name in ("target", "cause"))
+    return table[wide_last]
 
 
 def render_overview(table: pandas.DataFrame, pages: Collection[str], suggestions: Mapping[str, str]) -> str:
@@ -35,14 +37,10 @@ def render_overview(table: pandas.DataFrame, pages: Collection[str], suggestions
 def _figures(variant: VariantResults) -> dict[str, Any]:
     report = variant.report
     findings = [each for check in report.checks if check.role is Role.BACKEND for each in check.findings]
-
-    def largest(is_wanted: Any) -> float | None:
-        return max((each.observed for each in findings if each.observed is not None and is_wanted(each)), default=None)
-
-    figures = {
+    figures: dict[str, Any] = {
         "verdict": report.verdict,
-        "largest difference": largest(lambda each: each.kind == "absolute"),
-        "centre shift": largest(lambda each: each.name == "boxes.center"),
+        "largest difference": _largest(each.observed for each in findings if each.kind == "absolute"),
+        "centre shift": _largest(each.observed for each in findings if each.name == "boxes.center"),
         "cause": next(iter(report.failures), None),
     }
     for check in variant.scored:
@@ -52,3 +50,7 @@ def _figures(variant: VariantResults) -> dict[str, Any]:
             f"{check.metric.name} {check.test}": check.metric.test.get(check.metric.name),
         }
     return figures | {f"ms {each.backend}": each.median_ms for each in variant.timings}
+
+
+def _largest(values: Iterable[float | None]) -> float | None:
+    return max((value for value in values if value is not None), default=None)

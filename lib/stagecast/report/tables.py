@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -13,6 +13,8 @@ from stagecast.runtime.records import Manifest
 from stagecast.runtime.standing import is_about
 from stagecast.verify.measurements import Role
 from stagecast.verify.reports import EVALUATION, Evaluation, JudgedCheck, Report, Timing, Timings
+
+Rows = Iterator[dict[str, Any]]
 
 
 @dataclass(frozen=True)
@@ -26,10 +28,11 @@ class VariantResults:
     @classmethod
     def read(cls, paths: VariantPaths) -> VariantResults:
         """An evaluation or timings of an earlier variant are left out, and a failed evaluation fails the report."""
-        report, manifest = Report.read(paths.report), Manifest.read(paths.manifest)
-        evaluation = (
-            Evaluation.read(paths.evaluation) if is_about(paths.evaluation, manifest) else Evaluation(checks=[])
-        )
+        report = Report.read(paths.report)
+        manifest = Manifest.read(paths.manifest)
+        evaluation = Evaluation(checks=[])
+        if is_about(paths.evaluation, manifest):
+            evaluation = Evaluation.read(paths.evaluation)
         if failures := evaluation.failures():
             report.verdict = "failed"
             report.failures += [f"{EVALUATION}, {text}" for text in failures]
@@ -39,54 +42,85 @@ class VariantResults:
     @property
     def scored(self) -> list[JudgedCheck]:
         """The checks with a metric: those on the whole set, if it was evaluated."""
-        return [each for each in self.evaluation or self.report.checks if each.metric and each.role is Role.BACKEND]
+        checks = self.evaluation or self.report.checks
+        return [each for each in checks if each.metric and each.role is Role.BACKEND]
 
 
 def model_tables(variants: Sequence[VariantResults]) -> dict[str, pandas.DataFrame]:
-    rows: dict[str, list[dict[str, Any]]] = {
-        "differences": [],
-        "metrics": [],
-        "latency": [],
-        "islands": [],
-        "layers": [],
-        "rewrites": [],
+    """By name, the tables that have any rows."""
+    makers = {
+        "differences": _differences,
+        "metrics": _metrics,
+        "latency": _latency,
+        "islands": _islands,
+        "layers": _layers,
+        "rewrites": _rewrites,
     }
-    for variant in variants:
-        report, lead = variant.report, {"precision": variant.report.precision}
-        for check in report.checks:
-            pair = {**lead, "stage": check.subject, "role": str(check.role), "test": check.test, "reference": check.ref}
-            rows["differences"] += [
-                {**pair, "output": each.name, **each.model_dump(include={"status", "observed", "gate", "detail"})}
-                for each in check.findings
-            ]
-        for check in variant.scored:
-            assert check.metric
-            rows["metrics"] += [
-                {
-                    **lead,
-                    "backend": check.test,
-                    "frames": check.frames,
-                    "metric": name,
-                    "reference": value,
-                    "value": check.metric.test.get(name),
-                }
-                for name, value in check.metric.reference.items()
-            ]
-        rows["latency"] += [
-            each.model_dump(include={"precision", "backend", "median_ms", "p99_ms"}) for each in variant.timings
-        ]
-        for stage in report.stages:
-            place = {**lead, "stage": stage.name}
-            rows["islands"] += [
-                {**place, "reason": why, "nodes": ", ".join(nodes)} for why, nodes in stage.islands.items()
-            ]
-            rows["layers"] += [
-                {**place, "layer": each.name, "placed in": each.precision, "ran in": stage.ran_in.get(each.name)}
-                | each.model_dump(include={"reason", "multiplications"})
-                for each in stage.layers
-            ]
-            rows["rewrites"] += [{**place, "rewrite": name, "places": count} for name, count in stage.rewrites.items()]
-    return {name: pandas.DataFrame(each) for name, each in rows.items() if each}
+    tables = {}
+    for name, rows_of in makers.items():
+        rows = [row for variant in variants for row in rows_of(variant)]
+        if rows:
+            tables[name] = pandas.DataFrame(rows)
+    return tables
+
+
+def _differences(variant: VariantResults) -> Rows:
+    for check in variant.report.checks:
+        for finding in check.findings:
+            yield {
+                "precision": variant.report.precision,
+                "stage": check.subject,
+                "role": str(check.role),
+                "test": check.test,
+                "reference": check.ref,
+                "output": finding.name,
+                **finding.model_dump(include={"status", "observed", "gate", "detail"}),
+            }
+
+
+def _metrics(variant: VariantResults) -> Rows:
+    for check in variant.scored:
+        assert check.metric
+        for name, reference in check.metric.reference.items():
+            yield {
+                "precision": variant.report.precision,
+                "backend": check.test,
+                "frames": check.frames,
+                "metric": name,
+                "reference": reference,
+                "value": check.metric.test.get(name),
+            }
+
+
+def _latency(variant: VariantResults) -> Rows:
+    for timing in variant.timings:
+        yield timing.model_dump(include={"precision", "backend", "median_ms", "p99_ms"})
+
+
+def _islands(variant: VariantResults) -> Rows:
+    precision = variant.report.precision
+    for stage in variant.report.stages:
+        for reason, nodes in stage.islands.items():
+            yield {"precision": precision, "stage": stage.name, "reason": reason, "nodes": ", ".join(nodes)}
+
+
+def _layers(variant: VariantResults) -> Rows:
+    for stage in variant.report.stages:
+        for layer in stage.layers:
+            yield {
+                "precision": variant.report.precision,
+                "stage": stage.name,
+                "layer": layer.name,
+                "placed in": layer.precision,
+                "ran in": stage.ran_in.get(layer.name),
+                **layer.model_dump(include={"reason", "multiplications"}),
+            }
+
+
+def _rewrites(variant: VariantResults) -> Rows:
+    for stage in variant.report.stages:
+        for name, count in stage.rewrites.items():
+            yield {"precision": variant.report.precision, "stage": stage.name, "rewrite": name, "places": count}
 
 
 def csv_text(table: pandas.DataFrame) -> str:

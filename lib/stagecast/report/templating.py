@@ -1,6 +1,7 @@
 """The templates of pages and pictures. Jinja escapes every name that comes from a user."""
 
 import json
+import math
 from functools import cache
 from typing import Any
 
@@ -20,8 +21,7 @@ def _environment() -> jinja2.Environment:
         lstrip_blocks=True,
         undefined=jinja2.StrictUndefined,
     )
-    environment.filters |= {"cell": _cell, "pretty": lambda value: json.dumps(value, indent=1, ensure_ascii=False)}
-    environment.filters["multiple"] = _multiple
+    environment.filters |= {"cell": _cell, "multiple": _multiple, "pretty": _pretty}
     return environment
 
 
@@ -30,5 +30,10 @@ def _multiple(factor: float) -> str:
 
 
 def _cell(value: Any) -> str:
-    is_missing = value is None or value != value
-    return "" if is_missing else f"{value:.4g}" if isinstance(value, float) else str(value)
+    if isinstance(value, float):
+        return "" if math.isnan(value) else f"{value:.4g}"  # pandas marks a missing value with NaN
+    return "" if value is None else str(value)
+
+
+def _pretty(value: Any) -> str:
+    return json.dumps(value, indent=1, ensure_ascii=False)

@@ -3,7 +3,8 @@
 from __future__ import annotations
 
 import shlex
-from collections.abc import Sequence
+from collections import defaultdict
+from collections.abc import Iterator, Sequence
 from typing import TYPE_CHECKING
 
 from tabulate import tabulate
@@ -16,7 +17,9 @@ if TYPE_CHECKING:
     from stagecast.report.tables import VariantResults
 
 # A failure's cause must stay among the last lines. A longer suggestion goes above it, and the page has all causes.
-MOST_CAUSES, MOST_CAUSE_LINES, MOST_SUGGESTION_LINES = 2, 3, 5
+MOST_CAUSES = 2
+MOST_CAUSE_LINES = 3
+MOST_SUGGESTION_LINES = 5
 
 
 def summary(reports: Sequence[Report]) -> str:
@@ -26,7 +29,7 @@ def summary(reports: Sequence[Report]) -> str:
 
 
 def verdict_table(reports: Sequence[Report]) -> str:
-    """With the notes on those that have not failed."""
+    """A row for each graph and for the whole pipeline. Below it are the notes of the variants that have not failed."""
     rows = []
     for report in reports:
         lead = [report.model, report.precision, report.verdict]
@@ -39,16 +42,22 @@ def verdict_table(reports: Sequence[Report]) -> str:
     headers = ["model", "precision", "verdict", "stage", "engine", "checked (largest difference)"]
     lines = [tabulate(rows, headers, disable_numparse=True)]
     lines += [f"target: {target}" for target in dict.fromkeys(report.target for report in reports)]
-    sound = [report for report in reports if not report.failures]
     for title, field in (("not run", "not_checked"), ("fallback", "fallbacks"), ("note", "notes")):
-        models: dict[str, set[str]] = {}
-        for report in sound:
-            for item in getattr(report, field):
-                models.setdefault(item, set()).add(report.model)
-        for item, concerned in models.items():
-            is_general = concerned == {report.model for report in reports}
-            lines.append(f"{title}{'' if is_general else ' (' + ', '.join(sorted(concerned)) + ')'}: {item}")
+        lines += _notes(title, field, reports)
     return "\n".join(lines)
+
+
+def _notes(title: str, field: str, reports: Sequence[Report]) -> Iterator[str]:
+    """Each item of that field once. It names its models, unless it holds for all."""
+    models_by_item = defaultdict(set)
+    for report in reports:
+        if not report.failures:
+            for item in getattr(report, field):
+                models_by_item[item].add(report.model)
+    all_models = {report.model for report in reports}
+    for item, models in models_by_item.items():
+        scope = "" if models == all_models else f" ({', '.join(sorted(models))})"
+        yield f"{title}{scope}: {item}"
 
 
 def evaluation_table(variants: Sequence[VariantResults]) -> str:
@@ -79,7 +88,10 @@ def timing_table(variants: Sequence[VariantResults]) -> str:
 
 
 def explain_failures(reports: Sequence[Report], change_folder: str = "") -> str:
-    """The last one comes with advice. `change_folder` goes before a command, where the project lies elsewhere."""
+    """The causes of each failed variant, with advice for the last one.
+
+    `change_folder` is the `cd ... && ` that goes before a command, where the project lies elsewhere.
+    """
     failed = [report for report in reports if report.failures]
     if not failed:
         return ""
@@ -117,6 +129,13 @@ def _outcome(check: JudgedCheck) -> str:
         return f"{check.test} {'FAILED' if check.status == 'failed' else 'skipped'}"
     largest = max((each.observed or 0 for each in check.findings if each.kind == "absolute"), default=None)
     center = next((each.observed for each in check.findings if each.name == "boxes.center"), None)
-    figure = f"boxes {center:.2g}" if center is not None else "held" if largest is None else f"{largest:.2g}"
-    metric = f", {check.metric.name} {0 - check.metric.drop:+.2g}" if check.metric else ""
-    return f"{check.test} {figure}{metric}"
+    if center is not None:
+        figure = f"boxes {center:.2g}"
+    elif largest is not None:
+        figure = f"{largest:.2g}"
+    else:
+        figure = "held"
+    if check.metric:
+        change = 0 - check.metric.drop  # a plain minus would show no change as -0
+        figure += f", {check.metric.name} {change:+.2g}"
+    return f"{check.test} {figure}"

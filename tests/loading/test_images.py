@@ -1,5 +1,6 @@
 import json
 from pathlib import Path
+from types import SimpleNamespace
 
 import cv2
 import numpy as np
@@ -15,6 +16,7 @@ from stagecast.model.image_folder import ImageFrames
 from stagecast.model.images import as_batch, resized_size
 from stagecast.model.samples import open_source
 from stagecast.report.templating import render
+from stagecast.verify.task import Task
 from stagecast.verify.tasks.detection2d import Detection2D
 
 PHOTO = np.ascontiguousarray(load_sample_image("china.jpg")[:384:4, ::5])  # 128 x 96
@@ -93,6 +95,22 @@ def test_folders_are_classes_by_their_names(project):
     assert "labels" not in photos(args={"class_folders": False})[0]
     save("photos/loose.png")
     assert [list(frame) for frame in photos()] == [["image"]] * 4
+
+
+def test_a_transformers_models_class_names_are_shown_and_are_matched_if_they_cover_the_folders(project):
+    def task_of(id2label, **attributes):
+        return Task(SimpleNamespace(config=SimpleNamespace(id2label=id2label), **attributes))
+
+    def labels(id2label):
+        return [int(frame["labels"]) for frame in photos(classes=task_of(id2label).classes)]
+
+    assert task_of({0: "dog", 2: "cat"}).class_name(2) == "cat"
+    assert task_of({0: "dog"}, classes=["hound"]).class_name(0) == "hound"
+    assert task_of({0: "LABEL_0", 1: "LABEL_1"}).class_name(1) == 1
+    save("photos/cat/1.png")
+    save("photos/dog/1.png")
+    assert labels({0: "Dog", 1: "cat"}) == [1, 0]
+    assert labels({0: "cat, true cat", 1: "dog"}) == [0, 1]
 
 
 def test_coco_boxes_are_those_of_pycocotools(labelled):

@@ -6,9 +6,19 @@ from typing import Any
 import torch
 
 from stagecast.model.frames import Frame, View
+from stagecast.model.stages import InferredNames
 
 LABELS = "labels"
 IGNORED = -1
+
+
+def is_matched_by_name(label_names: Sequence[str], classes: Sequence[str]) -> bool:
+    """Whether a dataset's labels are renumbered by their names, or their numbers are taken as they are."""
+    if not isinstance(classes, InferredNames):
+        return bool(classes)
+    # The same classes may be spelled otherwise: ImageNet's folder n01440764 is a model's "tench, Tinca tinca".
+    known = {name.casefold() for name in classes}
+    return all(name.casefold() in known for name in label_names if name)
 
 
 class Relabelled(View):

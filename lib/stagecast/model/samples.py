@@ -19,7 +19,7 @@ from stagecast.model import extensions, import_paths
 from stagecast.model.checkpoints import save_tensors
 from stagecast.model.config import Source
 from stagecast.model.frames import FrameFiles
-from stagecast.model.labels import LABELS, Relabelled
+from stagecast.model.labels import LABELS, Relabelled, is_matched_by_name
 from stagecast.model.nesting import NotData, flatten, map_tensors, rebuild
 from stagecast.model.stored import located
 from stagecast.model.transforms import Transformed, build_transform
@@ -48,7 +48,7 @@ def open_source(source: Source, project: Path, classes: Sequence[str] = ()) -> S
     if source.format or source.transform:
         transform = build_transform(source.transform, project) if source.transform else None
         sequence = Transformed(sequence, transform)
-    if classes and hasattr(frames, "label_names"):
+    if hasattr(frames, "label_names") and is_matched_by_name(frames.label_names, classes):
         return Relabelled(sequence, frames.label_names, classes)
     return sequence
 

@@ -228,9 +228,22 @@ class BoxSelection:
     two_stage: bool = False  # its boxes are refined from proposals, among which there are ties that nobody sees
 
 
+class InferredNames(list[str]):
+    """Class names that a model brought along, and that its user did not choose to match a dataset's."""
+
+
 def class_names(model: object) -> list[str]:
+    """The model's `classes`, or else the `config.id2label` that a model of `transformers` has."""
     classes = getattr(model, "classes", ())  # other models have a count by this name
-    return [str(name) for name in classes] if isinstance(classes, Sequence) else []
+    if isinstance(classes, Sequence) and classes:
+        return [str(name) for name in classes]
+    by_number = getattr(getattr(model, "config", None), "id2label", None)
+    if not isinstance(by_number, Mapping):
+        return []
+    if all(name == f"LABEL_{number}" for number, name in by_number.items()):  # its placeholders
+        return []
+    names = {int(number): str(name) for number, name in by_number.items()}
+    return InferredNames(names.get(number, str(number)) for number in range(max(names) + 1))
 
 
 def graph_stages(stages: Iterable[Stage]) -> list[GraphStage]:

@@ -5,6 +5,7 @@ import os
 import pty
 import sys
 from contextlib import suppress
+from types import SimpleNamespace
 
 import pytest
 import torch
@@ -12,8 +13,11 @@ import torch
 from stagecast.errors import ExportError
 from stagecast.model.config import TensorRT
 from stagecast.report.display import display_for
+from stagecast.report.tables import model_tables
+from stagecast.report.terminal import timing_table
 from stagecast.runtime.backends.target import resolve_target
 from stagecast.runtime.backends.tensorrt_library import Library
+from stagecast.verify.reports import Timing
 from stagecast.workflow.job_log import logging_to, warnings_in
 from tests.support import Function, exported
 
@@ -67,3 +71,19 @@ def test_a_size_that_depends_on_values_is_explained_in_plain_words_with_its_line
     module = Function(lambda _, x: x if len(x[x > 0]) > 2 else -x)
     with pytest.raises(ExportError, match=r"branches on, or takes a size from, a tensor's values.*\n  at .*terminal"):
         exported(module, torch.randn(8), dynamo=True)
+
+
+def test_pytorchs_timing_names_its_variant_and_says_that_it_ran_in_fp32():
+    figures = {"median_ms": 1, "p99_ms": 2, "calls": 3, "stages_ms": {}, "executed_by": {}, "capture_blocker": None}
+    timings = [
+        Timing(backend="pytorch/cpu", precision="fp32", **figures),
+        Timing(backend="onnx/cpu", precision="fp16", **figures),
+    ]
+    report = SimpleNamespace(model="net", precision="fp16", checks=[], stages=[])
+    variants = [SimpleNamespace(report=report, timings=timings, scored=[])]
+    assert [" ".join(line.split()) for line in timing_table(variants).splitlines()[2:]] == [
+        "net fp16 pytorch/cpu in fp32 1.000 2.000",
+        "net fp16 onnx/cpu 1.000 2.000",
+    ]
+    latency = model_tables(variants)["latency"]
+    assert latency[["variant", "precision"]].to_numpy().tolist() == [["fp16", "fp32"], ["fp16", "fp16"]]

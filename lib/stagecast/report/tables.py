@@ -93,8 +93,10 @@ def _metrics(variant: VariantResults) -> Rows:
 
 
 def _latency(variant: VariantResults) -> Rows:
+    """A timing's own precision is the one that it ran in, which for PyTorch is fp32 in every variant."""
     for timing in variant.timings:
-        yield timing.model_dump(include={"precision", "backend", "median_ms", "p99_ms"})
+        figures = timing.model_dump(include={"precision", "backend", "median_ms", "p99_ms"})
+        yield figures | {"variant": variant.report.precision}
 
 
 def _islands(variant: VariantResults) -> Rows:

@@ -71,18 +71,15 @@ def evaluation_table(variants: Sequence[VariantResults]) -> str:
 
 
 def timing_table(variants: Sequence[VariantResults]) -> str:
-    rows = [
-        [
-            each.report.model,
-            row.precision,
-            row.backend,
-            row.median_ms,
-            row.p99_ms,
-            ", ".join(f"{name} {ms:.2f}" for name, ms in row.stages_ms.items()),
-        ]
-        for each in variants
-        for row in each.timings
-    ]
+    rows = []
+    for variant in variants:
+        report = variant.report
+        for timing in variant.timings:
+            backend = timing.backend
+            if timing.precision != report.precision:  # PyTorch is the fp32 reference in every variant
+                backend += f" in {timing.precision}"
+            stages = ", ".join(f"{name} {ms:.2f}" for name, ms in timing.stages_ms.items())
+            rows.append([report.model, report.precision, backend, timing.median_ms, timing.p99_ms, stages])
     headers = ["model", "precision", "backend", "median ms", "p99 ms", "stages, each alone"]
     return tabulate(rows, headers, floatfmt=".3f") if rows else ""
 

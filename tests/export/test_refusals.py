@@ -5,6 +5,8 @@ import torch
 from torch.nn import functional
 
 from stagecast.errors import ExportError
+from stagecast.graph.export.source_lines import users_line
+from stagecast.model.nesting import NotData, flatten
 from tests.support import Function, assert_computes, exported
 
 ROWS = {"onnx_dynamic_axes": {"x0": {0: "rows"}}}
@@ -69,3 +71,9 @@ def test_an_argument_that_the_export_would_lose_is_refused(dynamo):
 def test_random_numbers_stay_out_of_graphs(dynamo):
     with pytest.raises(ExportError, match="draws random numbers"):
         exported(Function(lambda self, x: x + torch.rand_like(x)), torch.rand(4), dynamo=dynamo)
+
+
+def test_a_line_of_stagecast_is_not_taken_for_the_users():
+    with pytest.raises(NotData) as raised:
+        flatten(object())
+    assert users_line(raised.value).startswith(__file__)

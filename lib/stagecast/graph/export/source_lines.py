@@ -8,6 +8,8 @@ from collections.abc import Iterator
 from pathlib import Path
 from types import FrameType
 
+from stagecast.provenance import is_framework_file
+
 Place = tuple[str, int]
 
 TOOLS = {"torch", "onnx", "onnx_ir", "onnxscript", "sympy", "numpy"}
@@ -17,7 +19,7 @@ SCRIPT_FRAME = re.compile(r"^(.+)\((\d+)\): ", re.MULTILINE)
 
 
 def users_line(error: BaseException) -> str | None:
-    """The innermost line that is not of torch or of the export, as `file:line` and its text."""
+    """The innermost line that belongs neither to torch nor to stagecast, as `file:line` and its text."""
     for file, line in _places(error):
         if _is_users(Path(file)):
             return f"{file}:{line}\n    {linecache.getline(file, line).strip()}"
@@ -49,7 +51,7 @@ def _places_of_node(frame: FrameType) -> Iterator[Place]:
 
 
 def _is_users(file: Path) -> bool:
-    if not file.is_file() or file.parent == Path(__file__).parent:
+    if not file.is_file() or is_framework_file(file.resolve()):
         return False
     for folder in file.parents:
         if folder.name in ("site-packages", "dist-packages"):

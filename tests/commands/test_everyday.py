@@ -1,6 +1,7 @@
 """The commands beside `run`, as a user types them."""
 
 import json
+import os
 import subprocess
 import sys
 import xml.etree.ElementTree as ElementTree
@@ -81,6 +82,22 @@ def test_predict_writes_boxes_and_a_picture_for_each_frame(project):
     ):
         with pytest.raises(StagecastError, match=message):
             list(predict(name, [*map(Path, paths)], None, "onnx", output))
+
+
+def test_predict_in_a_read_only_folder_asks_for_another(project):
+    # Root writes anywhere, unless its child gives that right up.
+    as_a_user = ["setpriv", "--bounding-set=-dac_override"] if os.geteuid() == 0 else []
+    if subprocess.run(" ".join([*as_a_user, "true"]), shell=True).returncode:
+        pytest.skip("no folder is read-only for this user")
+    project.use("OneGraph").deploy()
+    Path("results/net/fp16").chmod(0o555)
+    command = [*as_a_user, *project.command("predict", "net", "--backend", "onnx")]
+    result = subprocess.run(command, env=project.environment(), capture_output=True, text=True)
+    Path("results/net/fp16").chmod(0o755)
+    assert result.returncode == 1
+    assert result.stderr.splitlines()[-1] == (
+        "error: results/net/fp16/predictions: Permission denied. Choose another folder with --output."
+    )
 
 
 def test_the_schema_takes_every_shipped_config_and_shorthand_but_no_mistake():

@@ -6,12 +6,15 @@ import subprocess
 import sys
 import xml.etree.ElementTree as ElementTree
 from pathlib import Path
+from types import SimpleNamespace
 
 import jsonschema
 import numpy as np
 import pytest
 import torch
+import yaml
 
+from stagecast.cli.debug_advice import advice_for_node
 from stagecast.cli.json_schema import json_schema
 from stagecast.cli.predict import predict
 from stagecast.errors import StagecastError
@@ -114,3 +117,10 @@ def test_the_schema_takes_every_shipped_config_and_shorthand_but_no_mistake():
     for change in ({"precision": ["fp16"]}, {"precisions": ["int4"]}, {"onnx": {"opset": 1}}, {"checkpoints": "*.pt"}):
         assert not validator.is_valid(config | change)
     jsonschema.validate(read_yaml(ROOT / "config/config.yaml") | {"select": "a,b"}, json_schema("project"))
+
+
+@pytest.mark.parametrize("stage", ["backbone", "0", "1.10", "on"])
+def test_debugs_advice_names_the_stage_as_text(stage):
+    departure = SimpleNamespace(node="0/Gemm", module="0")
+    advice = advice_for_node("net", stage, departure, SimpleNamespace(precision="fp16", islands={}, layers=[]))
+    assert yaml.safe_load(advice.partition("\n\n")[2]) == {"stages": {stage: {"keep_fp32": ["0"]}}}

@@ -6,6 +6,7 @@ from functools import cache
 import onnx
 import safetensors.numpy
 import safetensors.torch
+import yaml
 
 from stagecast.graph.passes.names import modules_of
 from stagecast.graph.passes.rewrites import FOR_HALF_PRECISION
@@ -77,4 +78,6 @@ def advice_for_node(model: str, stage: str, departure: Departure, record: GraphR
 
 def _setting(model: str, stage: str, key: str, patterns: list[str]) -> str:
     """The config file's name, and then the YAML to put in it."""
-    return f"{config_file(model)}:\n\nstages:\n  {stage}: {{{key}: {json.dumps(patterns)}}}\n"
+    # YAML would read some names as numbers or booleans, such as `0`, a graph found in an nn.Sequential.
+    name = stage if yaml.safe_load(stage) == stage else json.dumps(stage)
+    return f"{config_file(model)}:\n\nstages:\n  {name}: {{{key}: {json.dumps(patterns)}}}\n"

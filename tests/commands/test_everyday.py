@@ -1,16 +1,20 @@
 """The commands beside `run`, as a user types them."""
 
 import json
+import os
 import subprocess
 import sys
 import xml.etree.ElementTree as ElementTree
 from pathlib import Path
+from types import SimpleNamespace
 
 import jsonschema
 import numpy as np
 import pytest
 import torch
+import yaml
 
+from stagecast.cli.debug_advice import advice_for_node
 from stagecast.cli.json_schema import json_schema
 from stagecast.cli.predict import predict
 from stagecast.errors import StagecastError
@@ -83,6 +87,22 @@ def test_predict_writes_boxes_and_a_picture_for_each_frame(project):
             list(predict(name, [*map(Path, paths)], None, "onnx", output))
 
 
+def test_predict_in_a_read_only_folder_asks_for_another(project):
+    # Root writes anywhere, unless its child gives that right up.
+    as_a_user = ["setpriv", "--bounding-set=-dac_override"] if os.geteuid() == 0 else []
+    if subprocess.run(" ".join([*as_a_user, "true"]), shell=True).returncode:
+        pytest.skip("no folder is read-only for this user")
+    project.use("OneGraph").deploy()
+    Path("results/net/fp16").chmod(0o555)
+    command = [*as_a_user, *project.command("predict", "net", "--backend", "onnx")]
+    result = subprocess.run(command, env=project.environment(), capture_output=True, text=True)
+    Path("results/net/fp16").chmod(0o755)
+    assert result.returncode == 1
+    assert result.stderr.splitlines()[-1] == (
+        "error: results/net/fp16/predictions: Permission denied. Choose another folder with --output."
+    )
+
+
 def test_the_schema_takes_every_shipped_config_and_shorthand_but_no_mistake():
     validator = jsonschema.Draft202012Validator(json_schema("model"))
     validator.check_schema(validator.schema)
@@ -97,3 +117,10 @@ def test_the_schema_takes_every_shipped_config_and_shorthand_but_no_mistake():
     for change in ({"precision": ["fp16"]}, {"precisions": ["int4"]}, {"onnx": {"opset": 1}}, {"checkpoints": "*.pt"}):
         assert not validator.is_valid(config | change)
     jsonschema.validate(read_yaml(ROOT / "config/config.yaml") | {"select": "a,b"}, json_schema("project"))
+
+
+@pytest.mark.parametrize("stage", ["backbone", "0", "1.10", "on"])
+def test_debugs_advice_names_the_stage_as_text(stage):
+    departure = SimpleNamespace(node="0/Gemm", module="0")
+    advice = advice_for_node("net", stage, departure, SimpleNamespace(precision="fp16", islands={}, layers=[]))
+    assert yaml.safe_load(advice.partition("\n\n")[2]) == {"stages": {stage: {"keep_fp32": ["0"]}}}

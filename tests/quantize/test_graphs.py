@@ -14,6 +14,7 @@ from stagecast.errors import ConfigError, DataError
 from stagecast.graph.passes.graph import element_type, import_graph, producer
 from stagecast.graph.precision.convert import convert_precision
 from stagecast.graph.precision.probe import RangeProbe
+from stagecast.graph.quantization.calibration import BINS, threshold
 from stagecast.graph.quantization.formats import FORMATS
 from stagecast.graph.quantization.quantizer import Quantizer
 from stagecast.graph.quantization.search import fastest_mix, retreat
@@ -197,6 +198,13 @@ def test_each_calibration_clips_where_its_method_says():
     assert squared_error(ranges["mse"]) < 1.01 * min(map(squared_error, range(5, 31)))
 
 
+def test_the_hundredth_percentile_clips_nothing():
+    options = Quantization(calibration="percentile", percentile=100)
+    # The shares of the bins can add up to just below 1.
+    for seed in range(10):
+        assert threshold(np.random.default_rng(seed).integers(1, 1000, BINS), 3.0, options) == 3.0
+
+
 def test_smoothquant_tames_a_loud_channel():
     module, x = nets.Loud().layers, torch.randn(200, 32)
     plain, smoothed = (relative_error(shipped(module, x, smoothquant=each), module, x) for each in (None, 0.5))
@@ -234,13 +242,13 @@ def test_calibration_holds_one_frame_at_a_time():
 @pytest.mark.parametrize("seed", range(10))
 def test_the_search_returns_a_mix_that_holds_and_leaves_out_what_cannot(seed):
     generator = random.Random(seed)
-    harm = {layer: generator.random() for layer in range(20)} | {seed: 50}
-    gain = {layer: generator.choice([1, 10]) for layer in harm} | {seed: generator.choice([1, 1e6])}
+    sensitivity = {layer: generator.random() for layer in range(20)} | {seed: 50}
+    gain = {layer: generator.choice([1, 10]) for layer in sensitivity} | {seed: generator.choice([1, 1e6])}
 
     def within(limit):
-        return lambda mix: sum(harm[layer] ** 2 for layer in mix) <= limit
+        return lambda mix: sum(sensitivity[layer] ** 2 for layer in mix) <= limit
 
-    assert set(fastest_mix(harm, gain, within(20))) == set(harm) - {seed}
-    assert within(2)(mix := fastest_mix(harm, gain, within(2)))
+    assert set(fastest_mix(sensitivity, gain, within(20))) == set(sensitivity) - {seed}
+    assert within(2)(mix := fastest_mix(sensitivity, gain, within(2)))
     assert len(mix) >= 5
-    assert within(0.5)(retreat(mix, harm, within(0.5)))
+    assert within(0.5)(retreat(mix, sensitivity, within(0.5)))

@@ -12,7 +12,7 @@ from torch import nn
 
 from stagecast.errors import CheckpointError
 from stagecast.lidar.sparse.weights import Weights, from_either_spconv
-from stagecast.models import stated
+from stagecast.models import trained_arguments
 from stagecast.models.bevfusion import BEVFusion
 from stagecast.models.centerpoint import CenterPoint
 from stagecast.models.ptv3 import PTv3
@@ -71,20 +71,22 @@ _NOT_IN_PTV3 = {
 
 def autoware_ml_centerpoint(weights: Weights, model: nn.Module) -> Weights:
     weights = _renamed(weights, [_NECK])
-    stated.require(stated.centerpoint_lines(weights, _expected(model, CenterPoint)))
+    trained_arguments.require(trained_arguments.centerpoint_lines(weights, _expected(model, CenterPoint)))
     return weights
 
 
 def mmdet3d_centerpoint(weights: Weights, model: nn.Module) -> Weights:
     """Also AWML's, which has one task."""
     weights = _renamed(weights, [_BACKBONE, _NECK, *_CENTER_HEAD])
-    stated.require(stated.centerpoint_lines(weights, _expected(model, CenterPoint)))
+    trained_arguments.require(trained_arguments.centerpoint_lines(weights, _expected(model, CenterPoint)))
     return _with_transposed_neck(weights, model)
 
 
 def autoware_ml_bevfusion(weights: Weights, model: nn.Module) -> Weights:
     model, weights = _expected(model, BEVFusion), _renamed(weights, _AUTOWARE_ML_TRANSFUSION)
-    stated.require(stated.bevfusion_lines(weights, model) + stated.encoding_lines(weights, model))
+    trained_arguments.require(
+        trained_arguments.bevfusion_lines(weights, model) + trained_arguments.encoding_lines(weights, model)
+    )
     # Their position encodings are Linear layers, and ours convolve with a kernel of 1.
     linear = {key: value for key, value in weights.items() if "_pos_encoding." in key and value.ndim == 2}
     return weights | {key: value[:, :, None] for key, value in linear.items()}
@@ -94,7 +96,9 @@ def mmdet3d_bevfusion(weights: Weights, model: nn.Module) -> Weights:
     """Also AWML's. Their grid is (x, y, z) and ours (y, x, z), so every kernel is transposed."""
     model, weights = _expected(model, BEVFusion), _renamed(weights, [_BACKBONE, _NECK, *_TRANSFUSION])
     stored = [weights.pop(f"pts_middle_encoder.{name}", torch.empty(0)).tolist() for name in _AWML_ENCODING]
-    stated.require(stated.bevfusion_lines(weights, model) + stated.encoding_lines(weights, model, *stored))
+    trained_arguments.require(
+        trained_arguments.bevfusion_lines(weights, model) + trained_arguments.encoding_lines(weights, model, *stored)
+    )
     if model.pts_middle_encoder.encodes and not all(stored) and "pts_middle_encoder.conv_input.0.weight" in weights:
         raise CheckpointError(
             f"AWML stores its encoding in {', '.join(_AWML_ENCODING)}, and the checkpoint lacks some, so the model's "
@@ -118,7 +122,7 @@ def autoware_ml_ptv3(weights: Weights, model: nn.Module) -> Weights:
     for pattern, feature in _NOT_IN_PTV3.items():
         if found := [key for key in weights if re.search(pattern, key)]:
             raise CheckpointError(f"the checkpoint has {feature}, as in {found[0]}. PTv3 here has no such layers.")
-    stated.require(stated.ptv3_lines(weights, _expected(model, PTv3)))
+    trained_arguments.require(trained_arguments.ptv3_lines(weights, _expected(model, PTv3)))
     return weights
 
 

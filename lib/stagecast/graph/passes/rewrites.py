@@ -6,8 +6,7 @@ from collections.abc import Callable, Sequence
 import onnx_graphsurgeon as gs
 
 from stagecast.graph.passes.fold_batchnorm import fold_batchnorm
-from stagecast.graph.passes.fold_constants import fold_constants
-from stagecast.graph.passes.fold_weights import fold_weights
+from stagecast.graph.passes.fold_constants import fold_constants, fold_weights
 from stagecast.graph.passes.graph import has_subgraph, refresh
 from stagecast.graph.passes.hoist_maximum import hoist_maximum
 from stagecast.graph.passes.merge_convolutions import merge_convolutions
@@ -23,6 +22,7 @@ from stagecast.graph.passes.unroll_maximum import unroll_maximum
 
 Rewrite = Callable[[gs.Graph], int]
 
+# These always run.
 FOLDING: tuple[Rewrite, ...] = (
     remove_idle_masks,
     remove_redundant,
@@ -32,6 +32,7 @@ FOLDING: tuple[Rewrite, ...] = (
     cast_bytes_first,
     remove_redundant,
 )
+# `onnx.rewrites: false` turns these off.
 SPEED: tuple[Rewrite, ...] = (
     fold_constants,
     merge_convolutions,
@@ -46,7 +47,7 @@ FOR_HALF_PRECISION: tuple[Rewrite, ...] = (multiply_before_gather, space_to_dept
 
 
 def apply_rewrites(graph: gs.Graph, rewrites: Sequence[Rewrite]) -> Counter[str]:
-    """How often each rewrite fired."""
+    """Run them in order, and return how often each fired. A graph with a subgraph is left as it is."""
     fired: Counter[str] = Counter()
     # A subgraph reads the outer tensors by name, unseen by the checks for other readers.
     if any(map(has_subgraph, graph.nodes)):

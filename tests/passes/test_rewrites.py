@@ -8,7 +8,9 @@ import pytest
 import torch
 from torch import nn
 
-from stagecast.graph.passes.graph import export_graph, import_graph
+from stagecast.graph.passes.fold_constants import fold_weights
+from stagecast.graph.passes.graph import export_graph, import_graph, nodes_of, values_of
+from stagecast.graph.passes.names import name_every_node
 from stagecast.graph.passes.rewrites import FOLDING, FOR_HALF_PRECISION, SPEED, apply_rewrites
 from tests.support import Function, assert_computes, exported, operators, run_onnx, with_statistics
 
@@ -232,3 +234,33 @@ def test_a_mask_that_is_built_from_constants_becomes_one():
 def test_the_mean_of_a_large_image_is_taken_over_tiles_first(sides, axes, fires):
     fired, _ = rewritten(Function(lambda self, x: x.mean(axes)), torch.randn(2, 3, *sides))
     assert fired["two_level_mean"] == fires
+
+
+def test_reading_a_weight_leaves_no_second_copy_in_the_graph():
+    model = onnx.parser.parse_model(
+        '<ir_version: 10, opset_import: ["" : 20]> g (float[2] x) => (float[2] y) <float[2] w = {1, 2}> {y = Add(x, w)}'
+    )
+    graph = import_graph(model)
+    weight = graph.tensors()["w"]
+    assert values_of(weight).tolist() == [1, 2]
+    assert not np.shares_memory(values_of(weight), values_of(weight))
+    assert values_of(graph.inputs[0]) is None
+
+
+def test_a_chain_of_nodes_on_a_weight_is_folded_up_to_a_graph_output():
+    model = onnx.parser.parse_model("""
+        <ir_version: 10, opset_import: ["" : 20]>
+        g (float[1, 2] x) => (float[1, 2] y, float[2, 2] shown) <float[2, 2] w = {1, 2, 3, 4}, double two = {2}> {
+            transposed = Transpose(w)
+            factor = Cast<to = 1>(two)
+            scaled = Mul(transposed, factor)
+            y = MatMul(x, scaled)
+            shown = Transpose(scaled)
+        }
+    """)
+    graph = import_graph(model)
+    name_every_node(graph)
+    assert apply_rewrites(graph, [fold_weights]) == {"fold_weights": 3}
+    assert sorted(node.op for node in graph.nodes) == ["MatMul", "Transpose"]
+    (product,) = nodes_of(graph, "MatMul")
+    assert values_of(product.inputs[1]).tolist() == [[2, 6], [4, 8]]

@@ -1,6 +1,6 @@
 """Graph inputs and outputs in channels-last order, which is how tensor cores hold images anyway.
 
-The border's shape becomes [N, ..., C] and a Transpose stands inside it, which TensorRT absorbs.
+The tensor's shape becomes [N, ..., C], with a Transpose inside the graph, which TensorRT absorbs.
 """
 
 from collections.abc import Collection
@@ -20,16 +20,17 @@ def to_channels_first(rank: int) -> list[int]:
 
 
 def channels_last(graph: gs.Graph, names: Collection[str]) -> None:
-    for border in [tensor for tensor in (*graph.inputs, *graph.outputs) if tensor.name in names]:
-        rank = len(border.shape)
+    named = [tensor for tensor in (*graph.inputs, *graph.outputs) if tensor.name in names]
+    for outer in named:
+        rank = len(outer.shape)
         if rank < 3:
-            raise DeclarationError(f"channels_last names '{border.name}', which has only {rank} axes.")
-        inner = gs.Variable(f"{border.name}/channels_first", border.dtype, border.shape)
-        border.shape = [border.shape[axis] for axis in to_channels_last(rank)]
-        replace_reads(border, inner)
-        name = f"{border.name}/layout"
-        if border.inputs:
-            replace_write(border, inner)
-            add_node(graph, "Transpose", name, [inner], [border], perm=to_channels_last(rank))
+            raise DeclarationError(f"channels_last names '{outer.name}', which has only {rank} axes.")
+        inner = gs.Variable(f"{outer.name}/channels_first", outer.dtype, outer.shape)
+        outer.shape = [outer.shape[axis] for axis in to_channels_last(rank)]
+        replace_reads(outer, inner)
+        name = f"{outer.name}/layout"
+        if outer.inputs:  # a node writes it, so it is an output
+            replace_write(outer, inner)
+            add_node(graph, "Transpose", name, [inner], [outer], perm=to_channels_last(rank))
         else:
-            add_node(graph, "Transpose", name, [border], [inner], perm=to_channels_first(rank))
+            add_node(graph, "Transpose", name, [outer], [inner], perm=to_channels_first(rank))

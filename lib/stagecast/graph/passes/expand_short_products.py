@@ -46,24 +46,33 @@ def _equation(node: gs.Node) -> _Equation | None:
     left, right = node.inputs[:2]
     if left.dtype != np.float32 or not left.shape or not right.shape:
         return None
-    if node.op == "Gemm":
-        is_plain = node.attrs.get("alpha", 1) == node.attrs.get("beta", 1) == 1
-        terms = ["km" if node.attrs.get("transA") else "mk", "nk" if node.attrs.get("transB") else "kn"]
-        text = f"{','.join(terms)}->mn" if is_plain else ""
-    elif node.op == "MatMul":
-        rows, columns = "m" if len(left.shape) > 1 else "", "n" if len(right.shape) > 1 else ""
-        text = f"...{rows}k,...k{columns}->...{rows}{columns}"
-    else:
-        text = node.attrs["equation"].replace(" ", "")
-    if text.count(",") != 1 or "->" not in text:
+    text = _einsum_text(node)
+    if text is None or text.count(",") != 1 or "->" not in text:
         return None
-    *operands, result = text.replace("->", ",").split(",")
-    batch_ranks = [
-        len(tensor.shape) - len(term.replace("...", "")) for tensor, term in zip((left, right), operands, strict=True)
-    ]
-    axes = [_axes(term, rank) for term, rank in zip(operands, batch_ranks, strict=True)]
-    has_diagonal = any(len(set(each)) < len(each) for each in axes)
-    return None if has_diagonal else _Equation(axes[0], axes[1], _axes(result, max(batch_ranks)))
+    left_term, right_term, result_term = text.replace("->", ",").split(",")
+    left_batch_rank = len(left.shape) - len(left_term.replace("...", ""))
+    right_batch_rank = len(right.shape) - len(right_term.replace("...", ""))
+    left_axes = _axes(left_term, left_batch_rank)
+    right_axes = _axes(right_term, right_batch_rank)
+    takes_diagonal = any(len(set(axes)) < len(axes) for axes in (left_axes, right_axes))
+    if takes_diagonal:
+        return None
+    return _Equation(left_axes, right_axes, _axes(result_term, max(left_batch_rank, right_batch_rank)))
+
+
+def _einsum_text(node: gs.Node) -> str | None:
+    """None for a Gemm that scales its operands."""
+    if node.op == "Gemm":
+        if node.attrs.get("alpha", 1) != 1 or node.attrs.get("beta", 1) != 1:
+            return None
+        left = "km" if node.attrs.get("transA") else "mk"
+        right = "nk" if node.attrs.get("transB") else "kn"
+        return f"{left},{right}->mn"
+    if node.op == "MatMul":
+        rows = "m" if len(node.inputs[0].shape) > 1 else ""
+        columns = "n" if len(node.inputs[1].shape) > 1 else ""
+        return f"...{rows}k,...k{columns}->...{rows}{columns}"
+    return node.attrs["equation"].replace(" ", "")
 
 
 def _axes(term: str, batch_rank: int) -> Axes:
@@ -87,7 +96,8 @@ def _is_on_coordinates(node: gs.Node, equation: _Equation) -> bool:
 
 
 def _expand(graph: gs.Graph, node: gs.Node, equation: _Equation) -> None:
-    (left, right, *bias), result = node.inputs, node.outputs[0]
+    left, right, *bias = node.inputs
+    result = node.outputs[0]
     remove_node(node)
     order = equation.result + equation.summed
 
@@ -101,6 +111,8 @@ def _expand(graph: gs.Graph, node: gs.Node, equation: _Equation) -> None:
     operands = [lined_up(left, equation.left), lined_up(right, equation.right)]
     terms = add_node(graph, "Mul", f"{node.name}/terms", operands)
     summed = list(range(len(equation.result), len(order)))
-    total = add_node(graph, "ReduceSum", f"{node.name}/sum", [terms, summed], 1 if bias else [result], keepdims=0)
     if bias:
+        total = add_node(graph, "ReduceSum", f"{node.name}/sum", [terms, summed], keepdims=0)
         add_node(graph, "Add", f"{node.name}/bias", [total, *bias], [result])
+    else:
+        add_node(graph, "ReduceSum", f"{node.name}/sum", [terms, summed], [result], keepdims=0)

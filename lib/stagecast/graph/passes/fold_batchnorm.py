@@ -8,12 +8,21 @@ become a Mul and an Add. Exact up to rounding.
 import numpy as np
 import onnx_graphsurgeon as gs
 
-from stagecast.graph.passes.graph import add_node, constant_weights, is_private, producer, remove_node, values_of
+from stagecast.graph.passes.graph import (
+    add_node,
+    constant_weights,
+    is_output,
+    is_private,
+    nodes_of,
+    producer,
+    remove_node,
+    values_of,
+)
 
 
 def fold_batchnorm(graph: gs.Graph) -> int:
     folded = 0
-    for norm in [node for node in graph.nodes if node.op == "BatchNormalization"]:
+    for norm in nodes_of(graph, "BatchNormalization"):
         source, *parameters = norm.inputs
         if norm.attrs.get("training_mode") or source.shape is None:
             continue
@@ -36,34 +45,27 @@ def fold_batchnorm(graph: gs.Graph) -> int:
 
 
 def _fold_into_producer(graph: gs.Graph, tensor: gs.Tensor, axis: int, scale: np.ndarray, shift: np.ndarray) -> bool:
-    """Make `tensor`, which nothing reads, carry the scale and shift along `axis`."""
+    """Change the layer that writes `tensor`, which nothing reads, to scale and shift it along `axis`, if it can."""
     layer = producer(tensor, "Conv", "ConvTranspose", "Gemm", "MatMul", "Transpose", "Add")
-    if layer is None or tensor.outputs or tensor in graph.outputs or tensor.shape is None:
+    if layer is None or tensor.outputs or is_output(graph, tensor) or tensor.shape is None:
         return False
     if layer.op in ("Transpose", "Add"):
         return _fold_through(graph, layer, axis, scale, shift)
-    if (weights := constant_weights(layer)) is None:
+    weights = constant_weights(layer)
+    if weights is None:
         return False
     weight, bias = weights
     if layer.op == "MatMul":
         if weight.ndim != 2 or axis != len(tensor.shape) - 1:
             return False
-        product = add_node(
-            graph, "MatMul", f"{layer.name}/scaled", [layer.inputs[0], (weight * scale).astype(weight.dtype)]
-        )
+        scaled_weight = (weight * scale).astype(weight.dtype)
+        product = add_node(graph, "MatMul", f"{layer.name}/scaled", [layer.inputs[0], scaled_weight])
         add_node(graph, "Add", f"{layer.name}/bias", [product, shift.astype(weight.dtype)], [tensor])
         remove_node(layer)
         return True
     if axis != 1:
         return False
-    spatial = [1] * (weight.ndim - 2)
-    if layer.op == "ConvTranspose":  # its weight is [in, out / groups, ...]
-        groups = layer.attrs.get("group", 1)
-        factor = np.repeat(scale.reshape(groups, -1), len(weight) // groups, axis=0).reshape(len(weight), -1, *spatial)
-    elif layer.op == "Conv" or layer.attrs.get("transB"):
-        factor = scale.reshape(-1, 1, *spatial)
-    else:
-        factor = scale
+    factor = _weight_factor(layer, weight, scale)
     beta = layer.attrs.pop("beta", 1.0)
     new_bias = shift if bias is None else bias * beta * scale + shift
     layer.inputs = [
@@ -74,9 +76,21 @@ def _fold_into_producer(graph: gs.Graph, tensor: gs.Tensor, axis: int, scale: np
     return True
 
 
+def _weight_factor(layer: gs.Node, weight: np.ndarray, scale: np.ndarray) -> np.ndarray:
+    """The scale of each output channel, in a shape that broadcasts against the weight."""
+    spatial = [1] * (weight.ndim - 2)
+    if layer.op == "ConvTranspose":  # its weight is [in, out / groups, ...]
+        groups = layer.attrs.get("group", 1)
+        by_input_channel = np.repeat(scale.reshape(groups, -1), len(weight) // groups, axis=0)
+        return by_input_channel.reshape(len(weight), -1, *spatial)
+    if layer.op == "Conv" or layer.attrs.get("transB"):  # [out, in, ...]
+        return scale.reshape(-1, 1, *spatial)
+    return scale  # [in, out]
+
+
 def _fold_through(graph: gs.Graph, node: gs.Node, axis: int, scale: np.ndarray, shift: np.ndarray) -> bool:
     """Fold across a Transpose, or into the bias that an Add gives to a MatMul."""
-    inputs = sorted(node.inputs, key=lambda tensor: isinstance(tensor, gs.Constant))
+    inputs = sorted(node.inputs, key=lambda tensor: isinstance(tensor, gs.Constant))  # the bias last
     if not is_private(graph, inputs[0]):
         return False
     if node.op == "Transpose":
@@ -88,9 +102,10 @@ def _fold_through(graph: gs.Graph, node: gs.Node, axis: int, scale: np.ndarray, 
         if bias is None or bias.shape != scale.shape or not producer(inputs[0], "MatMul"):
             return False
         shift = bias * scale + shift
-    node.inputs.clear()
+    node.inputs.clear()  # for the moment, since only a tensor that nothing reads may be changed
     folded = _fold_into_producer(graph, inputs[0], axis, scale, shift)
     if folded and node.op == "Add":
-        node.op, inputs = "Identity", inputs[:1]
+        node.op = "Identity"
+        inputs = inputs[:1]
     node.inputs = inputs
     return folded

@@ -8,14 +8,13 @@ import numpy as np
 import onnx
 import onnx_graphsurgeon as gs
 from onnx_graphsurgeon.exporters.onnx_exporter import OnnxExporter
-from onnx_graphsurgeon.ir.tensor import LazyValues
 from onnx_graphsurgeon.logger import G_LOGGER
 
 # Larger constants are weights, whose values say nothing about shapes.
 SHAPE_CONSTANT_SIZE = 256
 IR_VERSION = 10
 
-# It warns of each FP8 constant that NumPy cannot hold it, though with ml_dtypes it does.
+# Graphsurgeon warns of each FP8 constant that NumPy cannot hold it, though with ml_dtypes it can.
 G_LOGGER.severity = G_LOGGER.ERROR
 
 
@@ -30,9 +29,11 @@ def import_graph(model: onnx.ModelProto, weights: Mapping[str, np.ndarray] | Non
             tensor.values = weights[name]
     for node in graph.nodes:
         if node.op == "Constant" and node.outputs[0] not in graph.outputs:
-            ((kind, value),) = node.attrs.items()
-            plain_type = np.float32 if "float" in kind else np.int64
-            values = value.values if kind == "value" else np.array(value, plain_type)
+            ((attribute, value),) = node.attrs.items()
+            if attribute == "value":
+                values = value.values
+            else:  # value_float, value_ints and so on
+                values = np.array(value, np.float32 if "float" in attribute else np.int64)
             node.outputs.pop().to_constant(values)
     return refresh(graph)
 
@@ -42,28 +43,31 @@ def export_graph(graph: gs.Graph) -> onnx.ModelProto:
     weights = _weights_of(graph.cleanup().toposort())
     if any(map(has_subgraph, graph.nodes)):
         weights = {}  # a subgraph is given its own copy of each constant that it reads
-    hollow = _copy_of(graph) if weights else graph
-    for name, tensor in hollow.tensors().items():
+    without_weights = _copy_of(graph) if weights else graph
+    for name, tensor in without_weights.tensors().items():
         if name in weights:
             tensor.values = np.zeros(0, onnx.helper.tensor_dtype_to_np_dtype(element_type(tensor)))
-    model: onnx.ModelProto = gs.export_onnx(hollow)
+    model: onnx.ModelProto = gs.export_onnx(without_weights)
     for initializer in model.graph.initializer:
         if initializer.name in weights:
             initializer.CopyFrom(OnnxExporter.export_tensor_proto(weights[initializer.name]))
     model.ir_version = IR_VERSION
-    model.producer_name, model.producer_version = "stagecast", ""
+    model.producer_name = "stagecast"
+    model.producer_version = ""
     return model
 
 
 def refresh(graph: gs.Graph) -> gs.Graph:
     """Drop what is unused, sort, and infer the types and shapes that are not yet known."""
     graph.cleanup().toposort()
-    inferred = gs.import_onnx(onnx.shape_inference.infer_shapes(skeleton_of(graph), data_prop=True)).tensors()
+    inferred_model = onnx.shape_inference.infer_shapes(skeleton_of(graph), data_prop=True)
+    inferred = gs.import_onnx(inferred_model).tensors()
     for name, tensor in graph.tensors().items():
         if isinstance(tensor, gs.Variable) and name in inferred:
             if tensor.dtype is None:
                 tensor.dtype, tensor.type = inferred[name].dtype, inferred[name].type
-            tensor.shape = inferred[name].shape if tensor.shape is None else tensor.shape
+            if tensor.shape is None:
+                tensor.shape = inferred[name].shape
     return graph
 
 
@@ -77,8 +81,9 @@ def skeleton_of(graph: gs.Graph) -> onnx.ModelProto:
 
 
 def _copy_of(graph: gs.Graph) -> gs.Graph:
-    """It shares the constants' values."""
-    copy, originals = graph.copy(), graph.tensors()
+    """The copy shares the constants' values."""
+    copy = graph.copy()
+    originals = graph.tensors()
     for name, tensor in copy.tensors().items():
         if isinstance(tensor, gs.Variable):
             tensor.type = originals[name].type  # graphsurgeon forgets that it is a sequence
@@ -99,10 +104,16 @@ def element_type(tensor: gs.Tensor) -> int:
 
 
 def values_of(tensor: gs.Tensor) -> np.ndarray | None:
-    """Unlike `tensor.values`, it does not keep a second copy of a weight that is still in its model."""
+    """A constant's values, or None for any other tensor."""
     if not isinstance(tensor, gs.Constant):
         return None
-    return tensor._values.load() if isinstance(tensor._values, LazyValues) else tensor.values
+    # Reading `values` unpacks a weight from its model and keeps the array. The shallow copy takes that away with it.
+    return tensor.copy().values
+
+
+def nodes_of(graph: gs.Graph, *ops: str) -> list[gs.Node]:
+    """A list of its own, so that a pass may add nodes while it goes through these."""
+    return [node for node in graph.nodes if node.op in ops]
 
 
 def producer(tensor: gs.Tensor, *ops: str) -> gs.Node | None:
@@ -119,11 +130,20 @@ def is_output(graph: gs.Graph, tensor: gs.Tensor) -> bool:
     return any(tensor is output for output in graph.outputs)
 
 
+def has_shape_of(tensor: gs.Tensor, other: gs.Tensor) -> bool:
+    """Whether the two are known to have the same shape. Dynamic axes must have the same name."""
+    if tensor.shape is None or not all(tensor.shape):
+        return False
+    return list(tensor.shape) == list(other.shape or ())
+
+
 def constant_weights(node: gs.Node) -> tuple[np.ndarray, np.ndarray | None] | None:
     """The weight and bias of a Conv, ConvTranspose, Gemm or MatMul, if they are constants."""
     if not all(isinstance(tensor, gs.Constant) for tensor in node.inputs[1:]):
         return None
-    return node.inputs[1].values, node.inputs[2].values if len(node.inputs) > 2 else None
+    weight = node.inputs[1].values
+    bias = node.inputs[2].values if len(node.inputs) > 2 else None
+    return weight, bias
 
 
 def add_node(
@@ -139,9 +159,7 @@ def add_node(
     Arrays among `inputs` become constants, and lists int64 constants. Tensors given as `outputs` are
     taken from the nodes that wrote them.
     """
-    taken, stem, number = {node.name for node in graph.nodes}, name, 1
-    while name in taken:
-        name = f"{stem}_{(number := number + 1)}"
+    name = _unused_name(graph, name)
     tensors = [
         item if isinstance(item, gs.Tensor) else gs.Constant(f"{name}:in{slot}", _as_array(item))
         for slot, item in enumerate(inputs)
@@ -172,6 +190,16 @@ def replace_write(old: gs.Tensor, new: gs.Tensor) -> None:
 
 def has_subgraph(node: gs.Node) -> bool:
     return any(isinstance(value, gs.Graph) for value in node.attrs.values())
+
+
+def _unused_name(graph: gs.Graph, wanted: str) -> str:
+    taken = {node.name for node in graph.nodes}
+    name = wanted
+    number = 1
+    while name in taken:
+        number += 1
+        name = f"{wanted}_{number}"
+    return name
 
 
 def _as_array(item: Any) -> np.ndarray:

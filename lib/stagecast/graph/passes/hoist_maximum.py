@@ -6,22 +6,23 @@ Relu and the Add run on the small tensor. Exact to the bit, since both are monot
 
 import onnx_graphsurgeon as gs
 
-from stagecast.graph.passes.graph import add_node, is_private, producer, remove_node, values_of
+from stagecast.graph.passes.graph import add_node, is_private, nodes_of, producer, remove_node, values_of
 
 
 def hoist_maximum(graph: gs.Graph) -> int:
-    return sum(_hoist(graph, node) for node in [node for node in graph.nodes if node.op == "ReduceMax"])
+    return sum(_hoist(graph, node) for node in nodes_of(graph, "ReduceMax"))
 
 
 def _hoist(graph: gs.Graph, reduction: gs.Node) -> bool:
     axes = values_of(reduction.inputs[1]) if len(reduction.inputs) > 1 else None
-    tensor, result = reduction.inputs[0], reduction.outputs[0]
+    tensor = reduction.inputs[0]
+    result = reduction.outputs[0]
     if axes is None or not axes.size or not tensor.shape:
         return False
     rank = len(tensor.shape)
     from_the_end = [axis % rank - rank for axis in axes.tolist()]
 
-    passed: list[tuple[gs.Node, list[gs.Tensor]]] = []
+    passed: list[tuple[gs.Node, list[gs.Tensor]]] = []  # each node that the maximum moves past, with its other operands
     while is_private(graph, tensor) and (node := producer(tensor, "Relu", "Add")):
         varying = [each for each in node.inputs if not _is_uniform(each, from_the_end)]
         if len(varying) != 1 or len(varying[0].shape or ()) != rank:
@@ -44,5 +45,6 @@ def _hoist(graph: gs.Graph, reduction: gs.Node) -> bool:
 
 
 def _is_uniform(tensor: gs.Tensor, axes: list[int]) -> bool:
+    """Whether broadcasting repeats it along these axes, which are counted from the end."""
     shape = tensor.shape
     return shape is not None and all(-axis > len(shape) or shape[axis] == 1 for axis in axes)

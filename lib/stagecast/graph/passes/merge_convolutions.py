@@ -18,13 +18,13 @@ BLOCK_DIAGONAL_CHANNELS = 128
 
 
 def merge_convolutions(graph: gs.Graph) -> int:
-    families = defaultdict(list)
+    groups = defaultdict(list)
     for node in graph.nodes:
         if geometry := _geometry(node):
-            families[node.inputs[0].name, geometry].append(node)
+            groups[node.inputs[0].name, geometry].append(node)
     merged = 0
-    for siblings in families.values():
-        # A family that an earlier merge absorbed has no inputs left.
+    for siblings in groups.values():
+        # Siblings that an earlier merge absorbed have no inputs left.
         if len(siblings) > 1 and all(node.inputs for node in siblings):
             _merge(graph, siblings)
             merged += 1
@@ -32,6 +32,7 @@ def merge_convolutions(graph: gs.Graph) -> int:
 
 
 def _geometry(node: gs.Node) -> tuple[object, ...] | None:
+    """The kernel size, strides, dilations and padding of a convolution that can be merged."""
     weights = constant_weights(node) if node.op == "Conv" else None
     if weights is None or node.attrs.get("group", 1) != 1 or node.attrs.get("auto_pad", "NOTSET") != "NOTSET":
         return None
@@ -41,6 +42,7 @@ def _geometry(node: gs.Node) -> tuple[object, ...] | None:
 
 
 def _merge(graph: gs.Graph, layer: list[gs.Node]) -> None:
+    """`layer` holds one node of each branch. It moves down the branches for as long as they can be merged."""
     weight = np.concatenate([node.inputs[1].values for node in layer])
     merged = _add_convolution(graph, layer, layer[0].inputs[0], weight)
     widths = [node.inputs[1].shape[0] for node in layer]
@@ -55,7 +57,8 @@ def _merge(graph: gs.Graph, layer: list[gs.Node]) -> None:
         if first.op in ACTIVATIONS and all((node.op, node.attrs) == (first.op, first.attrs) for node in layer):
             merged = add_node(graph, first.op, _joint_name(layer), [merged], **first.attrs)
         elif _are_narrow_and_pointwise(layer):
-            merged = _add_convolution(graph, layer, merged, _block_diagonal([node.inputs[1].values for node in layer]))
+            weight = _block_diagonal([node.inputs[1].values for node in layer])
+            merged = _add_convolution(graph, layer, merged, weight)
             widths = [node.inputs[1].shape[0] for node in layer]
         else:
             break
@@ -67,18 +70,20 @@ def _are_narrow_and_pointwise(layer: list[gs.Node]) -> bool:
     if len(geometries) > 1 or None in geometries:
         return False
     shapes = [node.inputs[1].shape for node in layer]
-    return set(shapes[0][2:]) == {1} and sum(shape[0] for shape in shapes) <= BLOCK_DIAGONAL_CHANNELS
+    is_pointwise = set(shapes[0][2:]) == {1}
+    return is_pointwise and sum(shape[0] for shape in shapes) <= BLOCK_DIAGONAL_CHANNELS
 
 
 def _block_diagonal(weights: list[np.ndarray]) -> np.ndarray:
-    starts = np.cumsum([0, *(weight.shape[1] for weight in weights)])
+    in_channels = sum(weight.shape[1] for weight in weights)
     spatial = [(0, 0)] * (weights[0].ndim - 2)
-    return np.concatenate(
-        [
-            np.pad(weight, [(0, 0), (starts[i], starts[-1] - starts[i + 1]), *spatial])
-            for i, weight in enumerate(weights)
-        ]
-    )
+    blocks = []
+    before = 0
+    for weight in weights:
+        after = in_channels - before - weight.shape[1]
+        blocks.append(np.pad(weight, [(0, 0), (before, after), *spatial]))
+        before += weight.shape[1]
+    return np.concatenate(blocks)
 
 
 def _add_convolution(graph: gs.Graph, layer: list[gs.Node], source: gs.Tensor, weight: np.ndarray) -> gs.Tensor:

@@ -8,30 +8,37 @@ neighbours, which all name one row, then cost no reading. Exact up to rounding.
 import numpy as np
 import onnx_graphsurgeon as gs
 
-from stagecast.graph.passes.graph import add_node, constant_weights, is_private, producer, remove_node
+from stagecast.graph.passes.graph import add_node, constant_weights, is_private, nodes_of, producer, remove_node
 
 FEWEST_NEIGHBOURS, MOST_NEIGHBOURS = 8, 32
 
 
 def multiply_before_gather(graph: gs.Graph) -> int:
-    return sum(_rewrite(graph, node) for node in [node for node in graph.nodes if node.op in ("Gemm", "MatMul")])
+    return sum(_rewrite(graph, node) for node in nodes_of(graph, "Gemm", "MatMul"))
 
 
 def _rewrite(graph: gs.Graph, product: gs.Node) -> bool:
-    gather, weights = _flattened_gather(graph, product.inputs[0]), constant_weights(product)
+    gather = _flattened_gather(graph, product.inputs[0])
+    weights = constant_weights(product)
     is_plain = not product.attrs.get("transA") and product.attrs.get("alpha", 1) == product.attrs.get("beta", 1) == 1
     if gather is None or weights is None or weights[0].ndim != 2 or not is_plain:
         return False
-    (rows, table), (weight, bias) = gather.inputs, weights
-    weight = weight.T if product.attrs.get("transB") else weight
-    neighbours, in_channels, out_channels = table.shape[1], rows.shape[1], weight.shape[1]
-    # Otherwise the products would take more memory than the gathered rows did.
-    if out_channels > in_channels or not _has_as_many_rows(rows, table) or len(weight) != neighbours * in_channels:
+    rows, table = gather.inputs
+    weight, bias = weights
+    if product.attrs.get("transB"):
+        weight = weight.T
+    neighbours = table.shape[1]
+    in_channels, out_channels = rows.shape[1], weight.shape[1]
+    if len(weight) != neighbours * in_channels:
+        return False
+    # The products must take no more memory than the gathered rows did.
+    if out_channels > in_channels or not _has_as_many_rows(rows, table):
         return False
 
-    name, result = product.name, product.outputs[0]
+    name = product.name
+    result = product.outputs[0]
     remove_node(product)
-    product.name = ""
+    product.name = ""  # frees the name for the new MatMul
     side_by_side = weight.reshape(neighbours, in_channels, out_channels).transpose(1, 0, 2).reshape(in_channels, -1)
     products = add_node(graph, "MatMul", name, [rows, side_by_side])
     products = add_node(graph, "Reshape", f"{name}/products", [products, [-1, out_channels]])
@@ -60,7 +67,7 @@ def _flattened_gather(graph: gs.Graph, tensor: gs.Tensor) -> gs.Node | None:
 
 
 def _has_as_many_rows(rows: gs.Tensor, table: gs.Tensor) -> bool:
-    """Before the row of zeros that stands for absent neighbours."""
+    """Not counting the row of zeros that a Pad adds for absent neighbours."""
     padding = producer(rows, "Pad")
     shape = (padding.inputs[0] if padding else rows).shape
     return bool(shape) and shape[0] is not None and shape[0] == table.shape[0]

@@ -15,12 +15,13 @@ def modules_of(name: str) -> list[str]:
 
 def matching(nodes: Sequence[gs.Node], pattern: str, key: str) -> list[gs.Node]:
     """The nodes that a pattern from config's `key` names, itself or by a module that contains them."""
-    forms = (pattern, f"{pattern}/*", f"{pattern}.*")
-    matches = [
-        node
-        for node in nodes
-        if node.name == pattern or any(fnmatchcase(part, form) for part in node.name.split("+") for form in forms)
-    ]
+    globs = (pattern, f"{pattern}/*", f"{pattern}.*")
+
+    def is_named(node: gs.Node) -> bool:
+        parts = node.name.split("+")
+        return node.name == pattern or any(fnmatchcase(part, glob) for part in parts for glob in globs)
+
+    matches = [node for node in nodes if is_named(node)]
     if not matches:
         raise ConfigError(f"{key}: '{pattern}' matches no node. {choices(pattern, [node.name for node in nodes])}")
     return matches

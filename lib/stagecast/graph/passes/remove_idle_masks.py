@@ -7,25 +7,23 @@ too large to fold, or has a dynamic shape, so what is followed here is only the 
 import numpy as np
 import onnx_graphsurgeon as gs
 
-from stagecast.graph.passes.graph import producer, values_of
+from stagecast.graph.passes.graph import has_shape_of, producer, values_of
 
-SPREADING_OPS = {"Expand", "Tile", "Reshape", "Unsqueeze", "Squeeze", "Transpose", "Slice", "Gather", "Identity"}
+# Every element of their result is an element of their first input.
+COPYING_OPS = {"Expand", "Tile", "Reshape", "Unsqueeze", "Squeeze", "Transpose", "Slice", "Gather", "Identity"}
 
 
 def remove_idle_masks(graph: gs.Graph) -> int:
-    flags: dict[str, bool] = {}  # the tensors that hold only 1, or only 0
+    flags: dict[str, bool] = {}  # by name, the tensors that hold only 1 (True) or only 0 (False)
     removed = 0
     for node in graph.nodes:
         inputs = [flags.get(tensor.name, _constant_flag(tensor)) for tensor in node.inputs]
-        if (flag := _flag_of(node, inputs)) is not None:
+        flag = _flag_of(node, inputs)
+        if flag is not None:
             flags[node.outputs[0].name] = flag
         if node.op == "Where" and inputs[0] is not None:
             picked = node.inputs[1 if inputs[0] else 2]
-            if (
-                picked.shape is not None
-                and all(picked.shape)
-                and list(picked.shape) == list(node.outputs[0].shape or ())
-            ):
+            if has_shape_of(picked, node.outputs[0]):  # otherwise the Where also broadcasts it
                 node.op, node.inputs = "Identity", [picked]
                 removed += 1
     return removed
@@ -34,11 +32,15 @@ def remove_idle_masks(graph: gs.Graph) -> int:
 def _constant_flag(tensor: gs.Tensor) -> bool | None:
     if not isinstance(tensor, gs.Constant) or np.dtype(tensor.dtype).kind not in "bi":
         return None
-    return next((flag for flag in (False, True) if (tensor.values == flag).all()), None)
+    for flag in (False, True):
+        if (tensor.values == flag).all():
+            return flag
+    return None
 
 
 def _flag_of(node: gs.Node, inputs: list[bool | None]) -> bool | None:
-    if node.op in SPREADING_OPS or node.op in ("Cast", "ReduceMax", "ReduceMin"):
+    """The one value that the node's result holds, given those of its inputs. None stands for unknown."""
+    if node.op in COPYING_OPS or node.op in ("Cast", "ReduceMax", "ReduceMin"):
         return inputs[0]
     if node.op == "ConstantOfShape" and "value" in node.attrs:
         return _constant_flag(node.attrs["value"])
@@ -50,12 +52,16 @@ def _flag_of(node: gs.Node, inputs: list[bool | None]) -> bool | None:
         return not inputs[0]
     if node.op == "Greater":
         return inputs == [True, False]
-    return {"And": all(inputs), "Or": any(inputs)}.get(node.op)
+    if node.op == "And":
+        return all(inputs)
+    if node.op == "Or":
+        return any(inputs)
+    return None
 
 
 def _counts_up(tensor: gs.Tensor) -> bool:
     """Whether it holds positions, none of which is negative."""
-    while node := producer(tensor, *SPREADING_OPS, "Add"):
+    while node := producer(tensor, *COPYING_OPS, "Add"):
         if node.op == "Add" and not _is_not_negative(node.inputs[1]):
             return False
         tensor = node.inputs[0]

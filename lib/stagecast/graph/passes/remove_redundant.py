@@ -13,6 +13,7 @@ import onnx_graphsurgeon as gs
 
 from stagecast.graph.passes.graph import (
     element_type,
+    has_shape_of,
     is_output,
     is_private,
     producer,
@@ -36,6 +37,7 @@ def remove_redundant(graph: gs.Graph) -> int:
 
 
 def _skip_previous(node: gs.Node) -> bool:
+    """Make a Cast of a lossless Cast, or a Transpose of a Transpose, read what the first one read."""
     previous = producer(node.inputs[0], node.op) if node.op in ("Cast", "Transpose") else None
     if previous is None:
         return False
@@ -51,8 +53,7 @@ def _skip_previous(node: gs.Node) -> bool:
 
 def _changes_nothing(node: gs.Node) -> bool:
     if node.op == "Expand":
-        shape = node.inputs[0].shape
-        return shape is not None and all(shape) and list(shape) == list(node.outputs[0].shape or ())
+        return has_shape_of(node.inputs[0], node.outputs[0])
     if node.op in ("Mul", "Div"):
         factor = values_of(node.inputs[1])
         return factor is not None and factor.ndim == 0 and factor.item() == 1
@@ -62,7 +63,8 @@ def _changes_nothing(node: gs.Node) -> bool:
 
 
 def _bypass(graph: gs.Graph, node: gs.Node) -> bool:
-    source, result = node.inputs[0], node.outputs[0]
+    source = node.inputs[0]
+    result = node.outputs[0]
     if not is_output(graph, result):
         remove_node(node)
         replace_reads(result, source)
@@ -80,12 +82,13 @@ def _share_constants(graph: gs.Graph) -> int:
     first: dict[tuple[object, ...], gs.Constant] = {}
     shared = 0
     for tensor in graph.cleanup().tensors().values():
-        if (values := values_of(tensor)) is not None and not is_output(graph, tensor):
-            content = np.ascontiguousarray(values).reshape(-1).view(np.uint8)
-            kept = first.setdefault(
-                (element_type(tensor), *tensor.shape, hashlib.sha256(content.data).digest()), tensor
-            )
-            if kept is not tensor:
-                replace_reads(tensor, kept)
-                shared += 1
+        values = values_of(tensor)
+        if values is None or is_output(graph, tensor):
+            continue
+        content = np.ascontiguousarray(values).reshape(-1).view(np.uint8)
+        key = (element_type(tensor), *tensor.shape, hashlib.sha256(content.data).digest())
+        kept = first.setdefault(key, tensor)
+        if kept is not tensor:
+            replace_reads(tensor, kept)
+            shared += 1
     return shared

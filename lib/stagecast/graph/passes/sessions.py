@@ -18,7 +18,7 @@ class ExactSession:
     """Runs every node as written, on the CPU. The optimizer would remove casts and move Q/DQ pairs."""
 
     def __init__(self, model: onnx.ModelProto | gs.Graph) -> None:
-        """A graph is the cheaper of the two: its copy as a model is gone before the session makes its own."""
+        """A graph takes less memory than a model, since its exported copy is freed before the session loads."""
         options = session_options(optimize=False)
         options.enable_cpu_mem_arena = False
         options.add_session_config_entry("session.disable_prepacking", "1")  # which copies every weight
@@ -33,7 +33,7 @@ class ExactSession:
 
 
 def _save(model: onnx.ModelProto, path: Path) -> dict[str, np.dtype]:
-    """Returns the inputs' types."""
+    """Save the model, and return its inputs' types by name."""
     save_model(model, path)
     types = {value.name: value.type.tensor_type.elem_type for value in model.graph.input}
     return {name: onnx.helper.tensor_dtype_to_np_dtype(number) for name, number in types.items()}

@@ -7,35 +7,42 @@ stride x stride pixels becomes one pixel of many channels. Exact up to rounding,
 import numpy as np
 import onnx_graphsurgeon as gs
 
-from stagecast.graph.passes.graph import add_node, constant_weights
+from stagecast.graph.passes.graph import add_node, constant_weights, nodes_of
 
 MOST_CHANNELS = 4
 
 
 def space_to_depth(graph: gs.Graph) -> int:
-    return sum(_rewrite(graph, node) for node in [node for node in graph.nodes if node.op == "Conv"])
+    return sum(_rewrite(graph, node) for node in nodes_of(graph, "Conv"))
 
 
 def _rewrite(graph: gs.Graph, conv: gs.Node) -> bool:
-    weights, image, result = constant_weights(conv), conv.inputs[0], conv.outputs[0]
+    weights = constant_weights(conv)
     if weights is None or not _is_strided_stem(conv, weights[0]):
         return False
+    weight = weights[0]
+    image = conv.inputs[0]
     stride = conv.attrs["strides"][0]
-    sizes, counts = ((tensor.shape or ())[2:] for tensor in (image, result))
-    if len(sizes) != 2 or len(counts) != 2 or not all(isinstance(size, int) for size in (*sizes, *counts)):
+    in_size = (image.shape or ())[2:]
+    out_size = (conv.outputs[0].shape or ())[2:]
+    if len(in_size) != 2 or len(out_size) != 2 or not all(isinstance(side, int) for side in (*in_size, *out_size)):
         return False
-    if any(size % stride for size in sizes):
+    if any(side % stride for side in in_size):
         return False
 
     # Zeros around the kernel make it begin and end on the borders of blocks.
     pads = np.array(conv.attrs.get("pads", [0] * 4)[:2])
     before = -pads % stride
-    after = -(before + weights[0].shape[2:]) % stride
-    weight = np.pad(weights[0], [(0, 0), (0, 0), *zip(before, after, strict=True)])
-    kernel, pads_before = np.array(weight.shape[2:]) // stride, (pads + before) // stride
-    pads_after = np.array(counts) + kernel - 1 - pads_before - np.array(sizes) // stride
+    after = -(before + weight.shape[2:]) % stride
+    weight = np.pad(weight, [(0, 0), (0, 0), *zip(before, after, strict=True)])
+
+    # From here on, sizes are in blocks.
+    kernel = np.array(weight.shape[2:]) // stride
+    pads_before = (pads + before) // stride
+    pads_after = np.array(out_size) + kernel - 1 - pads_before - np.array(in_size) // stride
     if (pads_after < 0).any():
         return False
+    # SpaceToDepth orders its channels by the row in the block, the column in the block, and the old channel.
     blocks = weight.reshape(len(weight), -1, kernel[0], stride, kernel[1], stride).transpose(0, 3, 5, 1, 2, 4)
 
     conv.inputs[0] = add_node(graph, "SpaceToDepth", f"{conv.name}/blocks", [image], blocksize=stride)

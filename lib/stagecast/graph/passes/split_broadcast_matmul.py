@@ -6,15 +6,16 @@ product is taken once instead of once a row. Exact up to rounding.
 
 import onnx_graphsurgeon as gs
 
-from stagecast.graph.passes.graph import add_node, is_private, producer, remove_node, values_of
+from stagecast.graph.passes.graph import add_node, is_private, nodes_of, producer, remove_node, values_of
 
 
 def split_broadcast_matmul(graph: gs.Graph) -> int:
-    return sum(_split(graph, node) for node in [node for node in graph.nodes if node.op == "MatMul"])
+    return sum(_split(graph, node) for node in nodes_of(graph, "MatMul"))
 
 
 def _split(graph: gs.Graph, product: gs.Node) -> bool:
-    concat, weight = producer(product.inputs[0], "Concat"), values_of(product.inputs[1])
+    concat = producer(product.inputs[0], "Concat")
+    weight = values_of(product.inputs[1])
     if concat is None or weight is None or weight.ndim != 2 or len(concat.inputs) != 2:
         return False
     shapes = [part.shape for part in concat.inputs]
@@ -23,10 +24,11 @@ def _split(graph: gs.Graph, product: gs.Node) -> bool:
     sources = [_broadcast_source(part) for part in concat.inputs]
     if sum(source is not None for source in sources) != 1 or not isinstance(shapes[0][-1], int):
         return False
-    small = 0 if sources[0] is not None else 1
-    weights = weight[: shapes[0][-1]], weight[shapes[0][-1] :]
-    rows = add_node(graph, "MatMul", f"{product.name}/rows", [concat.inputs[1 - small], weights[1 - small]])
-    shared = add_node(graph, "MatMul", f"{product.name}/shared", [sources[small], weights[small]])
+    broadcast, full = (0, 1) if sources[0] is not None else (1, 0)
+    first_width = shapes[0][-1]
+    weights = weight[:first_width], weight[first_width:]
+    rows = add_node(graph, "MatMul", f"{product.name}/rows", [concat.inputs[full], weights[full]])
+    shared = add_node(graph, "MatMul", f"{product.name}/shared", [sources[broadcast], weights[broadcast]])
 
     result = product.outputs[0]
     following = result.outputs[0] if is_private(graph, result) else None
@@ -42,10 +44,12 @@ def _split(graph: gs.Graph, product: gs.Node) -> bool:
 def _broadcast_source(tensor: gs.Tensor) -> gs.Tensor | None:
     """The tensor that this one repeats along axes of size 1, the last axis aside."""
     node = producer(tensor, "Expand", "Tile")
-    shape = node.inputs[0].shape if node else None
-    if node is None or shape is None or len(shape) != len(tensor.shape) or shape[-1] != tensor.shape[-1]:
+    if node is None:
         return None
-    repeats_singles = all(
-        size in (1, full) and size is not None for size, full in zip(shape, tensor.shape, strict=True)
-    )
-    return node.inputs[0] if node.op == "Expand" or repeats_singles else None
+    source = node.inputs[0]
+    if source.shape is None or len(source.shape) != len(tensor.shape) or source.shape[-1] != tensor.shape[-1]:
+        return None
+    # A Tile is a broadcast only if every axis that it repeats has size 1.
+    sizes = zip(source.shape, tensor.shape, strict=True)
+    is_broadcast = node.op == "Expand" or all(size is not None and size in (1, full) for size, full in sizes)
+    return source if is_broadcast else None

@@ -6,21 +6,24 @@ spreads the tiles over the card. Exact up to rounding.
 
 import onnx_graphsurgeon as gs
 
-from stagecast.graph.passes.graph import add_node, values_of
+from stagecast.graph.passes.graph import add_node, nodes_of, values_of
 
 FEWEST_PIXELS = 2048
 LARGEST_TILE = (8, 22)  # release 1.5 has crashed on a pooling window of 128 x 352
 
 
 def two_level_mean(graph: gs.Graph) -> int:
-    return sum(_rewrite(graph, node) for node in [node for node in graph.nodes if _is_mean_of_image(node)])
+    means = nodes_of(graph, "ReduceMean", "GlobalAveragePool")
+    return sum(_rewrite(graph, node) for node in means if _is_mean_of_image(node))
 
 
 def _is_mean_of_image(node: gs.Node) -> bool:
-    if node.op not in ("ReduceMean", "GlobalAveragePool") or len(node.inputs[0].shape or ()) != 4:
+    if len(node.inputs[0].shape or ()) != 4:
         return False
+    if node.op == "GlobalAveragePool":
+        return True
     axes = values_of(node.inputs[1]) if len(node.inputs) > 1 else None
-    return node.op == "GlobalAveragePool" or (axes is not None and sorted(axes % 4) == [2, 3])
+    return axes is not None and sorted(axes % 4) == [2, 3]
 
 
 def _rewrite(graph: gs.Graph, mean: gs.Node) -> bool:

@@ -9,16 +9,17 @@ import math
 
 import onnx_graphsurgeon as gs
 
-from stagecast.graph.passes.graph import add_node, remove_node, values_of
+from stagecast.graph.passes.graph import add_node, nodes_of, remove_node, values_of
 
-# Two small searches and their glue must be this much less work than the large one.
+# The two small searches must together read this many times less than the large one.
 LEAST_SAVING = 4
 
 
 def two_level_topk(graph: gs.Graph) -> int:
     rewritten = 0
-    for node in [node for node in graph.nodes if node.op == "TopK"]:
-        shape, count = node.inputs[0].shape, values_of(node.inputs[1])
+    for node in nodes_of(graph, "TopK"):
+        shape = node.inputs[0].shape
+        count = values_of(node.inputs[1])
         if shape is None or count is None or node.attrs.get("axis", -1) not in (-1, len(shape) - 1):
             continue
         if isinstance(shape[-1], int) and (block := _block_size(shape[-1], count.item())):
@@ -36,7 +37,8 @@ def _block_size(length: int, count: int) -> int | None:
 
 
 def _rewrite(graph: gs.Graph, node: gs.Node, count: int, block: int) -> None:
-    source, (values, indices) = node.inputs[0], node.outputs
+    source = node.inputs[0]
+    values, indices = node.outputs
     leading = [0] * (len(source.shape) - 1)  # Reshape copies an axis given as 0
     largest = node.attrs.get("largest", 1)
     remove_node(node)
@@ -47,7 +49,8 @@ def _rewrite(graph: gs.Graph, node: gs.Node, count: int, block: int) -> None:
     blocks = add("Reshape", "blocks", [source, [*leading, source.shape[-1] // block, block]])
     extremes = add("ReduceMax" if largest else "ReduceMin", "extremes", [blocks, [-1]], keepdims=0)
     _, chosen = add("TopK", "choose", [extremes, [count]], 2, axis=-1, largest=largest)
-    starts = add("Unsqueeze", "starts", [add("Mul", "offsets", [chosen, [block]]), [-1]])
+    offsets = add("Mul", "offsets", [chosen, [block]])
+    starts = add("Unsqueeze", "starts", [offsets, [-1]])
     members = add("Add", "members", [starts, list(range(block))])
     positions = add("Reshape", "positions", [members, [*leading, count * block]])
     candidates = add("GatherElements", "candidates", [source, positions], axis=-1)

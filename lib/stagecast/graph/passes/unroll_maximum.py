@@ -6,19 +6,21 @@ slices and the Max into one kernel. Exact to the bit.
 
 import onnx_graphsurgeon as gs
 
-from stagecast.graph.passes.graph import add_node, remove_node, values_of
+from stagecast.graph.passes.graph import add_node, nodes_of, remove_node, values_of
 
 LONGEST_AXIS = 64
 
 
 def unroll_maximum(graph: gs.Graph) -> int:
-    return sum(_unroll(graph, node) for node in [node for node in graph.nodes if node.op == "ReduceMax"])
+    return sum(_unroll(graph, node) for node in nodes_of(graph, "ReduceMax"))
 
 
 def _unroll(graph: gs.Graph, node: gs.Node) -> bool:
-    source, result = node.inputs[0], node.outputs[0]
+    source = node.inputs[0]
+    result = node.outputs[0]
     axes = values_of(node.inputs[1]) if len(node.inputs) > 1 else None
-    if axes is None or axes.size != 1 or not source.shape or getattr(source.dtype, "kind", "") != "f":
+    is_float = getattr(source.dtype, "kind", "") == "f"
+    if axes is None or axes.size != 1 or not source.shape or not is_float:
         return False
     axis = axes.item() % len(source.shape)
     length = source.shape[axis]

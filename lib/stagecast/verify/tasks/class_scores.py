@@ -12,7 +12,15 @@ TIE_SHARE = 0.05
 
 
 class ClassScores(Task):
-    """`output` names the prediction with the logits or probabilities, unless it has a usual name or is alone."""
+    """A task whose predictions hold logits or probabilities.
+
+    Args:
+        model: Its `classes`, if it has any, name the labels.
+        output: The prediction with the scores. It is needed unless that has one of `USUAL_NAMES`, or is the only one.
+
+    Raises:
+        ConfigError: When a frame is compared or scored, if there is no such prediction.
+    """
 
     class_axis: int
 
@@ -23,8 +31,8 @@ class ClassScores(Task):
     def probabilities(self, predictions: Predictions) -> torch.Tensor:
         """With the classes on the last axis."""
         scores = predictions[self._name(predictions)].float().movedim(self.class_axis, -1)
-        are_shares = (scores >= 0).all() and ((scores.sum(dim=-1) - 1).abs() < 0.02).all()
-        return scores if are_shares else scores.softmax(dim=-1)
+        are_probabilities = (scores >= 0).all() and ((scores.sum(dim=-1) - 1).abs() < 0.02).all()
+        return scores if are_probabilities else scores.softmax(dim=-1)
 
     def top_labels(self, predictions: Predictions) -> torch.Tensor:
         return self.probabilities(predictions).argmax(dim=-1)
@@ -36,6 +44,7 @@ class ClassScores(Task):
         expected, found = self.probabilities(reference), self.probabilities(test)
         best, labels = expected.max(dim=-1)
         chosen = found.argmax(dim=-1)
+        # The backend's label counts as the reference's where the reference itself finds it nearly as likely.
         is_tied = expected.gather(-1, chosen[..., None])[..., 0] >= (1 - TIE_SHARE) * best
         chosen = torch.where(is_tied, labels, chosen)
         shift = float((found - expected).abs().nan_to_num().max()) if expected.numel() else 0.0
@@ -43,7 +52,13 @@ class ClassScores(Task):
         return Matched({**reference, TOP_LABELS: labels}, {**test, TOP_LABELS: chosen}, shift, badness)
 
     def _name(self, predictions: Predictions) -> str:
-        wanted = [self._output] if self._output else [*USUAL_NAMES, *(predictions if len(predictions) == 1 else ())]
-        if name := next((each for each in wanted if each in predictions), None):
-            return name
+        if self._output:
+            wanted = [self._output]
+        elif len(predictions) == 1:
+            wanted = [*USUAL_NAMES, *predictions]
+        else:
+            wanted = list(USUAL_NAMES)
+        for name in wanted:
+            if name in predictions:
+                return name
         raise ConfigError(f"task: set args.output to the prediction with the scores. {choices(wanted[0], predictions)}")

@@ -16,12 +16,16 @@ SCORE = Gate(name="score", limit=0.04, quantized_limit=0.2)
 
 
 class Classification(ClassScores):
+    """`task: classification`, scored by top-1 accuracy. `ClassScores` has the arguments."""
+
     class_axis = -1
     gates = (SCORE,)
 
     def figures(self, kept: Sequence[float]) -> list[Figure]:
+        if not kept:
+            return []
         detail = "the largest change of a probability"
-        return [Figure(name="probabilities.score", gate=SCORE, observed=max(kept), detail=detail)] if kept else []
+        return [Figure(name="probabilities.score", gate=SCORE, observed=max(kept), detail=detail)]
 
     def metric(self, predictions: Predictions, labels: Any) -> Metric | None:
         if not isinstance(labels, int) and not hasattr(labels, "shape"):
@@ -31,8 +35,9 @@ class Classification(ClassScores):
 
     def accuracy(self, predictions: Predictions, labels: Any) -> float:
         """Negative labels are ignored, and a frame with no other counts as right."""
-        truth, found = torch.as_tensor(labels).flatten(), self.top_labels(predictions).flatten()
-        return float((found == truth)[truth >= 0].float().mean().nan_to_num(1))
+        truth = torch.as_tensor(labels).flatten()
+        is_right = self.top_labels(predictions).flatten() == truth
+        return float(is_right[truth >= 0].float().mean().nan_to_num(1))
 
     def draw(self, sample: Predictions, predictions: Predictions, test: Predictions | None = None) -> Picture | None:
         if (image := image_of(sample)) is None:
@@ -43,12 +48,14 @@ class Classification(ClassScores):
         return picture
 
     def with_labels(self, picture: Picture, sample: Predictions, labels: Any) -> list[Picture]:
-        if (label := int(torch.as_tensor(labels).flatten()[0])) >= 0:
+        label = int(torch.as_tensor(labels).flatten()[0])
+        if label >= 0:
             words = f"label: {self.class_name(label)}"
             picture.texts.append(Text(words=words, left=0, top=picture.width / 30, colour=GREEN))
         return [picture]
 
     def _best(self, predictions: Predictions) -> str:
-        shares = self.probabilities(predictions)
-        share, label = shares.reshape(-1, shares.shape[-1])[0].max(dim=0)
-        return f"{self.class_name(int(label))} {share:.1%}"
+        """The first image's likeliest class, with its probability."""
+        probabilities = self.probabilities(predictions)
+        probability, label = probabilities.reshape(-1, probabilities.shape[-1])[0].max(dim=0)
+        return f"{self.class_name(int(label))} {probability:.1%}"

@@ -11,6 +11,7 @@ OVERLAPS = np.linspace(0.5, 0.95, 10)
 RECALLS = np.linspace(0, 1, 101)
 MOST_BOXES = 100  # of one class in one frame
 
+# One prediction. `hit` says, for each of OVERLAPS, whether it found a label.
 _ROW = np.dtype([("frame", "i4"), ("label", "i4"), ("score", "f8"), ("hit", "?", len(OVERLAPS))])
 
 
@@ -29,13 +30,15 @@ class CocoMetric:
     name = "mAP"
 
     def __init__(self, class_names: Sequence[str] = (), decode: Callable[[Any], Mapping[str, Any]] = dict) -> None:
-        self._names, self._decode = dict(enumerate(class_names)), decode
+        self._names = dict(enumerate(class_names))
+        self._decode = decode
         self.frames: list[tuple[np.ndarray, np.ndarray]] = []  # the predictions, and the labels' classes
 
     def add(self, predictions: Mapping[str, Any], labels: Mapping[str, Any]) -> None:
         decoded = self._decode(predictions)
         boxes, scores, found = (np.asarray(decoded[key]) for key in ("boxes", "scores", "labels"))
-        truths, classes = np.asarray(labels["boxes"], float).reshape(-1, 4), np.asarray(labels["classes"], int)
+        truths = np.asarray(labels["boxes"], float).reshape(-1, 4)
+        classes = np.asarray(labels["classes"], int)
         order = np.argsort(-scores, kind="stable")
         tables = [np.zeros(0, _ROW)]
         for label in np.unique(found):
@@ -47,6 +50,7 @@ class CocoMetric:
         self.frames.append((np.concatenate(tables), classes))
 
     def scorer(self) -> Callable[[np.ndarray], float]:
+        """A function that gives the mAP when each frame counts as often as its weight says."""
         classes = self._by_class()
         return lambda weights: _mean(_precisions(classes, weights))
 
@@ -58,8 +62,10 @@ class CocoMetric:
     def _by_class(self) -> dict[int, tuple[np.ndarray, np.ndarray]]:
         """Each class's predictions by falling score, and the frame of each of its labels."""
         tables, classes = zip(*self.frames, strict=True)
-        rows, truths = np.concatenate(tables), np.concatenate(classes)
-        rows["frame"], frames = frame_numbers(tables), frame_numbers(classes)
+        rows = np.concatenate(tables)
+        rows["frame"] = frame_numbers(tables)
+        truths = np.concatenate(classes)
+        frames = frame_numbers(classes)
         rows = rows[np.argsort(-rows["score"], kind="stable")]
         return {label: (rows[rows["label"] == label], frames[truths == label]) for label in np.unique(truths).tolist()}
 
@@ -73,7 +79,8 @@ def _hits(overlap: np.ndarray) -> np.ndarray:
     for row, candidates in enumerate(overlap):
         offered = np.where(is_free, candidates, -1)
         hits[row] = offered.max(axis=1) >= OVERLAPS
-        is_free[hits[row], offered.argmax(axis=1)[hits[row]]] = False
+        best_labels = offered.argmax(axis=1)
+        is_free[hits[row], best_labels[hits[row]]] = False
     return hits
 
 
@@ -88,9 +95,12 @@ def _precisions(classes: Mapping[int, tuple[np.ndarray, np.ndarray]], weights: n
 
 def _average_precision(hits: np.ndarray, weights: np.ndarray, truths: float) -> float:
     curves = []
-    for found in (hits.T * weights).cumsum(axis=1):
-        best_from_here = np.maximum.accumulate((found / weights.cumsum())[::-1])[::-1]
-        curves.append(np.append(best_from_here, 0)[np.searchsorted(found / truths, RECALLS)])
+    for true_positives in (hits.T * weights).cumsum(axis=1):
+        precision = true_positives / weights.cumsum()
+        recall = true_positives / truths
+        best_from_here = np.maximum.accumulate(precision[::-1])[::-1]
+        best_from_here = np.append(best_from_here, 0)  # for the recalls that are never reached
+        curves.append(best_from_here[np.searchsorted(recall, RECALLS)])
     return float(np.mean(curves))
 
 

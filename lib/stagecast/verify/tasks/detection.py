@@ -1,4 +1,4 @@
-"""What detection is in two dimensions and in three: boxes in no order, each with a score and a class."""
+"""What 2D and 3D detection share: boxes in no order, each with a score and a class."""
 
 import math
 from abc import ABC, abstractmethod
@@ -19,7 +19,7 @@ from stagecast.verify.tasks.box_matching import BoxAgreement, Boxes, Pairing, ag
 
 BOX_KEYS = ("boxes", "scores", "labels")
 MATCHING_KEYS = ("proposals", "margins")  # they help to match boxes, and a side may lack them
-# Of a two-stage detector's matched boxes, the others may have come from a rival proposal.
+# A two-stage detector is held to the gates on this share of its matched boxes. The rest may come from rival proposals.
 SAME_PROPOSAL_SHARE = 0.95
 BOX_GATES = (
     Gate(name="lost", limit=0.025, quantized_limit=0.05),
@@ -32,9 +32,11 @@ BOX_GATES = (
 
 
 class Detection(Task, ABC):
+    """A subclass gives the geometry (see `box_matching.Geometry`), the metric and the drawing."""
+
     widths: tuple[int, ...]  # how many columns a box may have
     match_distance: float
-    quantiles: Mapping[str, float] = {}  # of the shifts that are not held by their largest
+    quantiles: Mapping[str, float] = {}  # by gate, the quantile of the shifts that it limits, if not the largest
 
     def __init__(self, model: object = None) -> None:
         super().__init__(model)
@@ -51,7 +53,7 @@ class Detection(Task, ABC):
 
     @abstractmethod
     def draw_boxes(self, sample: Predictions, boxes: np.ndarray, test: np.ndarray | None) -> Picture | None:
-        """Without `test`, the last stroke outlines `boxes`."""
+        """Without `test`, the last stroke must be the outlines of `boxes`, since `with_labels` takes it."""
 
     def decode(self, predictions: Predictions) -> Predictions:
         """The entries `boxes`, `scores` and `labels`."""
@@ -69,28 +71,33 @@ class Detection(Task, ABC):
         return boxes.ndim == 2 and boxes.shape[1] in cls.widths and scores.shape == labels.shape == boxes.shape[:1]
 
     def match(self, sample: Predictions, reference: Predictions, test: Predictions) -> Matched:
-        decoded = self.decode(reference), self.decode(test)
-        if fault := self._fault(*decoded):
+        reference_boxes, test_boxes = self.decode(reference), self.decode(test)
+        if fault := self._fault(reference_boxes, test_boxes):
             return Matched({}, {}, faults={"boxes": fault})
-        pairing = pair_up(Boxes.of(decoded[0]), Boxes.of(decoded[1]), self)
-        others = [{k: v for k, v in side.items() if k not in (*BOX_KEYS, *MATCHING_KEYS)} for side in (reference, test)]
-        nearest = slice(math.ceil(self._held_share * len(pairing.rows)))
-        rows, columns = pairing.rows[nearest], pairing.columns[nearest]
-        for name in others[0].keys() & others[1].keys():
-            if _has_a_row_a_box(reference, name) and _has_a_row_a_box(test, name):
-                others[0][name], others[1][name] = reference[name][rows], test[name][columns]
+        pairing = pair_up(Boxes.of(reference_boxes), Boxes.of(test_boxes), self)
+
+        # Any other prediction with a row for each box is compared on the matched rows.
+        reference_rest, test_rest = _without_boxes(reference), _without_boxes(test)
+        compared = math.ceil(self._gated_share * len(pairing.rows))
+        for name in reference_rest.keys() & test_rest.keys():
+            if _has_a_row_per_box(reference, name) and _has_a_row_per_box(test, name):
+                reference_rest[name] = reference[name][pairing.rows[:compared]]
+                test_rest[name] = test[name][pairing.columns[:compared]]
+
         result = self.agreement([pairing])
+        # The shift counts for less than one box, so it only orders frames that lost and gained equally many.
         badness = result.lost + result.gained + np.tanh(result.shifts["center"].max(initial=0))
-        return Matched(others[0], others[1], kept=pairing, badness=float(badness))
+        return Matched(reference_rest, test_rest, kept=pairing, badness=float(badness))
 
     def agreement(self, pairings: Sequence[Pairing]) -> BoxAgreement:
         return agree(pairings, self.selection, self)
 
     def figures(self, kept: Sequence[Pairing]) -> list[Figure]:
-        gates, result = {gate.name: gate for gate in self.gates}, self.agreement(kept)
         if not kept:
             return []
-        if not result.reference + result.test:
+        gates = {gate.name: gate for gate in self.gates}
+        result = self.agreement(kept)
+        if result.reference == result.test == 0:
             detail = "neither side found a box, which proves nothing"
             return [Figure(name="boxes", gate=gates["lost"], observed=None, detail=detail)]
         figures = []
@@ -100,12 +107,14 @@ class Detection(Task, ABC):
                 detail += "; none counts as a tie, since the model has no `box_selection` that says where its cuts are"
             figures.append(Figure(name=f"boxes.{name}", gate=gates[name], observed=share, detail=detail))
         for name, shifts in result.shifts.items():
-            observed = np.quantile(shifts, self.quantiles.get(name, self._held_share)) if len(shifts) else 0
+            quantile = self.quantiles.get(name, self._gated_share)
+            observed = np.quantile(shifts, quantile) if len(shifts) else 0
             figures.append(Figure(name=f"boxes.{name}", gate=gates[name], observed=observed))
         return figures
 
     def metric(self, predictions: Predictions, labels: Any) -> Metric | None:
-        return self.box_metric() if isinstance(labels, Mapping) and {"boxes", "classes"} <= labels.keys() else None
+        are_boxes = isinstance(labels, Mapping) and {"boxes", "classes"} <= labels.keys()
+        return self.box_metric() if are_boxes else None
 
     def draw(self, sample: Predictions, predictions: Predictions, test: Predictions | None = None) -> Picture | None:
         found = Boxes.of(self.decode(predictions))
@@ -132,7 +141,7 @@ class Detection(Task, ABC):
         return [{"class": self.class_name(label), "score": score, "box": box} for label, score, box in rows]
 
     @property
-    def _held_share(self) -> float:
+    def _gated_share(self) -> float:
         return SAME_PROPOSAL_SHARE if self.selection.two_stage else 1
 
     def _fault(self, reference: Predictions, test: Predictions) -> str | None:
@@ -144,8 +153,15 @@ class Detection(Task, ABC):
             return REFERENCE_IS_NAN
         if not Boxes.of(test).are_finite:
             return "a box or a score is NaN or infinite"
-        return None if reference["boxes"].shape[1] == test["boxes"].shape[1] else "the boxes' columns differ"
+        if reference["boxes"].shape[1] != test["boxes"].shape[1]:
+            return "the boxes' columns differ"
+        return None
 
 
-def _has_a_row_a_box(predictions: Predictions, name: str) -> bool:
-    return "scores" in predictions and getattr(predictions[name], "shape", ())[:1] == predictions["scores"].shape
+def _without_boxes(predictions: Predictions) -> dict[str, Any]:
+    return {name: value for name, value in predictions.items() if name not in (*BOX_KEYS, *MATCHING_KEYS)}
+
+
+def _has_a_row_per_box(predictions: Predictions, name: str) -> bool:
+    shape = getattr(predictions[name], "shape", ())
+    return "scores" in predictions and shape[:1] == predictions["scores"].shape

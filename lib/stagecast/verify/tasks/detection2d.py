@@ -15,7 +15,7 @@ from stagecast.verify.tasks.coco_metric import CocoMetric, overlaps
 from stagecast.verify.tasks.detection import BOX_GATES, BOX_KEYS, Detection
 from stagecast.verify.tasks.images import image_of, picture_of
 
-# Without suppression, a query that sees no object still has a box.
+# DETR gives a box for every query, also for those that see no object. Boxes below this score are left out.
 QUERY_THRESHOLD = 0.3
 # A side counts as at least this share of the frame's largest coordinate: one pixel is a tenth of a distant box.
 SMALL_BOX = 0.05
@@ -23,7 +23,7 @@ MOST_NAMED = 10  # in a picture; more names would hide the boxes
 
 
 def _query_scores(predictions: Mapping[str, Any]) -> str | None:
-    """The entry with each query's classes, if the predictions are DETR's, for one image."""
+    """The name of the entry with each query's class scores, if these are DETR's predictions for one image."""
     boxes = predictions.get("pred_boxes")
     if not isinstance(boxes, torch.Tensor) or boxes.ndim != 3 or boxes.shape[::2] != (1, 4):
         return None
@@ -31,7 +31,7 @@ def _query_scores(predictions: Mapping[str, Any]) -> str | None:
 
 
 class _ImageMetric(CocoMetric):
-    """Labels that say their image's size are in its pixels, whatever the predictions are in."""
+    """Labels that carry their image's size are in its pixels, so the predictions are scaled to match."""
 
     def add(self, predictions: Predictions, labels: Mapping[str, Any]) -> None:
         if IMAGE_SIZE in labels:
@@ -42,7 +42,15 @@ class _ImageMetric(CocoMetric):
 
 
 class Detection2D(Detection):
-    """It also reads DETR's queries: `logits` or `probabilities`, the last for no object, and `pred_boxes`."""
+    """`task: detection2d`, scored by COCO's mAP.
+
+    It reads `boxes`, `scores` and `labels`, or DETR's `pred_boxes` with `logits` or `probabilities`, whose last class
+    means no object.
+
+    Args:
+        model: Its `classes` name the labels, and its `box_selection` says which differences are ties. It may have
+            neither.
+    """
 
     widths = (4,)
     match_distance = 0.5  # one minus the intersection over union
@@ -56,29 +64,32 @@ class Detection2D(Detection):
         are_queries = _query_scores(reference) and _query_scores(test)
         if not are_queries or reference["pred_boxes"].shape != test["pred_boxes"].shape:
             return super().match(sample, reference, test)
-        # A query that only one side keeps has a score on the other too, which says more than that it was lost.
+        # A query that is above the threshold on either side is compared on both. That says more than "lost" would.
         queries = torch.cat([self.decode(side)["proposals"].cpu() for side in (reference, test)]).unique()
         matched = super().match(sample, self.decode(reference, queries), self.decode(test, queries))
         return replace(matched, reference=reference, test=test)
 
     def decode(self, predictions: Predictions, queries: torch.Tensor | None = None) -> Predictions:
-        """By default, the queries above the threshold."""
+        """DETR's predictions as boxes: those of `queries` or, by default, those above the threshold."""
         key = _query_scores(predictions)
         if key is None:
             return predictions
-        # A query whose two best classes change places is its own rival.
+        # A query whose two best classes change places is lost in one and gained in the other. That is a tie too.
         self.selection = replace(
             self.selection,
             score_threshold=self.selection.score_threshold or QUERY_THRESHOLD,
             rival_distance=self.selection.rival_distance or self.match_distance,
         )
-        shares = predictions[key][0].float()
-        scores, labels = (shares.softmax(dim=1) if key == "logits" else shares)[:, :-1].max(dim=1)
+        probabilities = predictions[key][0].float()
+        if key == "logits":
+            probabilities = probabilities.softmax(dim=1)
+        scores, labels = probabilities[:, :-1].max(dim=1)
         centers, sizes = predictions["pred_boxes"][0].float().chunk(2, dim=1)
-        # A NaN is kept, so that it is found.
-        kept = (~(scores <= self.selection.score_threshold)).nonzero()[:, 0] if queries is None else queries
+        if queries is None:
+            is_low = scores <= self.selection.score_threshold  # false for NaN, which stays, to be reported
+            queries = (~is_low).nonzero()[:, 0]
         boxes = torch.cat([centers - sizes / 2, centers + sizes / 2], dim=1)
-        return {"boxes": boxes[kept], "scores": scores[kept], "labels": labels[kept], "proposals": kept}
+        return {"boxes": boxes[queries], "scores": scores[queries], "labels": labels[queries], "proposals": queries}
 
     def distances(self, first: np.ndarray, second: np.ndarray) -> np.ndarray:
         least = _least_side(first)  # a box of no area overlaps nothing, not even itself
@@ -86,7 +97,8 @@ class Detection2D(Detection):
 
     def shifts(self, first: np.ndarray, second: np.ndarray) -> dict[str, np.ndarray]:
         """As shares of the reference box's width and height."""
-        sizes, gap = np.maximum(first[:, 2:] - first[:, :2], _least_side(first)), second - first
+        sizes = np.maximum(first[:, 2:] - first[:, :2], _least_side(first))
+        gap = second - first
         return {
             "center": (np.abs(gap[:, :2] + gap[:, 2:]) / 2 / sizes).max(axis=1),
             "size": (np.abs(gap[:, 2:] - gap[:, :2]) / sizes).max(axis=1),
@@ -99,15 +111,18 @@ class Detection2D(Detection):
         if picture := super().draw(sample, predictions, test):
             found = Boxes.of(self.decode(predictions))
             corners = in_pixels(found.boxes, (picture.width, picture.height))[:, :2].clip(0).round(1)
-            for place in np.argsort(-found.scores)[:MOST_NAMED][::-1]:  # the best lies on top
-                (left, top), label = corners[place], int(found.labels[place])
+            best_first = np.argsort(-found.scores)[:MOST_NAMED]
+            for place in best_first[::-1]:  # the best is drawn last, on top
+                left, top = corners[place]
+                label = int(found.labels[place])
                 words = f"{self.class_name(label)} {found.scores[place]:.0%}"
                 picture.texts.append(Text(words=words, left=left, top=top, colour=class_colour(label)))
         return picture
 
     def with_labels(self, picture: Picture, sample: Predictions, labels: Any) -> list[Picture]:
         if IMAGE_SIZE in labels:  # the model may have been given the image at another size
-            labels = {"boxes": np.asarray(labels["boxes"]).reshape(-1, 4) / np.tile(labels[IMAGE_SIZE].tolist(), 2)}
+            width_and_height = np.tile(labels[IMAGE_SIZE].tolist(), 2)
+            labels = {"boxes": np.asarray(labels["boxes"]).reshape(-1, 4) / width_and_height}
         return super().with_labels(picture, sample, labels)
 
     def draw_boxes(self, sample: Predictions, boxes: np.ndarray, test: np.ndarray | None) -> Picture | None:
@@ -131,7 +146,7 @@ def _widened(boxes: np.ndarray, least: float) -> np.ndarray:
 
 
 def in_pixels(boxes: np.ndarray, size: Sequence[int]) -> np.ndarray:
-    """Boxes that all end before 2 are taken for shares of the image."""
+    """Scale boxes to an image's `size`, if they are shares of it. They are taken to be if no coordinate reaches 2."""
     return boxes * np.tile(size, 2) if boxes.max(initial=0) < 2 else boxes
 
 

@@ -26,15 +26,17 @@ class _PixelMetric(SegmentationMetric):
 
     def add(self, predictions: Predictions, labels: Any) -> None:
         truth = torch.as_tensor(labels).long()
-        shares = self._task.probabilities(predictions).movedim(-1, 1)
-        if shares.shape[1] <= VOID:
+        probabilities = self._task.probabilities(predictions).movedim(-1, 1)
+        if probabilities.shape[1] <= VOID:  # with more classes, 255 is one of them
             truth = truth.masked_fill(truth == VOID, -1)
         # Most networks predict at a fraction of the image's size.
-        resized = functional.interpolate(shares, truth.shape[-2:], mode="bilinear")
+        resized = functional.interpolate(probabilities, truth.shape[-2:], mode="bilinear")
         super().add({"labels": resized.argmax(dim=1)}, truth)
 
 
 class ImageSegmentation(ClassScores):
+    """`task: image_segmentation`, scored by mIoU. `ClassScores` has the arguments."""
+
     class_axis = 1
 
     def metric(self, predictions: Predictions, labels: Any) -> Metric | None:
@@ -51,13 +53,15 @@ class ImageSegmentation(ClassScores):
         if (image := image_of(sample)) is None:
             return [picture]
         mask = np.asarray(labels, dtype=np.int64).reshape(-1, *labels.shape[-2:])[0]
-        mask = np.where(mask == VOID, IGNORED, mask) if len(self.classes) <= VOID else mask
+        if len(self.classes) <= VOID:
+            mask = np.where(mask == VOID, IGNORED, mask)
         return [picture, self._draw_mask(image, mask, np.zeros(mask.shape, bool), "the frame's labels")]
 
     def _draw_mask(self, image: Image.Image, labels: np.ndarray, differs: np.ndarray, caption: str) -> Picture:
         picture = picture_of(with_mask(image, labels, differs))
         picture.caption = caption
         present, counts = np.unique(labels[labels != IGNORED], return_counts=True)
-        for label in present[np.argsort(-counts)][:LEGEND_LENGTH].tolist():
+        commonest = present[np.argsort(-counts)][:LEGEND_LENGTH]
+        for label in commonest.tolist():  # a stroke without a path only adds its name to the legend
             picture.strokes.append(Stroke(path="", colour=class_colour(label), name=str(self.class_name(label))))
         return picture

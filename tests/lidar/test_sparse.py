@@ -20,6 +20,7 @@ from stagecast.graph.export.exporter import export_stage
 from stagecast.graph.precision.convert import convert_precision
 from stagecast.lidar.grid import VoxelGrid
 from stagecast.lidar.sparse import SparseConv3d, SparseSequential, SparseTensor, SubMConv3d, sparse_stages, tables
+from stagecast.lidar.sparse.convert import deployable_copy
 from stagecast.lidar.sparse.gemm_kernel import implicit_gemm
 from stagecast.lidar.sparse.table_kernels import build_tables
 from stagecast.lidar.sparse.tile_kernels import group_into_tiles
@@ -198,6 +199,32 @@ def test_batchnorm_is_folded_on_the_copy_unless_the_convolution_has_another_read
     assert (type(deployed.norm), type(deployed.rest[1])) == (nn.BatchNorm1d, nn.Identity)
     torch.testing.assert_close(deployed(*(x := voxels(30))), network(*x))
     torch.testing.assert_close(network.state_dict(), before, rtol=0, atol=0)
+
+
+class NormWithRelu(nn.BatchNorm1d):
+    def forward(self, x):
+        return super().forward(x).relu_()
+
+
+@pytest.mark.parametrize(
+    ("kind", "use", "is_folded"),
+    [
+        (nn.BatchNorm1d, lambda norm, x: norm(x.float().contiguous()).view(x.shape).to(x.dtype), True),
+        (nn.BatchNorm1d, lambda norm, x: norm(x) * (x > 0), False),
+        (nn.BatchNorm1d, lambda norm, x: norm(x) + x.detach(), False),
+        (nn.BatchNorm1d, lambda norm, x: norm(x.relu_()), False),
+        (nn.BatchNorm1d, lambda norm, x: norm(norm(x)), False),
+        (NormWithRelu, lambda norm, x: norm(x), False),
+    ],
+)
+def test_batchnorm_is_folded_only_where_that_changes_no_result(kind, use, is_folded):
+    def forward(self, features, indices):
+        return use(self.norm, self.conv(SparseTensor(features, indices, SHAPE)).features)
+
+    network = with_statistics(Function(forward, conv=SubMConv3d(5, 8, 3), norm=kind(8)))
+    deployed = deployable_copy(network, voxels(2))
+    torch.testing.assert_close(deployed(*(x := voxels(30))), network(*x))
+    assert isinstance(deployed.norm, nn.Identity) == is_folded
 
 
 class GetIndicePairsImplicitGemm(OpRun):

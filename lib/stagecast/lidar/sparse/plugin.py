@@ -7,14 +7,15 @@ import onnx
 import torch
 from torch.onnx import ops
 
-from stagecast.graph.passes.graph import export_graph, import_graph, is_private, remove_node, values_of
+from stagecast.graph.passes.graph import export_graph, import_graph, is_private, nodes_of, remove_node, values_of
 from stagecast.lidar.sparse import tables
-from stagecast.lidar.sparse.modules import Form, SparseConv3d, SparseTensor, finish
+from stagecast.lidar.sparse.modules import Form, SparseConv3d, SparseTensor, epilogue
 from stagecast.lidar.sparse.tables import Geometry
 
 DOMAIN = "autoware"
 PAIRS, GEMM = "GetIndicePairsImplicitGemm", "ImplicitGemm"
-MASKED_IMPLICIT_GEMM, ACTIVATION_RELU = 1, 1
+MASKED_IMPLICIT_GEMM = 1  # of the attribute `algo`
+ACTIVATION_RELU = 1  # of `act_type`
 
 
 class PluginNodes(Form):
@@ -44,9 +45,10 @@ class PluginNodes(Form):
         }
         rows: Any = x.indices.shape[0]
         if not geometry.submanifold:
-            # Gives the exporter a size that it knows nothing about. No node reads it, so none is left.
+            # The number of outputs depends on the data. This node gives the exporter such a size, and is then
+            # dropped, since no other reads it.
             rows = ops.symbolic(f"{DOMAIN}::UnknownSize", [x.indices], attributes, dtype=torch.int64, shape=[]).item()
-            torch._check(rows >= 2)
+            torch._check(rows >= 2)  # the exporter treats sizes of 0 and 1 apart, and has no public way to be told
         shapes = [[rows, 4], [geometry.volume, rows], [rows, 1], [rows], []]
         indices, *pairs, _ = ops.symbolic_multi_out(
             f"{DOMAIN}::{PAIRS}", [x.indices], attributes, dtypes=[torch.int32] * 5, shapes=shapes, version=1
@@ -73,7 +75,9 @@ class PluginNodes(Form):
             shape=shape,
             version=1,
         )
-        return finish(result if conv.bias is None else result + conv.bias, residual, relu)
+        if conv.bias is not None:
+            result = result + conv.bias
+        return epilogue(result, residual, relu)
 
     def dense(self, x: SparseTensor) -> torch.Tensor:
         indices = x.indices.long()
@@ -85,10 +89,14 @@ class PluginNodes(Form):
 def fold_bias_and_relu(model: onnx.ModelProto) -> onnx.ModelProto:
     """ImplicitGemm, Add of a constant, and Relu as one node. A Relu after a residual Add stays outside."""
     graph = import_graph(model)
-    for node in [node for node in graph.nodes if node.op == GEMM and len(node.inputs) == 5]:
+    without_bias = [node for node in nodes_of(graph, GEMM) if len(node.inputs) == 5]
+    for node in without_bias:
         for op in ("Add", "Relu"):
             result = node.outputs[0]
-            if not is_private(graph, result) or (following := result.outputs[0]).op != op:
+            if not is_private(graph, result):
+                break
+            following = result.outputs[0]
+            if following.op != op:
                 break
             if op == "Add":
                 (bias,) = (tensor for tensor in following.inputs if tensor is not result)

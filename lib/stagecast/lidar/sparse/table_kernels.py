@@ -1,6 +1,8 @@
 """Layout.build on the GPU: fixed shapes, no wait for the host, and the same tables as the eager form.
 
-A voxel is its key, the index of its cell. Table rows past a level's count are left unwritten.
+A voxel's key is the index of its cell, and its rank is its place among the keys in ascending order (see
+occupancy.py). Table rows past a level's count are left unwritten.
+
 If any indices lie outside the grid, the input's count is minus their number: the kernels then have no rows to work
 on, and the pipeline refuses the frame when the counts reach the host.
 """
@@ -15,7 +17,7 @@ import triton
 import triton.language as tl
 
 from stagecast.lidar.occupancy import Occupancy, occupy, rank_of
-from stagecast.lidar.sparse.modules import Level, level_after
+from stagecast.lidar.sparse.modules import INPUT_LEVEL, level_after
 from stagecast.lidar.sparse.tables import Geometry, Shape
 
 if TYPE_CHECKING:
@@ -35,7 +37,7 @@ class _Voxels(NamedTuple):
 @triton.jit
 def _place_inputs(
     indices: tl.tensor, count: tl.tensor, keys: tl.tensor, bits: tl.tensor, before: tl.tensor, rows: tl.tensor,
-    strays: tl.tensor, checked_count: tl.tensor, total: tl.tensor, SHAPE: tl.constexpr, BLOCK: tl.constexpr,
+    outside_count: tl.tensor, checked_count: tl.tensor, total: tl.tensor, SHAPE: tl.constexpr, BLOCK: tl.constexpr,
 ) -> None:  # fmt: skip
     """Run twice: to set the bits and then, given `rows`, to note which row each rank is."""
     row = tl.program_id(0) * BLOCK + tl.arange(0, BLOCK)
@@ -50,10 +52,10 @@ def _place_inputs(
         occupy(bits, key, inside)
         tl.store(keys + row, tl.where(inside, key, 0), present)
         outside = tl.sum((present & ~inside).to(tl.int32))
-        tl.atomic_add(strays, outside, outside > 0, sem="relaxed")
+        tl.atomic_add(outside_count, outside, outside > 0, sem="relaxed")
     else:
         tl.store(rows + rank_of(bits, before, key, inside), row, inside)
-        outside = tl.load(strays)
+        outside = tl.load(outside_count)
         tl.store(checked_count, tl.where(outside > 0, -outside, tl.load(count)), tl.program_id(0) == 0)
 
 
@@ -75,16 +77,16 @@ def _spread(
     PADDING: tl.constexpr, DILATION: tl.constexpr, REACH: tl.constexpr, BLOCK: tl.constexpr,
 ) -> None:  # fmt: skip
     """Visit each output that an input reaches. Run twice: to set the bits, and to list the keys by rank."""
-    fan: tl.constexpr = REACH[0] * REACH[1] * REACH[2]
-    pairs = tl.minimum(tl.load(count), total) * fan
+    fan_out: tl.constexpr = REACH[0] * REACH[1] * REACH[2]
+    pairs = tl.minimum(tl.load(count), total) * fan_out
     if tl.program_id(0) * BLOCK < pairs:
         pair = tl.program_id(0) * BLOCK + tl.arange(0, BLOCK)
         reached = pair < pairs
-        source = tl.load(keys + pair // fan, reached, other=0)
+        source = tl.load(keys + pair // fan_out, reached, other=0)
         key = tl.zeros((BLOCK,), tl.int32)
         for axis in tl.static_range(3):
             padded = _along(source, SHAPE, axis) + PADDING[axis]
-            place = padded // STRIDE[axis] - _along(pair % fan, REACH, axis)
+            place = padded // STRIDE[axis] - _along(pair % fan_out, REACH, axis)
             gap = padded - place * STRIDE[axis]
             reached &= (place >= 0) & (place < OUTPUT[axis])
             reached &= (gap % DILATION[axis] == 0) & (gap < KERNEL[axis] * DILATION[axis])
@@ -127,10 +129,11 @@ def _fill_table(
 
 
 def build_tables(layout: Layout, indices: torch.Tensor, count: torch.Tensor | None) -> dict[str, torch.Tensor]:
-    levels: dict[Level, _Voxels] = {(): _input_voxels(indices, count, layout.input_shape)}
+    levels = {INPUT_LEVEL: _input_voxels(indices, count, layout.input_shape)}
     built = {}
     for (level, geometry), name in layout.convolutions.items():
-        target, shape = level_after(level, geometry), layout.shape(level)
+        target = level_after(level, geometry)
+        shape = layout.shape(level)
         if target not in levels:
             levels[target] = _output_voxels(levels[level], shape, geometry, layout.limits[target])
         built[name] = _table(levels[level], shape, geometry, levels[target])
@@ -140,18 +143,19 @@ def build_tables(layout: Layout, indices: torch.Tensor, count: torch.Tensor | No
 
 
 def _input_voxels(indices: torch.Tensor, count: torch.Tensor | None, shape: Shape) -> _Voxels:
-    total, indices = len(indices), indices.contiguous()
+    total = len(indices)
+    indices = indices.contiguous()
     count = indices.new_full((1,), total, dtype=torch.int32) if count is None else count.int().view(1)
-    occupancy, keys, rows = (
-        Occupancy.empty(math.prod(shape), indices.device),
-        count.new_empty(total),
-        count.new_empty(total),
-    )
-    strays, checked_count = count.new_zeros(1), count.new_empty(1)
+    occupancy = Occupancy.empty(math.prod(shape), indices.device)
+    keys = count.new_empty(total)
+    rows = count.new_empty(total)
+    outside_count = count.new_zeros(1)
+    checked_count = count.new_empty(1)
     place = _place_inputs[(triton.cdiv(total, VOXEL_BLOCK),)]
-    place(indices, count, keys, *occupancy[:2], None, strays, checked_count, total, shape, VOXEL_BLOCK)
+    inputs = (indices, count, keys, occupancy.bits, occupancy.before)
+    place(*inputs, None, outside_count, checked_count, total, shape, VOXEL_BLOCK)
     occupancy.rank()
-    place(indices, count, keys, *occupancy[:2], rows, strays, checked_count, total, shape, VOXEL_BLOCK)
+    place(*inputs, rows, outside_count, checked_count, total, shape, VOXEL_BLOCK)
     return _Voxels(keys, checked_count, occupancy, rows)
 
 
@@ -165,16 +169,19 @@ def _output_voxels(source: _Voxels, shape: Shape, geometry: Geometry, limit: int
     occupancy = Occupancy.empty(math.prod(geometry.output_shape(shape)), keys.device)
     spread = _spread[(triton.cdiv(pairs, PAIR_BLOCK),)]
     sizes = (len(source.keys), len(keys), *_geometry_arguments(shape, geometry), geometry.reach, PAIR_BLOCK)
-    spread(source.keys, source.total, *occupancy[:2], None, *sizes, num_warps=8)
+    inputs = (source.keys, source.total, occupancy.bits, occupancy.before)
+    spread(*inputs, None, *sizes, num_warps=8)
     occupancy.rank()
-    spread(source.keys, source.total, *occupancy[:2], keys, *sizes, num_warps=8)
+    spread(*inputs, keys, *sizes, num_warps=8)
     return _Voxels(keys, occupancy.total, occupancy, None)
 
 
 def _table(source: _Voxels, shape: Shape, geometry: Geometry, target: _Voxels | None) -> torch.Tensor:
+    """Without `target`, it has a row for each cell of the grid."""
     table = source.keys.new_empty(len(target.keys) if target else math.prod(shape), geometry.volume)
+    output_keys, count = (target.keys, target.total) if target else (None, None)
     _fill_table[(triton.cdiv(table.numel(), PAIR_BLOCK),)](
-        *(target[:2] if target else (None, None)), *source.occupancy[:2], source.rows, table,
+        output_keys, count, source.occupancy.bits, source.occupancy.before, source.rows, table,
         len(table), len(source.keys), *_geometry_arguments(shape, geometry), PAIR_BLOCK, num_warps=8,
     )  # fmt: skip
     return table

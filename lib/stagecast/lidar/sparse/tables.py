@@ -30,9 +30,8 @@ class Geometry:
     @property
     def reach(self) -> Shape:
         """Per axis, the most outputs that one input contributes to."""
-        return tuple(
-            -(-(d * (k - 1) + 1) // s) for k, s, d in zip(self.kernel, self.stride, self.dilation, strict=True)
-        )
+        axes = zip(self.kernel, self.stride, self.dilation, strict=True)
+        return tuple(math.ceil((d * (k - 1) + 1) / s) for k, s, d in axes)
 
     def output_shape(self, shape: Sequence[int]) -> Shape:
         axes = zip(shape, self.kernel, self.stride, self.padding, self.dilation, strict=True)
@@ -40,10 +39,12 @@ class Geometry:
 
 
 def keys_of(batch: torch.Tensor, places: torch.Tensor, shape: Sequence[int]) -> torch.Tensor:
+    """Each voxel's index in the flattened [batch, *shape] grid."""
     return ((batch * shape[0] + places[..., 0]) * shape[1] + places[..., 1]) * shape[2] + places[..., 2]
 
 
 def indices_of(keys: torch.Tensor, shape: Sequence[int]) -> torch.Tensor:
+    """The inverse of `keys_of`."""
     plane = shape[1] * shape[2]
     columns = [keys // (shape[0] * plane), keys // plane % shape[0], keys // shape[2] % shape[1], keys % shape[2]]
     return torch.stack(columns, dim=1).int()
@@ -63,11 +64,14 @@ def check_indices(indices: torch.Tensor, shape: Shape) -> None:
 def output_indices(indices: torch.Tensor, shape: Shape, geometry: Geometry) -> torch.Tensor:
     if geometry.submanifold:
         return indices
-    out_shape, stride = geometry.output_shape(shape), _tensor(geometry.stride, indices.device)
+    out_shape = geometry.output_shape(shape)
+    stride = _tensor(geometry.stride, indices.device)
     scaled = indices[:, None, 1:] - _offsets(geometry, indices.device)
     places = scaled // stride
-    reached = ((places * stride == scaled) & (places >= 0) & (places < _tensor(out_shape, indices.device))).all(dim=2)
-    return indices_of(keys_of(indices[:, :1].long(), places, out_shape)[reached].unique(), out_shape)
+    inside = (places >= 0) & (places < _tensor(out_shape, indices.device))
+    reached = ((places * stride == scaled) & inside).all(dim=2)
+    keys = keys_of(indices[:, :1].long(), places, out_shape)
+    return indices_of(keys[reached].unique(), out_shape)
 
 
 def neighbour_table(indices: torch.Tensor, shape: Shape, outputs: torch.Tensor, geometry: Geometry) -> torch.Tensor:
@@ -92,8 +96,9 @@ def look_up(features: torch.Tensor, table: torch.Tensor) -> torch.Tensor:
     """features[table], with zeros where the table names no row. It exports as one Gather."""
     rows = features.shape[0]
     # Padding rows of a table may hold anything, so the upper end is checked too.
-    safe = torch.where((table >= 0) & (table < rows), table + 1, 0)
-    return torch.nn.functional.embedding(safe, torch.nn.functional.pad(features, (0, 0, 1, 0)))
+    shifted = torch.where((table >= 0) & (table < rows), table + 1, 0)
+    with_zero_row = torch.nn.functional.pad(features, (0, 0, 1, 0))
+    return torch.nn.functional.embedding(shifted, with_zero_row)
 
 
 @cache
@@ -103,6 +108,6 @@ def _tensor(values: Shape, device: torch.device) -> torch.Tensor:
 
 @cache
 def _offsets(geometry: Geometry, device: torch.device) -> torch.Tensor:
-    """Where each kernel offset reads, from an output's place times the stride."""
+    """The input position of each kernel offset, relative to an output's position times the stride."""
     grid = torch.cartesian_prod(*(torch.arange(size) for size in geometry.kernel))
     return (grid * torch.tensor(geometry.dilation) - torch.tensor(geometry.padding)).to(device)

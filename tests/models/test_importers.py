@@ -5,7 +5,7 @@ from stagecast.errors import CheckpointError, DataError
 from stagecast.lidar.sparse import SubMConv3d
 from stagecast.lidar.sparse.weights import from_either_spconv
 from stagecast.models.centerpoint import CenterPoint
-from stagecast.models.importers import autoware_ml_centerpoint
+from stagecast.models.importers import autoware_ml_centerpoint, mmdet3d_centerpoint
 from stagecast.verify.measurements import Role
 from tests.models import mmdet3d
 
@@ -79,6 +79,43 @@ def test_autoware_mls_strided_neck_is_renamed():
         for key, value in model.state_dict().items()
     }
     assert theirs.keys() != autoware_ml_centerpoint(theirs, model).keys() == model.state_dict().keys()
+
+
+def training_config(encoder="legacy=False", coder=""):
+    """In the form that MMEngine stores."""
+    return f"""
+backend_args = None
+model = dict(
+    pts_bbox_head=dict(bbox_coder=dict(type='CenterPointBBoxCoder', {coder}), tasks=[dict(num_class=1)]),
+    pts_voxel_encoder=dict(feat_channels=[64], type='PillarFeatureNet', voxel_size=(0.2, 0.2, 8), {encoder}),
+    type='CenterPoint')
+"""
+
+
+@pytest.mark.parametrize(
+    ("meta", "setting"),
+    [
+        ({"cfg": training_config("legacy=True")}, "pts_voxel_encoder.legacy=True"),
+        ({"config": training_config("")}, "pts_voxel_encoder.legacy=True"),  # the source's default
+        ({"cfg": training_config("legacy=False, with_distance=True")}, "pts_voxel_encoder.with_distance=True"),
+        ({"cfg": training_config(coder="y_axis_reference=True")}, "bbox_coder.y_axis_reference=True"),
+    ],
+)
+def test_a_training_setting_that_would_give_wrong_boxes_is_refused(meta, setting):
+    with torch.device("meta"), pytest.raises(CheckpointError, match=f"trained with {setting}. CenterPoint"):
+        mmdet3d_centerpoint({}, CenterPoint(), meta)
+
+
+@pytest.mark.parametrize("config", [training_config(), None, "model = dict(", "model = 3", "raise SystemExit"])
+def test_a_training_config_that_shows_no_such_setting_passes_and_is_never_run(config):
+    with torch.device("meta"):
+        assert mmdet3d_centerpoint({}, CenterPoint(), {"cfg": config}) == {}
+
+
+def test_a_pillar_feature_too_many_may_be_the_distance():
+    weights = {"pts_voxel_encoder.pfn_layers.0.linear.weight": torch.ones(16, 12)}
+    with torch.device("meta"), pytest.raises(CheckpointError, match=r"with_distance.*\n  point_features: 6"):
+        mmdet3d_centerpoint(weights, CenterPoint())
 
 
 def test_where_shapes_cannot_tell_the_spconv_layout_a_message_asks():

@@ -122,6 +122,7 @@ def test_a_converter_for_another_model_is_refused():
     ("kind", "args", "message"),
     [
         (CenterPoint, {"task_kernel": 1}, "Give tasks too"),
+        (CenterPoint, {"task_nms_radii": [1]}, "Give tasks too"),
         (CenterPoint, {"tasks": [7], "task_nms_iou": 0.2, "task_nms_radii": [1]}, "Remove one"),
         (CenterPoint, {"tasks": [3, 4], "task_nms_radii": [1]}, "1 radii for 2 tasks"),
         (CenterPoint, {"tasks": [7], "task_nms_iou": 20}, "between 0 and 1"),

@@ -12,7 +12,10 @@ PI = tl.constexpr(math.pi)
 
 @triton.jit
 def atan2(y: tl.tensor, x: tl.tensor) -> tl.tensor:
-    """From the nearest axis, steps of sin(error), each of which cubes it. libdevice's has no CPU interpreter."""
+    """Start at the nearest axis, and add the sine of the error three times. Each step cubes the error.
+
+    libdevice has an atan2, but Triton's interpreter cannot run it.
+    """
     angle = tl.where(
         tl.abs(x) >= tl.abs(y), tl.where(x < 0, tl.where(y < 0, -PI, PI), 0.0), tl.where(y < 0, -PI, PI) / 2
     )

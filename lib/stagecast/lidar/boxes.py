@@ -1,4 +1,4 @@
-"""Operations on boxes. Suppression takes them by falling score, and says which it keeps."""
+"""Operations on boxes. Each NMS takes them sorted by falling score, and returns a mask of those that it keeps."""
 
 import torch
 
@@ -8,7 +8,7 @@ TINY = 1e-12  # stands in for a divisor of 0
 
 
 def circle_nms(centers: torch.Tensor, radius: float) -> torch.Tensor:
-    """Of (x, y) centres."""
+    """`centers` is [N, 2]."""
     return _greedy((centers[:, None] - centers).square().sum(dim=2) <= radius**2)
 
 
@@ -17,14 +17,15 @@ def rotated_nms(boxes: torch.Tensor, iou: float) -> torch.Tensor:
 
 
 def rotated_iou(boxes: torch.Tensor) -> torch.Tensor:
-    """Seen from above, for each pair of boxes (x, y, z, length, width, height, yaw).
+    """The IoU, seen from above, of each pair of boxes (x, y, z, length, width, height, yaw).
 
-    In the first box's frame, the second's outline is pressed into the first by clamping x and y. What it then
-    encloses is the intersection. Nothing depends on where edges cross, so edges that coincide need no care.
+    In the first box's frame, x and y of the second's outline are clamped to the first. The clamped outline encloses
+    the intersection. Nothing depends on where edges cross, so edges that coincide need no special case.
     """
     x, y, _, length, width, _, yaw = boxes[:, :7].t()
     cos, sin = yaw.cos()[:, None], yaw.sin()[:, None]
-    gap_x, gap_y, turn = x - x[:, None], y - y[:, None], yaw - yaw[:, None]
+    gap_x, gap_y = x - x[:, None], y - y[:, None]
+    turn = yaw - yaw[:, None]
     along = boxes.new_tensor([0.5, -0.5, -0.5, 0.5])[:, None, None] * length
     across = boxes.new_tensor([0.5, 0.5, -0.5, -0.5])[:, None, None] * width
     corner_x = gap_x * cos + gap_y * sin + along * turn.cos() - across * turn.sin()
@@ -38,15 +39,17 @@ def rotated_iou(boxes: torch.Tensor) -> torch.Tensor:
 def _clamped_area(
     x0: torch.Tensor, y0: torch.Tensor, x1: torch.Tensor, y1: torch.Tensor, half_x: torch.Tensor, half_y: torch.Tensor
 ) -> torch.Tensor:
-    """The integral of x dy along an edge, with both clamped to their halves."""
+    """The integral of x dy along an edge, with x clamped to ±half_x and y to ±half_y."""
     low, high = y0.clamp(-half_y, half_y), y1.clamp(-half_y, half_y)
-    start, end = x0 + (x1 - x0) * _share(low, y0, y1), x0 + (x1 - x0) * _share(high, y0, y1)
+    start = x0 + (x1 - x0) * _fraction(low, y0, y1)  # the edge's x at `low`
+    end = x0 + (x1 - x0) * _fraction(high, y0, y1)
     first, last = start.clamp(-half_x, half_x), end.clamp(-half_x, half_x)
-    mean = last + (first - last) * (_share(first, start, end) + _share(last, start, end)) / 2
+    # The clamped x stays at `first`, changes linearly, and then stays at `last`.
+    mean = last + (first - last) * (_fraction(first, start, end) + _fraction(last, start, end)) / 2
     return mean * (high - low)
 
 
-def _share(value: torch.Tensor, start: torch.Tensor, end: torch.Tensor) -> torch.Tensor:
+def _fraction(value: torch.Tensor, start: torch.Tensor, end: torch.Tensor) -> torch.Tensor:
     """How far `value` lies from `start` to `end`, between 0 and 1."""
     return ((value - start) / torch.where(end == start, TINY, end - start)).clamp(0, 1)
 

@@ -1,4 +1,4 @@
-"""The cameras of a frame, as its entries."""
+"""A frame's cameras, and the entries that they add to it."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass

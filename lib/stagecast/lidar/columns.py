@@ -15,9 +15,16 @@ Columns = dict[str, np.ndarray]
 
 
 class PointLayout:
-    """`columns` names what a recording holds and `features` what the model takes. A single sweep has no `time`.
+    """The options that all readers of points share.
 
-    Intensity is rescaled from 0..`intensity_max` to 0..`model_intensity_max`. Without the first it stays as stored.
+    Args:
+        columns: The names of what a recording holds, in order. None takes the recording's own, or the reader's default.
+        features: The columns that the model takes. `time` is 0 where the recording has none.
+        intensity_max: The sensor gives intensity from 0 to this. With None, intensity stays as it is stored.
+        model_intensity_max: Intensity is rescaled to run from 0 to this, by default 255.
+
+    Raises:
+        DataError: If `columns` repeats a name, or when points are read whose values cannot be what their column says.
     """
 
     def __init__(
@@ -29,20 +36,22 @@ class PointLayout:
     ) -> None:
         if columns and len(set(columns)) != len(columns):
             raise DataError(f"data.columns repeats a name: {list(columns)}.")
-        self.columns, self.features = list(columns or ()), list(features)
+        self.columns = list(columns or ())
+        self.features = list(features)
         self._is_range_stated = bool(intensity_max or model_intensity_max)
         self._model_max = model_intensity_max or USUAL_INTENSITY_MAX
         self._stored_max = intensity_max or self._model_max
 
     def renamed(self, fields: Columns, origin: object) -> Columns:
-        """For recordings that name their fields themselves."""
+        """Name the fields of a recording by `columns`, in order, if config gives any."""
         if self.columns and len(self.columns) != len(fields):
             raise DataError(f"{origin} has the fields {list(fields)}, but data.columns names {len(self.columns)}.")
         return dict(zip(self.columns or fields, fields.values(), strict=True))
 
     def points(self, stored: Columns, origin: object) -> np.ndarray:
-        """Rows of the features, without those that are not finite."""
-        found = {"time": np.zeros(len(next(iter(stored.values()), ())), np.float32)} | stored
+        """Rows of the features, without those that are not finite. `origin` names the source in errors."""
+        count = len(next(iter(stored.values()), ()))
+        found = {"time": np.zeros(count, np.float32)} | stored
         for name in self.features:
             if name not in found:
                 raise DataError(
@@ -53,9 +62,9 @@ class PointLayout:
         values = {name: found[name][finite].astype(np.float32) for name in checked}
         if finite.any():
             self._check_columns(values, origin)
-        if finite.any() and "intensity" in self.features:
-            self._check_range(values["intensity"].max(), "reflectivity" in found, origin)
-            values["intensity"] *= np.float32(self._model_max / self._stored_max)
+            if "intensity" in self.features:
+                self._check_range(values["intensity"].max(), "reflectivity" in found, origin)
+                values["intensity"] *= np.float32(self._model_max / self._stored_max)
         return np.stack([values[name] for name in self.features], axis=1)
 
     def _check_columns(self, values: Columns, origin: object) -> None:
@@ -68,20 +77,18 @@ class PointLayout:
             )
         if np.abs(time).max() > LONGEST_TIME_LAG:
             is_ring = (time == time.round()).all() and 0 <= time.min() <= time.max() < 256
-            cause = (
-                "It looks like the laser's ring, as in a nuScenes key frame: name it `ring`"
-                if is_ring
-                else "Name it otherwise"
-            )
+            advice = "Name it otherwise"
+            if is_ring:
+                advice = "It looks like the laser's ring, as in a nuScenes key frame: name it `ring`"
             raise DataError(
                 f"{origin}: the `time` column reaches {np.abs(time).max():.4g}, which is no time lag in seconds. "
-                f"{cause} in data.columns."
+                f"{advice} in data.columns."
             )
 
     def _check_range(self, peak: float, has_reflectivity: bool, origin: object) -> None:
         if peak > self._stored_max:
             advice = "Set data.intensity_max to the sensor's limit"
-            if has_reflectivity:  # Ouster's intensity counts photons, and its reflectivity is what others call so
+            if has_reflectivity:  # Ouster's `intensity` counts photons. Its `reflectivity` is other sensors' intensity
                 swapped = ["reflectivity" if name == "intensity" else name for name in self.features]
                 advice += f", or take its `reflectivity` field with data.features: [{', '.join(swapped)}]"
             raise DataError(f"{origin}: intensity reaches {peak:.4g}. {advice}.")

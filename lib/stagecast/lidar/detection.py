@@ -12,6 +12,18 @@ from stagecast.verify.tasks.detection import BOX_GATES, Detection
 
 
 class Detection3D(Detection):
+    """`task: detection3d`, scored by nuScenes' mAP.
+
+    Args:
+        model: Its `classes` name the labels, and its `box_selection` says which differences are ties. It may have
+            neither.
+        official: Score with the filters of nuScenes' devkit, and add NDS.
+
+    Raises:
+        ConfigError: When frames are scored with `official`, if the model has none of nuScenes' classes.
+        DataError: Likewise, if the frames are not from `format: nuscenes`, or one has more than 500 boxes.
+    """
+
     widths = (7, 9)
     match_distance = 0.5  # metres
     gates = (
@@ -23,7 +35,6 @@ class Detection3D(Detection):
     quantiles = {"heading": 0.95}
 
     def __init__(self, model: object = None, official: bool = False) -> None:
-        """With `official`, the metric is that of nuScenes' own evaluation."""
         super().__init__(model)
         self._is_official = official
 
@@ -31,7 +42,7 @@ class Detection3D(Detection):
         return np.linalg.norm(first[:, None, :2] - second[None, :, :2], axis=2)
 
     def shifts(self, first: np.ndarray, second: np.ndarray) -> dict[str, np.ndarray]:
-        """Metres, a share of the size, radians, and metres a second."""
+        """`center` is in metres, `size` a share of the reference's, `heading` in radians, and `velocity` in m/s."""
         gap = second - first
         return {
             "center": np.linalg.norm(gap[:, :3], axis=1),
@@ -41,7 +52,8 @@ class Detection3D(Detection):
         }
 
     def box_metric(self) -> DetectionMetric:
-        return (NuScenesMetric if self._is_official else DetectionMetric)(self.classes)
+        metric = NuScenesMetric if self._is_official else DetectionMetric
+        return metric(self.classes)
 
     def draw_boxes(self, sample: Predictions, boxes: np.ndarray, test: np.ndarray | None) -> Picture:
         return pictures.draw_boxes(pictures.points_of(sample), boxes, test)

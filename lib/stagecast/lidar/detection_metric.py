@@ -7,13 +7,15 @@ import numpy as np
 
 from stagecast.verify.metric import frame_numbers
 
-DISTANCES = (0.5, 1.0, 2.0, 4.0)
-ERROR_DISTANCE = DISTANCES.index(2.0)
+DISTANCES = (0.5, 1.0, 2.0, 4.0)  # metres within which a prediction finds a label; AP is the mean over these
+ERROR_DISTANCE = DISTANCES.index(2.0)  # the errors are those of the matches at this one
 ERRORS = ("translation", "scale", "orientation", "velocity")
+# Bands of distance from the sensor, each by the suffix of its figures' names.
 RANGES = {"": (0, np.inf), " 0-30 m": (0, 30), " 30-50 m": (30, 50), " 50 m+": (50, np.inf)}
 RECALLS = np.linspace(0, 1, 101)
 # Recall and precision below 10% are left out, as noise.
-FIRST_RECALL, LEAST_PRECISION = 11, 0.1
+FIRST_RECALL = 11  # an index into RECALLS
+LEAST_PRECISION = 0.1
 
 
 class DetectionMetric:
@@ -28,29 +30,37 @@ class DetectionMetric:
     def add(self, predictions: Mapping[str, Any], labels: Mapping[str, Any]) -> None:
         scores = np.asarray(predictions["scores"])
         order = _best_first(scores)
-        boxes, found = with_velocity(predictions["boxes"])[order], np.asarray(predictions["labels"])[order]
-        truths, classes = with_velocity(labels["boxes"]), np.asarray(labels["classes"], int)
+        boxes = with_velocity(predictions["boxes"])[order]
+        found = np.asarray(predictions["labels"])[order]
+        truths = with_velocity(labels["boxes"])
+        classes = np.asarray(labels["classes"], int)
+
+        # Every pair that might match: prediction `rows[i]` with label `columns[i]`.
         distance = np.hypot(boxes[:, None, 0] - truths[:, 0], boxes[:, None, 1] - truths[:, 1])
         rows, columns = np.nonzero((distance < DISTANCES[-1]) & (found[:, None] == classes))
         by_score_then_distance = np.lexsort((distance[rows, columns], rows))
         rows, columns = rows[by_score_then_distance], columns[by_score_then_distance]
-        gaps, errors = distance[rows, columns], self._pair_errors(boxes[rows], truths[columns], classes[columns])
-        reach, true_reach = np.hypot(*boxes[:, :2].T), np.hypot(*truths[:, :2].T)
+        gaps = distance[rows, columns]
+        errors = self._pair_errors(boxes[rows], truths[columns], classes[columns])
+        box_ranges, truth_ranges = np.hypot(*boxes[:, :2].T), np.hypot(*truths[:, :2].T)
 
         fields = [("hit", "?", len(DISTANCES)), ("error", "f4", len(self.errors))]
         row_type = np.dtype([("frame", "i4"), ("label", "i4"), ("score", "f4"), *fields])
-        self.frames.append(frame := {})
+        frame = {}
         for band, (near, far) in RANGES.items():
-            inside, truly_inside = (near <= reach) & (reach < far), (near <= true_reach) & (true_reach < far)
+            box_is_inside = (near <= box_ranges) & (box_ranges < far)
+            truth_is_inside = (near <= truth_ranges) & (truth_ranges < far)
             table = np.zeros(len(boxes), row_type)
             table["label"], table["score"] = found, scores[order]
-            eligible = inside[rows] & truly_inside[columns]
+            eligible = box_is_inside[rows] & truth_is_inside[columns]
             for level, limit in enumerate(DISTANCES):
-                pairs = _claim(np.flatnonzero(eligible & (gaps < limit)), rows, columns)
+                pairs = _match_greedily(np.flatnonzero(eligible & (gaps < limit)), rows, columns)
                 table["hit"][rows[pairs], level] = True
                 if level == ERROR_DISTANCE:
                     table["error"][rows[pairs]] = errors[pairs]
-            frame[band] = table[inside][::-1], classes[truly_inside]  # so that sorting again keeps the order of ties
+            # Worst first, so that `_best_first` over all frames keeps this order among equal scores.
+            frame[band] = table[box_is_inside][::-1], classes[truth_is_inside]
+        self.frames.append(frame)
 
     def scorer(self) -> Callable[[np.ndarray], float]:
         """The mAP when each frame counts as often as its weight says."""
@@ -59,7 +69,8 @@ class DetectionMetric:
         def score(weights: np.ndarray) -> float:
             precisions = []
             for rows, frames in classes.values():
-                if (total := weights[frames].sum()) or self.scores_absent_classes:
+                total = weights[frames].sum()
+                if total or self.scores_absent_classes:
                     precisions.append(_average_precision(rows, weights[rows["frame"]], total))
             return float(np.mean(precisions or [0]))
 
@@ -99,14 +110,17 @@ class DetectionMetric:
     def _by_class(self, band: str) -> dict[int, tuple[np.ndarray, np.ndarray]]:
         """Each class's predictions by falling score, and the frame of each of its labels."""
         tables, classes = zip(*(frame[band] for frame in self.frames), strict=True)
-        rows, truths = np.concatenate(tables), np.concatenate(classes)
-        rows["frame"], frames = frame_numbers(tables), frame_numbers(classes)
+        rows = np.concatenate(tables)
+        rows["frame"] = frame_numbers(tables)
+        truths = np.concatenate(classes)
+        frames = frame_numbers(classes)
         rows = rows[_best_first(rows["score"])]
         labels = sorted({*self._names, *np.unique(truths).tolist()})
         return {label: (rows[rows["label"] == label], frames[truths == label]) for label in labels}
 
 
 def with_velocity(boxes: Any) -> np.ndarray:
+    """The boxes with at least nine columns. Those that they lack are NaN."""
     given = np.asarray(boxes, float)
     result = np.full((len(given), max(given.shape[-1], 9)), np.nan)
     result[:, : given.shape[-1]] = given
@@ -118,15 +132,17 @@ def _best_first(scores: np.ndarray) -> np.ndarray:
     return np.argsort(scores, kind="stable")[::-1]
 
 
-def _claim(pairs: np.ndarray, rows: np.ndarray, columns: np.ndarray) -> list[int]:
-    """Best first, each prediction takes the nearest label that is still free."""
-    claimed, taken, last_row = [], set(), -1
+def _match_greedily(pairs: np.ndarray, rows: np.ndarray, columns: np.ndarray) -> list[int]:
+    """Best first, each prediction takes the nearest label that is still free. Returns which of `pairs` match."""
+    matches = []
+    taken = set()
+    last_row = -1
     for pair, row, column in zip(pairs.tolist(), rows[pairs].tolist(), columns[pairs].tolist(), strict=True):
         if row != last_row and column not in taken:
-            claimed.append(pair)
+            matches.append(pair)
             taken.add(column)
             last_row = row
-    return claimed
+    return matches
 
 
 def _average_precision(rows: np.ndarray, weights: np.ndarray, truths: float) -> float:
@@ -134,7 +150,8 @@ def _average_precision(rows: np.ndarray, weights: np.ndarray, truths: float) -> 
     if not counted.any() or not truths:
         return 0.0
     weights = weights[counted]
-    hits, total = (rows["hit"][counted].T * weights).cumsum(axis=1), weights.cumsum()
+    hits = (rows["hit"][counted].T * weights).cumsum(axis=1)
+    total = weights.cumsum()
     curves = np.array([np.interp(RECALLS, each / truths, each / total, right=0) for each in hits])
     return float((curves[:, FIRST_RECALL:] - LEAST_PRECISION).clip(0).mean() / (1 - LEAST_PRECISION))
 
@@ -142,13 +159,18 @@ def _average_precision(rows: np.ndarray, weights: np.ndarray, truths: float) -> 
 def _mean_errors(rows: np.ndarray, truths: int) -> list[float]:
     """Each error's running mean, averaged over the recalls that were reached. 1 where there is none."""
     hit = rows["hit"][:, ERROR_DISTANCE]
-    scores = (
-        np.interp(RECALLS, hit.cumsum() / truths, rows["score"], right=0)[FIRST_RECALL:] if hit.any() else np.zeros(0)
-    )
-    scores, matches, means = scores[scores > 0], rows[hit], []
+    if not hit.any():
+        return [1.0] * rows["error"].shape[1]
+    # The score at which each recall is reached, and 0 where it never is.
+    scores = np.interp(RECALLS, hit.cumsum() / truths, rows["score"], right=0)[FIRST_RECALL:]
+    scores = scores[scores > 0]
+    matches = rows[hit]
+    means = []
     for errors in matches["error"].T.astype(float):
         known = ~np.isnan(errors)
         running = np.nancumsum(errors) / np.maximum(known.cumsum(), 1)
-        is_defined = len(scores) and known.any()
-        means.append(float(np.interp(scores, matches["score"][::-1], running[::-1]).mean()) if is_defined else 1.0)
+        if len(scores) and known.any():
+            means.append(float(np.interp(scores, matches["score"][::-1], running[::-1]).mean()))
+        else:
+            means.append(1.0)
     return means

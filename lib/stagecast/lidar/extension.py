@@ -6,6 +6,8 @@ from stagecast.model.extensions import Extension
 
 
 class PointOptions(BaseModel):
+    """The keys that may stand beside `data.format`. `columns.PointLayout` explains them."""
+
     columns: list[str] | None = None
     features: list[str] | None = None
     intensity_max: PositiveFloat | None = None

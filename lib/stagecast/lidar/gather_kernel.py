@@ -21,9 +21,12 @@ def _gather_rows(
 
 def gather_rows(rows: torch.Tensor, choices: torch.Tensor) -> torch.Tensor:
     """rows[choices], with zeros for -1. Every element is written, so nothing of an earlier frame remains."""
-    total, width, block = len(choices), rows.shape[1], max(4096 // triton.next_power_of_2(rows.shape[1]), 1)
+    total = len(choices)
+    width = rows.shape[1]
+    columns = triton.next_power_of_2(width)
+    block = max(4096 // columns, 1)
     result = rows.new_empty(total, width)
     _gather_rows[(triton.cdiv(total, block),)](
-        rows.contiguous(), choices, result, total, len(rows), width, triton.next_power_of_2(width), block
+        rows.contiguous(), choices, result, total, len(rows), width, columns, block
     )
     return result

@@ -43,6 +43,7 @@ class VoxelGrid:
         return cells.long(), inside
 
     def objection_to(self, points: torch.Tensor) -> str | None:
+        """Why no model on this grid can see these points, or None if it can."""
         if not len(points):
             return "there are no points."
         if self.locate(points.float())[1].any():
@@ -115,6 +116,7 @@ def _key_strides(grid: VoxelGrid, device: torch.device) -> torch.Tensor:
 
 
 def checked_points(points: torch.Tensor, features: int, use_intensity: bool = True) -> torch.Tensor:
+    """In float32, and without the fourth column unless `use_intensity`. Raises `InputError` for another shape."""
     if points.ndim != 2 or points.shape[1] != features:
         raise InputError(f"points has shape {list(points.shape)}; expected [N, {features}].")
     points = points.float()
@@ -124,21 +126,23 @@ def checked_points(points: torch.Tensor, features: int, use_intensity: bool = Tr
 def first_points(points: torch.Tensor, grid: VoxelGrid, slots: int) -> tuple[torch.Tensor, ...]:
     """Group points by cell, keeping the first `slots` of each in input order.
 
-    Returns them as [cells, slots, features], zero padded; their numbers; and the cells' indices in
+    Returns them as [cells, slots, features], zero padded; how many each cell has; and the cells' indices in
     (y, x, z) order, ascending.
     """
     coordinates, inside = grid.locate(points)
     kept = inside.nonzero()[:, 0]
     keys = (coordinates * _key_strides(grid, points.device)).sum(dim=1)
     point_cells, order = keys[kept].sort(stable=True)
-    cells, pillar, counts = point_cells.unique_consecutive(return_inverse=True, return_counts=True)
-    rank = torch.arange(len(order), device=points.device) - (counts.cumsum(0) - counts)[pillar]
+    cells, group, counts = point_cells.unique_consecutive(return_inverse=True, return_counts=True)
+    starts = counts.cumsum(0) - counts
+    rank = torch.arange(len(order), device=points.device) - starts[group]
     # Points past the cap land in a spare slot, which saves a second compaction.
     padded = points.new_zeros(len(cells), slots + 1, points.shape[1])
-    padded[pillar, rank.clamp(max=slots)] = points[kept[order]]
+    padded[group, rank.clamp(max=slots)] = points[kept[order]]
     return padded[:, :slots], counts.clamp(max=slots), cells
 
 
 def unless_empty(boxes: dict[str, torch.Tensor], points: torch.Tensor, grid: VoxelGrid) -> dict[str, torch.Tensor]:
-    """An empty grid still gives a head's biases, which are not detections."""
-    return boxes if grid.locate(points.float())[1].any() else {name: values[:0] for name, values in boxes.items()}
+    """No boxes if no point is in the grid. An empty grid still gives a head's biases, which are not detections."""
+    _, inside = grid.locate(points.float())
+    return boxes if inside.any() else {name: values[:0] for name, values in boxes.items()}

@@ -1,6 +1,6 @@
 """A counting sort of points by cell on the GPU, which keeps the first points of each cell in input order.
 
-Atomics give each point a place among its cell's points in no fixed order; a second pass ranks them by
+Atomics give each point a place among its cell's points in no fixed order (its arrival); a second pass ranks them by
 input index, so the result is deterministic and equals the eager one.
 """
 
@@ -36,7 +36,8 @@ def point_key(
     points: tl.tensor, index: tl.tensor, total: tl.tensor, grid: tl.tuple, SHAPE: tl.constexpr, FEATURES: tl.constexpr,
 ) -> tl.tensor:  # fmt: skip
     """The index of each point's cell in (y, x, z) order, or -1 if it is outside or not finite."""
-    row, present = points + index * FEATURES, index < total
+    row = points + index * FEATURES
+    present = index < total
     x, y = _axis_cell(row, present, grid, SHAPE, 0), _axis_cell(row, present, grid, SHAPE, 1)
     z = _axis_cell(row, present, grid, SHAPE, 2)
     inside = (x >= 0) & (y >= 0) & (z >= 0)
@@ -55,7 +56,7 @@ def count_point(tallies: tl.tuple, index: tl.tensor, total: tl.tensor, cell: tl.
 
 @triton.jit
 def _points_and_groups(count: tl.tensor) -> tl.tensor:
-    """Both tallies in one integer, so that one scan serves."""
+    """A cell's points in the high 32 bits and whether it has any in the low, so that one scan sums both."""
     return (count.to(tl.int64) << 32) | (count > 0).to(tl.int64)
 
 
@@ -71,6 +72,7 @@ def _lay_out_groups(
     sizes: tl.tensor, cells: tl.tensor, totals: tl.tensor, capacity: tl.tensor, cell_count: tl.tensor,
     SLOTS: tl.constexpr, BLOCK: tl.constexpr, BLOCKS: tl.constexpr,
 ) -> None:  # fmt: skip
+    """Scan the counts, which gives each occupied cell its group's number and the place of its first point."""
     block = tl.program_id(0)
     earlier = tl.arange(0, BLOCKS)
     before = tl.sum(tl.load(sums + earlier, earlier < block, other=0))
@@ -122,8 +124,8 @@ def _rank_within_cell(
         last = tl.max(end)
         while at < last:
             other = at + tl.arange(0, 8 * BLOCK)
-            rivals = tl.load(keys + other, other < total, other=0x7FFFFFFFFFFFFFFF)
-            rank += tl.sum((rivals[None, :] < key[:, None]).to(tl.int32), 1)
+            other_keys = tl.load(keys + other, other < total, other=0x7FFFFFFFFFFFFFFF)
+            rank += tl.sum((other_keys[None, :] < key[:, None]).to(tl.int32), 1)
             at += 8 * BLOCK
             # A point that is known to be past the cap needs no exact rank, which keeps crowded cells linear.
             last = tl.max(tl.where(rank < SLOTS, end, 0))
@@ -149,16 +151,24 @@ class CountingSort:
         stride = triton.cdiv(capacity, 16) * 16
         zeros = torch.zeros(2 * stride + cells, dtype=torch.int32, device=device)
         self._starts, self._sizes = zeros[:capacity], zeros[stride : stride + capacity]
-        self.tallies = (zeros.new_empty(points), zeros.new_empty(points), zeros[2 * stride :])
+        point_cells, arrivals = zeros.new_empty(points), zeros.new_empty(points)
+        counts = zeros[2 * stride :]
+        self.tallies = (point_cells, arrivals, counts)
 
     def finish(self, slots: int) -> Groups:
         point_cells, arrivals, counts = self.tallies
-        starts, sizes, empty = self._starts, self._sizes, counts.new_empty
-        total, cell_count, capacity = len(point_cells), len(counts), len(starts)
+        starts, sizes = self._starts, self._sizes
+        total = len(point_cells)
+        cell_count = len(counts)
+        capacity = len(starts)
         blocks = triton.cdiv(cell_count, CELL_BLOCK)
-        members, keys, sums = empty(total), empty(total, dtype=torch.int64), empty(blocks, dtype=torch.int64)
-        cell_starts, cell_groups, cells = empty(cell_count), empty(cell_count), empty(capacity)
-        totals = empty(2)  # groups, and points in them
+        members = counts.new_empty(total)
+        keys = counts.new_empty(total, dtype=torch.int64)
+        sums = counts.new_empty(blocks, dtype=torch.int64)
+        cell_starts = counts.new_empty(cell_count)
+        cell_groups = counts.new_empty(cell_count)
+        cells = counts.new_empty(capacity)
+        totals = counts.new_empty(2)  # groups, and points in them
 
         _sum_blocks[(blocks,)](counts, sums, cell_count, CELL_BLOCK, num_warps=8)
         _lay_out_groups[(blocks,)](

@@ -17,7 +17,15 @@ IGNORED = ("DontCare", "Misc", "Tram")
 
 
 class KittiFrames(BinFrames):
-    """Samples with boxes in the LiDAR's frame. KITTI has no velocities, so they are NaN."""
+    """`format: kitti`: points, with boxes in the LiDAR's frame. KITTI has no velocities, so they are NaN.
+
+    Args:
+        path: The folder with `velodyne/`, or the one with `training/velodyne/`.
+        columns, features, intensity_max, model_intensity_max: See `PointLayout`.
+
+    Raises:
+        DataError: If there are no point files, or when a frame is read whose files are missing or damaged.
+    """
 
     label_names = CLASSES
 
@@ -34,10 +42,11 @@ class KittiFrames(BinFrames):
         self._has_labels = (self.root / "label_2").is_dir()
 
     def frame(self, index: int) -> Frame:
-        file, sample = self.files[index], super().frame(index)
+        sample = super().frame(index)
         if self._has_labels:
-            labels, calibration = (self.root / folder / f"{file.stem}.txt" for folder in ("label_2", "calib"))
-            sample["labels"] = read_labels(labels, read_camera_to_lidar(calibration))
+            name = f"{self.files[index].stem}.txt"
+            camera_to_lidar = read_camera_to_lidar(self.root / "calib" / name)
+            sample["labels"] = read_labels(self.root / "label_2" / name, camera_to_lidar)
         return sample
 
 
@@ -53,7 +62,9 @@ def read_camera_to_lidar(path: Path) -> np.ndarray:
         result[:3, :columns] = _numbers(path, *entries[name], counts=(3 * columns,)).reshape(3, columns)
         return result
 
-    return np.linalg.inv(matrix(3, "R0_rect", "R_rect") @ matrix(4, "Tr_velo_to_cam", "Tr_velo_cam"))
+    rectification = matrix(3, "R0_rect", "R_rect")
+    lidar_to_camera = matrix(4, "Tr_velo_to_cam", "Tr_velo_cam")
+    return np.linalg.inv(rectification @ lidar_to_camera)
 
 
 def read_labels(path: Path, camera_to_lidar: np.ndarray) -> dict[str, torch.Tensor]:
@@ -76,6 +87,7 @@ def read_labels(path: Path, camera_to_lidar: np.ndarray) -> dict[str, torch.Tens
 
 
 def _lines(path: Path) -> list[tuple[int, list[str]]]:
+    """The number and the words of each line that is not empty."""
     try:
         text = path.read_text(encoding="utf-8-sig")
     except FileNotFoundError:

@@ -1,4 +1,4 @@
-"""What a serialized cloud holds, and the z-order codes that both ways of making one share."""
+"""PTv3's tables for each level of voxels, and the z-order codes that the eager and the Triton code both start from."""
 
 from functools import cache
 from typing import NamedTuple
@@ -11,7 +11,7 @@ from stagecast.lidar.grid import VoxelGrid
 AXIS_BITS = 16
 OUTSIDE = 1 << 3 * AXIS_BITS  # sorts after every code
 CHILDREN = 8
-Z_BITS = (OUTSIDE - 1) // 7
+Z_BITS = (OUTSIDE - 1) // 7  # every third bit: ...001001
 
 
 class Scheme(NamedTuple):
@@ -52,7 +52,8 @@ def point_codes(points: torch.Tensor, grid: VoxelGrid) -> tuple[torch.Tensor, to
     """
     cells, inside = grid.locate(points)
     cells = cells * inside[:, None]
-    codes = (spread_bits(cells.device)[cells] << (2 - multiples(3, 1, cells.device))).sum(dim=1)
+    shifts = 2 - multiples(3, 1, cells.device)  # of x, y and z
+    codes = (spread_bits(cells.device)[cells] << shifts).sum(dim=1)
     return cells, torch.where(inside, codes, OUTSIDE)
 
 
@@ -61,9 +62,11 @@ def number_voxels(codes: torch.Tensor, depth: int) -> tuple[torch.Tensor, torch.
 
     The voxels of all levels are numbered in one sequence, so that each later step is one launch.
     """
-    changed_bits = codes ^ functional.pad(codes, (1, 0), value=OUTSIDE)[:-1]
-    is_first = (changed_bits >> multiples(depth, 3, codes.device)[:, None] != 0) & (codes < OUTSIDE)
-    return is_first, is_first.flatten().cumsum(0, dtype=torch.int32).view(depth, len(codes)) - 1
+    previous = functional.pad(codes, (1, 0), value=OUTSIDE)[:-1]
+    shifts = multiples(depth, 3, codes.device)[:, None]  # each level drops the lowest bit of each axis
+    is_first = ((codes ^ previous) >> shifts != 0) & (codes < OUTSIDE)
+    numbers = is_first.flatten().cumsum(0, dtype=torch.int32).view(depth, len(codes)) - 1
+    return is_first, numbers
 
 
 @cache
@@ -73,6 +76,7 @@ def multiples(count: int, step: int, device: torch.device) -> torch.Tensor:
 
 @cache
 def spread_bits(device: torch.device) -> torch.Tensor:
-    """Each number with two zero bits put before each of its own."""
-    bits = torch.arange(AXIS_BITS)
-    return ((torch.arange(1 << AXIS_BITS)[:, None] >> bits & 1) << 3 * bits).sum(dim=1).to(device)
+    """A table of every coordinate, with two zero bits put before each of its own."""
+    places = torch.arange(AXIS_BITS)
+    bits = (torch.arange(1 << AXIS_BITS)[:, None] >> places) & 1
+    return (bits << (3 * places)).sum(dim=1).to(device)

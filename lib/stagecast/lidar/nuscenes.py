@@ -2,7 +2,7 @@
 
 import json
 from collections import defaultdict
-from collections.abc import Iterator, Sequence
+from collections.abc import Collection, Iterator, Sequence
 from functools import cache
 from itertools import islice
 from pathlib import Path
@@ -32,7 +32,24 @@ Row = dict[str, Any]
 
 
 class NuScenesFrames(FrameFiles):
-    """`version` is the tables' folder, if there are several. T4's is `annotation`."""
+    """`format: nuscenes`: the key frames of a nuScenes or T4 dataset, in the order of time.
+
+    Args:
+        path: The dataset's root.
+        version: The tables' folder, if there are several. T4's is `annotation`.
+        sweeps: How many point clouds make a frame. A scene's first frames have fewer.
+        classes: A label counts if a part of its category's dotted name is among these.
+        channel: The LiDAR, if there are several.
+        columns, features, intensity_max, model_intensity_max: See `PointLayout`.
+        cameras: The channels whose images a frame gets. Key frames that lack one are left out.
+        own_vehicle: Returns within this many metres, in both x and y, are dropped.
+        split: An official split, one in the tables' `splits.json`, or a list of scene names. By default every scene.
+        keep_key_frame_whole: Apply `own_vehicle` only to the earlier sweeps.
+        pad_empty_sweeps: Give a frame without earlier sweeps copies of itself in their place.
+
+    Raises:
+        DataError: If the dataset lacks what an argument names, or if a table or a file is damaged.
+    """
 
     def __init__(
         self,
@@ -52,18 +69,20 @@ class NuScenesFrames(FrameFiles):
         pad_empty_sweeps: bool = False,
     ) -> None:
         versions = [each.parent.name for each in path.glob("*/sample_data.json")]
-        version = version or (versions[0] if len(versions) == 1 else None)
+        version = version or _only(versions)
         if version not in versions:
             raise DataError(
                 f"data.args.version: name the folder of {path} that has the tables. {choices(version, versions)}"
             )
-        self._root, self._folder, self.label_names = path, path / str(version), list(classes)
+        self._root = path
+        self._folder = path / str(version)
+        self.label_names = list(classes)
         self._accumulation = Accumulation(sweeps, features, own_vehicle, keep_key_frame_whole, pad_empty_sweeps)
         self._options = (columns, features, intensity_max, model_intensity_max)
         self._table = cache(self._read_table)
 
         lidars = self._key_rows("lidar")
-        channel = channel or (next(iter(lidars)) if len(lidars) == 1 else None)
+        channel = channel or _only(lidars)
         if channel not in lidars:
             raise DataError(f"data.args.channel: name the LiDAR. {choices(channel, lidars)}")
         key_frames = sorted(lidars[channel], key=lambda row: row["timestamp"])
@@ -86,7 +105,8 @@ class NuScenesFrames(FrameFiles):
 
     def frame(self, index: int) -> Frame:
         key = self._key_frames[index]
-        token, from_world = key["sample_token"], np.linalg.inv(self._to_world(key))
+        token = key["sample_token"]
+        from_world = np.linalg.inv(self._to_world(key))
         sweeps = islice(self._sweeps(key, from_world), self._accumulation.sweeps)
         frame: Frame = {"points": self._accumulation.merge(sweeps)}
         frame |= camera_entries([self._camera(images[token], from_world) for images in self._images])
@@ -95,6 +115,7 @@ class NuScenesFrames(FrameFiles):
         return frame
 
     def _key_rows(self, modality: str) -> dict[str, list[Row]]:
+        """By channel, the rows of `sample_data` that are key frames of this kind of sensor."""
         by_channel = defaultdict(list)
         for row in self._table("sample_data").values():
             sensor = self._row("sensor", self._mount(row)["sensor_token"])
@@ -125,6 +146,7 @@ class NuScenesFrames(FrameFiles):
         return [{row["sample_token"]: row for row in channels[name] if row.get("is_valid", True)} for name in cameras]
 
     def _sweeps(self, key: Row, from_world: np.ndarray) -> Iterator[Sweep]:
+        """The key frame, and then ever earlier sweeps."""
         row = key
         while True:
             points = BinFrames(self._root / row["filename"], *self._options)[0]["points"].numpy()
@@ -134,14 +156,15 @@ class NuScenesFrames(FrameFiles):
             row = self._row("sample_data", row["prev"])
 
     def _camera(self, row: Row, from_world: np.ndarray) -> Camera:
-        file, intrinsics = self._root / row["filename"], np.array(self._mount(row).get("camera_intrinsic", []), float)
+        file = self._root / row["filename"]
+        intrinsics = np.array(self._mount(row).get("camera_intrinsic", []), float)
         size = (row.get("width", 0), row.get("height", 0))
         return Camera(str(file), open_image(file, file), intrinsics, size, from_world @ self._to_world(row))
 
     def _boxes(self, sample_token: str, from_world: np.ndarray) -> dict[str, torch.Tensor]:
         scored = self._scored(sample_token, self.label_names)
         return {
-            "boxes": torch.from_numpy(self._rows_of([label for label, _ in scored], from_world)).float(),
+            "boxes": torch.from_numpy(self._box_rows([label for label, _ in scored], from_world)).float(),
             "classes": torch.tensor([self.label_names.index(name) for _, name in scored], dtype=torch.int64),
         }
 
@@ -153,27 +176,29 @@ class NuScenesFrames(FrameFiles):
         racks = [label for label in self._labels.get(key["sample_token"], ()) if self._category(label) == _RACK]
         return {
             "lidar_pose": torch.from_numpy(from_world @ self._to_world(key)),
-            "boxes": torch.from_numpy(self._rows_of([label for label, _ in scored], from_world)),
+            "boxes": torch.from_numpy(self._box_rows([label for label, _ in scored], from_world)),
             "names": [name for _, name in scored],
             "attributes": [self._attribute(label) for label, _ in scored],
             "rack_poses": torch.from_numpy(np.reshape([from_world @ _pose(rack) for rack in racks], (-1, 4, 4))),
-            "rack_sizes": torch.from_numpy(self._rows_of(racks, from_world)[:, 3:6].copy()),
+            "rack_sizes": torch.from_numpy(self._box_rows(racks, from_world)[:, 3:6].copy()),
         }
 
     def _scored(self, sample_token: str, classes: Sequence[str]) -> list[tuple[Row, str]]:
-        """The labels that have one of these classes and a point, each with its class."""
+        """The labels that have one of these classes and at least one point, each with its class."""
         scored = []
         for label in self._labels.get(sample_token, ()):
             parts = self._category(label).split(".")
-            known = [name for part in parts if (name := _SYNONYMS.get(part, part)) in classes]
+            names = [_SYNONYMS.get(part, part) for part in parts]
+            known = [name for name in names if name in classes]
             if known and parts[-1] not in _NOT_SCORED and label["num_lidar_pts"] + label.get("num_radar_pts", 0):
                 scored.append((label, known[0]))
         return scored
 
-    def _rows_of(self, labels: Sequence[Row], from_world: np.ndarray) -> np.ndarray:
+    def _box_rows(self, labels: Sequence[Row], from_world: np.ndarray) -> np.ndarray:
         rows = []
         for label in labels:
-            pose, (width, length, height) = from_world @ _pose(label), label["size"]
+            pose = from_world @ _pose(label)
+            width, length, height = label["size"]
             velocity = from_world[:2, :3] @ self._velocity(label)
             rows.append([*pose[:3, 3], length, width, height, np.arctan2(pose[1, 0], pose[0, 0]), *velocity])
         return np.array(rows, float).reshape(-1, 9)
@@ -186,9 +211,11 @@ class NuScenesFrames(FrameFiles):
         return self._row("attribute", tokens[0])["name"] if tokens else ""
 
     def _velocity(self, label: Row) -> np.ndarray:
+        """From the object's labels before and after this one. NaN if it has neither, or they are too far apart."""
         ends = [self._row("sample_annotation", label[side]) if label[side] else label for side in ("prev", "next")]
         first, last = (self._row("sample", end["sample_token"])["timestamp"] for end in ends)
-        seconds, gaps = (last - first) / 1e6, bool(label["prev"]) + bool(label["next"])
+        seconds = (last - first) / 1e6
+        gaps = sum(1 for side in ("prev", "next") if label[side])
         is_tracked = 0 < seconds <= gaps * LONGEST_TRACK_GAP
         return np.subtract(ends[1]["translation"], ends[0]["translation"]) / (seconds if is_tracked else np.nan)
 
@@ -208,6 +235,10 @@ class NuScenesFrames(FrameFiles):
             return {row["token"]: row for row in json.loads((self._folder / f"{name}.json").read_bytes())}
         except (OSError, ValueError, KeyError, TypeError) as error:
             raise DataError(f"{self._folder / name}.json is not a table: {error}") from error
+
+
+def _only(names: Collection[str]) -> str | None:
+    return next(iter(names)) if len(names) == 1 else None
 
 
 def _pose(row: Row) -> np.ndarray:

@@ -54,22 +54,24 @@ class NuScenesMetric(DetectionMetric):
     def add(self, predictions: Mapping[str, Any], labels: Mapping[str, Any]) -> None:
         if OFFICIAL not in labels:
             raise DataError("task.args.official needs the labels of `format: nuscenes`, and these frames have others.")
-        if (count := len(predictions["scores"])) > MOST_BOXES:
+        count = len(predictions["scores"])
+        if count > MOST_BOXES:
             raise DataError(f"a frame has {count} boxes, and the official metric takes {MOST_BOXES}. Keep fewer.")
         world = {name: np.asarray(value) for name, value in labels[OFFICIAL].items()}
         names = self._model_classes[np.asarray(predictions["labels"], int)]
         boxes = _moved(with_velocity(predictions["boxes"]), world["lidar_pose"])
         is_moving = np.hypot(*boxes[:, 7:9].T) > MOVING_SPEED
-        guessed = [_GUESSED_ATTRIBUTES.get(name, ("", ""))[int(on)] for name, on in zip(names, is_moving, strict=True)]
+        guessed = [_guessed_attribute(name, moves) for name, moves in zip(names, is_moving, strict=True)]
 
-        kept, truly_kept = _is_scored(boxes, names, world), _is_scored(world["boxes"], world["names"], world)
+        kept = _is_scored(boxes, names, world)
         found = {
             "boxes": _with_attributes(boxes, guessed)[kept],
             "scores": np.asarray(predictions["scores"])[kept],
             "labels": _numbered(names[kept]),
         }
-        truths = _with_attributes(world["boxes"], world["attributes"].tolist())[truly_kept]
-        super().add(found, {"boxes": truths, "classes": _numbered(world["names"][truly_kept])})
+        kept_truths = _is_scored(world["boxes"], world["names"], world)
+        truths = _with_attributes(world["boxes"], world["attributes"].tolist())[kept_truths]
+        super().add(found, {"boxes": truths, "classes": _numbered(world["names"][kept_truths])})
 
     def values(self) -> dict[str, float]:
         values = super().values()
@@ -78,22 +80,30 @@ class NuScenesMetric(DetectionMetric):
         return {"mAP": values["mAP"], "NDS": nds} | values
 
     def _pair_errors(self, boxes: np.ndarray, truths: np.ndarray, classes: np.ndarray) -> np.ndarray:
-        errors, column = super()._pair_errors(boxes, truths, classes), ERRORS.index("orientation")
+        errors = super()._pair_errors(boxes, truths, classes)
+        column = ERRORS.index("orientation")
         turn = errors[:, column]
         # A barrier has no front.
         errors[:, column] = np.where(classes == CLASSES.index("barrier"), np.minimum(turn, np.pi - turn), turn)
-        return np.column_stack([errors, np.abs(boxes[:, 9] - truths[:, 9]).clip(max=1)])
+        attribute_differs = np.abs(boxes[:, 9] - truths[:, 9]).clip(max=1)  # NaN where a box has none
+        return np.column_stack([errors, attribute_differs])
 
     def _class_errors(self, label: int, rows: np.ndarray, truths: int) -> dict[str, float]:
         unscored = _UNSCORED_ERRORS.get(CLASSES[label], ())
         return {name: each for name, each in super()._class_errors(label, rows, truths).items() if name not in unscored}
 
 
+def _guessed_attribute(name: str, is_moving: bool) -> str:
+    at_rest, moving = _GUESSED_ATTRIBUTES.get(name, ("", ""))
+    return moving if is_moving else at_rest
+
+
 def _moved(boxes: np.ndarray, pose: np.ndarray) -> np.ndarray:
-    rotation, level = pose[:3, :3], pose[:2, :2]
-    headings = np.column_stack([np.cos(boxes[:, 6]), np.sin(boxes[:, 6])]) @ level.T
+    centers = boxes[:, :3] @ pose[:3, :3].T + pose[:3, 3]
+    in_plane = pose[:2, :2]
+    headings = np.column_stack([np.cos(boxes[:, 6]), np.sin(boxes[:, 6])]) @ in_plane.T
     yaws = np.arctan2(headings[:, 1], headings[:, 0])
-    return np.column_stack([boxes[:, :3] @ rotation.T + pose[:3, 3], boxes[:, 3:6], yaws, boxes[:, 7:9] @ level.T])
+    return np.column_stack([centers, boxes[:, 3:6], yaws, boxes[:, 7:9] @ in_plane.T])
 
 
 def _is_scored(boxes: np.ndarray, names: np.ndarray, world: Mapping[str, np.ndarray]) -> np.ndarray:
@@ -107,7 +117,7 @@ def _is_scored(boxes: np.ndarray, names: np.ndarray, world: Mapping[str, np.ndar
 
 
 def _with_attributes(boxes: np.ndarray, attributes: Sequence[str]) -> np.ndarray:
-    """NaN for none, and -1 for one that is never guessed."""
+    """Add a column with each attribute's number: NaN for none, and -1 for one that is never guessed."""
     numbers: dict[str, float] = {"": np.nan} | {name: number for number, name in enumerate(_ATTRIBUTES)}
     return np.column_stack([boxes, [numbers.get(name, -1) for name in attributes]])
 

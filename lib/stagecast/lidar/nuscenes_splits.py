@@ -11,7 +11,7 @@ _VAL = (
     "777-778 780-784 794-800 802 904-917 919-931 962-963 966-969 971-972 1059-1073"
 )
 _MINI_VAL = "103 916"
-# How the name of the version that has each split ends.
+# For each official split, the end of the name of the version that has it.
 _VERSIONS = {"train": "trainval", "val": "trainval", "test": "test", "mini_train": "mini", "mini_val": "mini"}
 
 
@@ -33,5 +33,9 @@ def scenes_of(split: str | Sequence[str], folder: Path, present: Collection[str]
 
 
 def _named(spans: str) -> set[str]:
-    ends = [span.split("-") for span in spans.split()]
-    return {f"scene-{number:04}" for each in ends for number in range(int(each[0]), int(each[-1]) + 1)}
+    """The names of the scenes whose numbers are listed like `3 12-18`."""
+    names = set()
+    for span in spans.split():
+        first, _, last = span.partition("-")
+        names |= {f"scene-{number:04}" for number in range(int(first), int(last or first) + 1)}
+    return names

@@ -41,7 +41,7 @@ class Occupancy(NamedTuple):
 
 
 @triton.jit
-def _set_bits(word: tl.tensor) -> tl.tensor:
+def _popcount(word: tl.tensor) -> tl.tensor:
     word -= (word >> 1) & 0x55555555
     word = (word & 0x33333333) + ((word >> 2) & 0x33333333)
     return (((word + (word >> 4)) & 0x0F0F0F0F) * 0x01010101) >> 24
@@ -58,23 +58,24 @@ def rank_of(bits: tl.tensor, before: tl.tensor, key: tl.tensor, mask: tl.tensor)
     word = tl.load(bits + (key >> 5), mask, other=0)
     bit = tl.full(key.shape, 1, tl.int32) << (key & 31)
     occupied = (word & bit) != 0
-    return tl.where(occupied, tl.load(before + (key >> 5), occupied, other=0) + _set_bits(word & (bit - 1)), -1)
+    return tl.where(occupied, tl.load(before + (key >> 5), occupied, other=0) + _popcount(word & (bit - 1)), -1)
 
 
 @triton.jit
 def _sum_blocks(bits: tl.tensor, sums: tl.tensor, BLOCK: tl.constexpr) -> None:
     block = tl.program_id(0)
-    tl.store(sums + block, tl.sum(_set_bits(tl.load(bits + block * BLOCK + tl.arange(0, BLOCK)))))
+    tl.store(sums + block, tl.sum(_popcount(tl.load(bits + block * BLOCK + tl.arange(0, BLOCK)))))
 
 
 @triton.jit
 def _scan(
     bits: tl.tensor, sums: tl.tensor, before: tl.tensor, total: tl.tensor, BLOCK: tl.constexpr, BLOCKS: tl.constexpr,
 ) -> None:  # fmt: skip
-    block, earlier = tl.program_id(0), tl.arange(0, BLOCKS)
+    block = tl.program_id(0)
+    earlier = tl.arange(0, BLOCKS)
     start = tl.sum(tl.load(sums + earlier, earlier < block, other=0))
     word = block * BLOCK + tl.arange(0, BLOCK)
-    counts = _set_bits(tl.load(bits + word))
+    counts = _popcount(tl.load(bits + word))
     tl.store(before + word, start + tl.cumsum(counts, 0) - counts)
     if block == tl.num_programs(0) - 1:
         tl.store(total, start + tl.sum(counts))

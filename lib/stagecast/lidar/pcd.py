@@ -23,8 +23,9 @@ def is_padding(field: str) -> bool:
 def read_pcd(file: Path) -> Columns:
     try:
         with file.open("rb") as stream:
-            header = _plain(_read_header(stream))
-            check_count(file, count := int(header["POINTS"][0]))
+            header = _normalized(_read_header(stream))
+            count = int(header["POINTS"][0])
+            check_count(file, count)
             body = stream.read()
         if header["DATA"] == ["ascii"]:
             body = b"\n".join(b" ".join(line.split()) for line in body.splitlines())
@@ -47,7 +48,7 @@ def read_pcd(file: Path) -> Columns:
 def _read_header(stream: IO[bytes]) -> Header:
     header: Header = {}
     for line in stream:
-        key, *words = line.decode("utf-8-sig", "replace").split() or ["#"]
+        key, *words = line.decode("utf-8-sig", "replace").split() or ["#"]  # an empty line counts as a comment
         header[key] = words
         if key == "DATA":
             break
@@ -58,7 +59,7 @@ def _read_header(stream: IO[bytes]) -> Header:
     return header
 
 
-def _plain(header: Header) -> Header:
+def _normalized(header: Header) -> Header:
     """With the defaults of older versions, a name for each padding field, and no field of length 0."""
     header = {"COUNT": ["1"] * len(header["FIELDS"]), "HEIGHT": ["1"]} | header
     if len({len(header[key]) for key in PER_FIELD}) > 1:

@@ -30,7 +30,8 @@ def draw_boxes(points: np.ndarray, boxes: np.ndarray, test: np.ndarray | None = 
 
 
 def draw_classes(points: np.ndarray, labels: np.ndarray, differs: np.ndarray, name_of: Callable[[int], Any]) -> Picture:
-    shown, labels = thinned(points), thinned(labels)
+    shown = thinned(points)
+    labels = thinned(labels)
     present, counts = np.unique(labels[labels >= 0], return_counts=True)
     strokes = [Stroke(path=_dots(_finite(shown[labels < 0])), colour=GREY)]
     # The commonest class, usually the ground, lies below the others.
@@ -43,13 +44,16 @@ def draw_classes(points: np.ndarray, labels: np.ndarray, differs: np.ndarray, na
 
 
 def _around(places: np.ndarray, strokes: list[Stroke]) -> Picture:
+    """A square picture that shows these places and the sensor."""
     with_sensor = np.vstack([places, [0, 0]])
     corners = _scaled(np.vstack([with_sensor - MARGIN, with_sensor + MARGIN]))
-    (left, top), size = corners.min(axis=0).tolist(), int(np.ptp(corners, axis=0).max())
+    left, top = corners.min(axis=0).tolist()
+    size = int(np.ptp(corners, axis=0).max())
     return Picture(left=left, top=top, width=size, height=size, strokes=strokes)
 
 
 def thinned(rows: np.ndarray) -> np.ndarray:
+    """Every nth row, so that at most MOST_POINTS are left."""
     return rows[:: len(rows) // MOST_POINTS + 1]
 
 
@@ -67,7 +71,8 @@ def _outlines(boxes: np.ndarray) -> str:
     paths = []
     for x, y, _, length, width, _, yaw, *_ in boxes:
         rotation = np.array([[np.cos(yaw), np.sin(yaw)], [-np.sin(yaw), np.cos(yaw)]])
-        paths.append("M" + " ".join(f"{u} {v}" for u, v in _scaled(shape * [length, width] @ rotation + [x, y])))
+        corners = _scaled(shape * [length, width] @ rotation + [x, y])
+        paths.append("M" + " ".join(f"{u} {v}" for u, v in corners))
     return "".join(paths)
 
 

@@ -44,7 +44,12 @@ def _decorate(
                 mean = tl.div_rn(tl.sum(value, 1, keep_dims=True), tl.maximum(size, 1).to(tl.float32))
                 tl.store(target + FEATURES + column, value - mean, filled)
             if column < DECORATIONS - 3:
-                place = cell % SHAPE[0] if column == 0 else cell // SHAPE[0] if column == 1 else cell * 0
+                if column == 0:
+                    place = cell % SHAPE[0]
+                elif column == 1:
+                    place = cell // SHAPE[0]
+                else:
+                    place = cell * 0  # pillars have one cell in z
                 center = (place + 0.5) * grid[3 + column] + grid[column]
                 tl.store(target + FEATURES + 3 + column, value - center, filled)
 
@@ -56,11 +61,12 @@ def group_points(
     points = points.contiguous()
     total, columns = points.shape
     sort = CountingSort(total, grid.shape[0] * grid.shape[1], capacity, points.device)
-    features, geometry = points.new_empty(total, columns + decorations), (*grid_arguments(grid), columns)
+    features = points.new_empty(total, columns + decorations)
+    geometry = (*grid_arguments(grid), columns)
     _count_points[(triton.cdiv(total, POINT_BLOCK),)](points, sort.tallies, total, *geometry, POINT_BLOCK, num_warps=8)
     groups = sort.finish(slots)
     _decorate[(triton.cdiv(capacity, PILLAR_BLOCK),)](
-        points, *groups[:4], groups.total, features, capacity, *geometry, decorations,
-        triton.next_power_of_2(slots), PILLAR_BLOCK, num_warps=4,
+        points, groups.members, groups.starts, groups.sizes, groups.cells, groups.total, features, capacity,
+        *geometry, decorations, triton.next_power_of_2(slots), PILLAR_BLOCK, num_warps=4,
     )  # fmt: skip
     return features, groups.starts, groups.sizes, groups.cell_groups, groups.total

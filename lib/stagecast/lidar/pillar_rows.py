@@ -11,7 +11,7 @@ from stagecast.lidar.grid import VoxelGrid
 class PillarRows(NamedTuple):
     """Pillars are in the order of their cells. Those past the true count have size 0."""
 
-    point_features: torch.Tensor  # [rows, features + decorations]; rows of no pillar hold anything
+    point_features: torch.Tensor  # [rows, features + decorations]; rows that belong to no pillar may hold anything
     pillar_starts: torch.Tensor  # [pillars], each one's first row
     pillar_sizes: torch.Tensor  # [pillars]
     cell_pillars: torch.Tensor  # [y * x], each cell's pillar or -1
@@ -27,7 +27,7 @@ def pillar_rows(
     decorations: int = pillars.DECORATIONS,
 ) -> PillarRows:
     """Voxelize and decorate. With `fixed` there are exactly `capacity` pillars, and otherwise 1 to that many."""
-    if not len(points):
+    if not len(points):  # a NaN point lies in no cell, and keeps the tensors from being empty
         points = points.new_full((1, points.shape[1]), torch.nan)
     if points.is_cuda:
         from stagecast.lidar.pillar_kernels import group_points
@@ -43,7 +43,8 @@ def pillar_rows(
     cell_pillars = torch.full((grid.shape[0] * grid.shape[1],), -1, dtype=torch.int32)
     cell_pillars[kept.cells] = torch.arange(len(kept.cells), dtype=torch.int32)
     starts = (sizes.cumsum(0) - sizes).int()
-    rows = rows if len(rows) else rows.new_zeros(1, rows.shape[1])
+    if not len(rows):
+        rows = rows.new_zeros(1, rows.shape[1])
     return PillarRows(rows, starts, sizes, cell_pillars, torch.tensor(len(grouped.cells), dtype=torch.int32))
 
 
@@ -51,7 +52,7 @@ def pad_rows(point_features: torch.Tensor, starts: torch.Tensor, sizes: torch.Te
     """The [pillars, slots, features] form, in operators that export."""
     rows = starts[:, None] + torch.arange(slots, device=starts.device, dtype=starts.dtype)
     gathered = point_features[rows.long().clamp(max=point_features.shape[0] - 1)]
-    # Chosen, not multiplied by a mask: a row of no pillar may hold NaN.
+    # NaN * 0 is NaN, and a row outside any pillar may hold one. So this cannot be a product with the mask.
     return torch.where(pillars.filled_slots(sizes, slots)[..., None], gathered, 0)
 
 

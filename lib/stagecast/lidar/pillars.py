@@ -1,4 +1,4 @@
-"""Pillars in their defining form: padded, of any number, in eager PyTorch."""
+"""Pillars in eager PyTorch, padded and of any number. This is the reference for pillar_rows.py."""
 
 from typing import NamedTuple
 
@@ -26,8 +26,10 @@ def decorate(pillars: Pillars, grid: VoxelGrid, decorations: int = DECORATIONS) 
     mean = xyz.sum(dim=1, keepdim=True) / sizes[:, None, None]
     width = grid.shape[0]
     origin, size, _ = grid_tensors(grid, points.device)
-    center = (torch.stack([cells % width, cells // width, torch.zeros_like(cells)], dim=1) + 0.5) * size + origin
-    features = torch.cat([points, xyz - mean, (xyz - center[:, None])[..., : decorations - 3]], dim=2)
+    coordinates = torch.stack([cells % width, cells // width, torch.zeros_like(cells)], dim=1)
+    center = (coordinates + 0.5) * size + origin
+    to_center = (xyz - center[:, None])[..., : decorations - 3]
+    features = torch.cat([points, xyz - mean, to_center], dim=2)
     return features * filled_slots(sizes, points.shape[1])[..., None]
 
 

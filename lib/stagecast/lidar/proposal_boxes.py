@@ -32,7 +32,8 @@ class ProposalBoxes(Detection3D):
         return super().match(sample, self._boxes(reference), self._boxes(test))
 
     def _boxes(self, outputs: Predictions) -> Predictions:
-        values, scores = to_numpy(outputs["bbox_pred"], float).T, to_numpy(outputs["score"], float)
+        values = to_numpy(outputs["bbox_pred"], float).T
+        scores = to_numpy(outputs["score"], float)
         centers = values[:, :2] * self._cell_size + self._origin
         yaws = np.arctan2(values[:, 6], values[:, 7])
         boxes = np.column_stack([centers, values[:, 2], np.exp(values[:, 3:6]), yaws, values[:, 8:]])

@@ -1,7 +1,9 @@
 """The cells of a bird's-eye map that points can reach, as rows, and the tables that convolve them.
 
-Every other cell holds what it holds for an empty canvas. That differs only near the border and with the cell's
-place within the network's stride, so a small empty map has all such values. Its cells are the first rows.
+A cell is reached if its receptive field holds a point. Every other cell has the value that it has for an empty canvas.
+That value depends only on the distance to the border, within a margin, and on the cell's place within the network's
+total stride, the period. So a small empty map, the stand-in, has all such values. Its cells are the first rows, and
+the reached cells follow.
 """
 
 from __future__ import annotations
@@ -34,11 +36,13 @@ class Plane(NamedTuple):
 
 
 class Reach(NamedTuple):
+    """The reached cells of one map, and the rows that hold their features."""
+
     plane: Plane
-    reached: torch.Tensor  # [y, x]
-    cell_rows: torch.Tensor | None  # [y * x]; None for the canvas, whose rows are its cells
-    row_cells: torch.Tensor  # [capacity], unwritten for the stand-in's rows
-    total: torch.Tensor  # of rows
+    reached: torch.Tensor  # [y, x] flags
+    cell_rows: torch.Tensor | None  # [y * x], each cell's row; None for the canvas, whose rows are its cells
+    row_cells: torch.Tensor  # [capacity], each row's cell; unwritten for the stand-in's rows
+    total: torch.Tensor  # the number of rows in use
 
 
 @triton.jit
@@ -46,7 +50,8 @@ def _find_occupied(
     canvas: tl.tensor, occupied: tl.tensor, CELLS: tl.constexpr, CHANNELS: tl.constexpr, COLUMNS: tl.constexpr,
     BLOCK: tl.constexpr,
 ) -> None:  # fmt: skip
-    cell, column = tl.program_id(0) * BLOCK + tl.arange(0, BLOCK), tl.arange(0, COLUMNS)[None, :]
+    cell = tl.program_id(0) * BLOCK + tl.arange(0, BLOCK)
+    column = tl.arange(0, COLUMNS)[None, :]
     values = tl.load(canvas + cell[:, None] * CHANNELS + column, (cell < CELLS)[:, None] & (column < CHANNELS), 0.0)
     tl.store(occupied + cell, tl.max(tl.where(values == 0, 0, 1), 1), cell < CELLS)
 
@@ -80,6 +85,7 @@ def _spread_across(
 @triton.jit
 def _stand_in(place: tl.tensor, SIZE: tl.constexpr, KEPT: tl.constexpr, MARGIN: tl.constexpr, PERIOD: tl.constexpr
 ) -> tl.tensor:  # fmt: skip
+    """Along one axis, the place in the stand-in that has the value of this place in an empty map."""
     from_start = tl.where(place < MARGIN, place, MARGIN + place % PERIOD)
     return tl.where(place >= SIZE - MARGIN, place - (SIZE - KEPT), from_start)
 
@@ -90,10 +96,11 @@ def _spread_down_and_number(
     SOURCE_HEIGHT: tl.constexpr, SIZES: tl.constexpr, MARGIN: tl.constexpr, PERIOD: tl.constexpr, WINDOW: tl.constexpr,
     PATCH: tl.constexpr,
 ) -> None:  # fmt: skip
-    """Patches take their rows in no fixed order, which changes no cell's value."""
+    """Spread along y, and give each reached cell a row. Patches take rows in no fixed order, which changes no value."""
     index = tl.arange(0, PATCH * PATCH)
     y, x = tl.program_id(0) * PATCH + index // PATCH, tl.program_id(1) * PATCH + index % PATCH
-    cell, inside = y * SIZES[1] + x, (y < SIZES[0]) & (x < SIZES[1])
+    cell = y * SIZES[1] + x
+    inside = (y < SIZES[0]) & (x < SIZES[1])
     found = _any_near(source + x, y, inside, SIZES[1], SOURCE_HEIGHT, WINDOW).to(tl.int32)
     row = tl.atomic_add(count, tl.sum(found), sem="relaxed") + tl.cumsum(found, 0) - 1
     empty_row = _stand_in(y, SIZES[0], SIZES[2], MARGIN, PERIOD) * SIZES[3]
@@ -109,6 +116,7 @@ def _fill_table(
     TARGET: tl.constexpr, SOURCE: tl.constexpr, KERNEL: tl.constexpr, STRIDE: tl.constexpr, PADDING: tl.constexpr,
     UP: tl.constexpr, TABLE_STRIDE: tl.constexpr, BLOCK: tl.constexpr,
 ) -> None:  # fmt: skip
+    """TARGET and SOURCE are `Plane.sizes`. A row of the stand-in reads the source's stand-in."""
     pairs = tl.load(count) * (KERNEL * KERNEL)
     if tl.program_id(0) * BLOCK < pairs:
         pair = tl.program_id(0) * BLOCK + tl.arange(0, BLOCK)
@@ -132,7 +140,8 @@ def occupied_cells(canvas: torch.Tensor, plane: Plane) -> Reach:
     """Of a contiguous canvas of [y * x, channels]."""
     cells, channels = canvas.shape
     columns = triton.next_power_of_2(channels)
-    occupied, block = canvas.new_empty(plane.height, plane.width, dtype=torch.int8), max(8192 // columns, 1)
+    occupied = canvas.new_empty(plane.height, plane.width, dtype=torch.int8)
+    block = max(8192 // columns, 1)
     _find_occupied[(triton.cdiv(cells, block),)](canvas, occupied, cells, channels, columns, block)
     nothing = occupied[:0, 0]
     return Reach(plane, occupied, None, nothing, nothing)
@@ -140,11 +149,17 @@ def occupied_cells(canvas: torch.Tensor, plane: Plane) -> Reach:
 
 def spread(source: Reach, plane: Plane, radius: int) -> Reach:
     """The cells of `plane` that lie within `radius` of the source's, counted in the source's cells."""
-    sizes = height, width, small_height, small_width = plane.sizes
-    window = (max(height // source.plane.height, 1), max(source.plane.height // height, 1), radius)
-    across, reached = source.reached.new_empty(source.plane.height, width), source.reached.new_empty(height, width)
-    count = reached.new_full((1,), small_height * small_width, dtype=torch.int32)
-    cell_rows, row_cells = count.new_empty(height * width), count.new_empty(height * width + small_height * small_width)
+    sizes = plane.sizes
+    height, width, stand_in_height, stand_in_width = sizes
+    stand_in_rows = stand_in_height * stand_in_width
+    up = max(height // source.plane.height, 1)
+    down = max(source.plane.height // height, 1)
+    window = (up, down, radius)
+    across = source.reached.new_empty(source.plane.height, width)
+    reached = source.reached.new_empty(height, width)
+    count = reached.new_full((1,), stand_in_rows, dtype=torch.int32)
+    cell_rows = count.new_empty(height * width)
+    row_cells = count.new_empty(height * width + stand_in_rows)
     _spread_across[(triton.cdiv(across.numel(), CELL_BLOCK),)](
         source.reached, across, source.plane.sizes, width, window, CELL_BLOCK, num_warps=8
     )

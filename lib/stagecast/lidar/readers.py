@@ -13,7 +13,15 @@ from stagecast.model.frames import Frame, FrameFiles
 
 
 class PointFiles(FrameFiles):
-    """A file, or a folder's files in the order of their names. `PointLayout` explains the options."""
+    """Frames of `points`, one for each file.
+
+    Args:
+        path: A file, or a folder whose files are taken in the order of their names.
+        columns, features, intensity_max, model_intensity_max: See `PointLayout`.
+
+    Raises:
+        DataError: If there is no such file, or when one is read that is damaged or does not fit `columns`.
+    """
 
     suffix: str
 
@@ -29,9 +37,8 @@ class PointFiles(FrameFiles):
         listed = [each for each in sorted(path.glob("[!.]*")) if each.suffix.lower() == self.suffix]
         self.files = [path] if path.is_file() else listed
         if not self.files:
-            raise DataError(
-                f"data.path: {path} {f'has no {self.suffix} files' if path.exists() else 'does not exist'}."
-            )
+            problem = f"has no {self.suffix} files" if path.exists() else "does not exist"
+            raise DataError(f"data.path: {path} {problem}.")
 
     @abstractmethod
     def read(self, file: Path) -> Columns: ...
@@ -42,13 +49,14 @@ class PointFiles(FrameFiles):
 
 
 class BinFrames(PointFiles):
-    """Rows of little-endian float32."""
+    """`format: bin`: rows of little-endian float32. `PointFiles` has the arguments."""
 
     suffix = ".bin"
 
     def read(self, file: Path) -> Columns:
         names = self.layout.columns or list(FEATURES)
-        size, row_bytes = file.stat().st_size, 4 * len(names)
+        size = file.stat().st_size
+        row_bytes = 4 * len(names)
         if size % row_bytes:
             raise DataError(
                 f"{file}: {size:,} bytes is not a whole number of rows of {names}. The file is cut short, or "
@@ -59,6 +67,8 @@ class BinFrames(PointFiles):
 
 
 class NpyFrames(PointFiles):
+    """`format: npy`: an [N, columns] array. `PointFiles` has the arguments."""
+
     suffix = ".npy"
 
     def read(self, file: Path) -> Columns:
@@ -78,10 +88,14 @@ class NpyFrames(PointFiles):
 
 
 class NpzFrames(NpyFrames):
+    """`format: npz`: the file's only array, or the one named `points`. `PointFiles` has the arguments."""
+
     suffix = ".npz"
 
 
 class PcdFrames(PointFiles):
+    """`format: pcd`, in any of its three encodings. `PointFiles` has the arguments."""
+
     suffix = ".pcd"
 
     def read(self, file: Path) -> Columns:
@@ -94,7 +108,7 @@ class PcdFrames(PointFiles):
 
 
 class PlyFrames(PointFiles):
-    """The properties of the vertices."""
+    """`format: ply`: the properties of the vertices. `PointFiles` has the arguments."""
 
     suffix = ".ply"
 
@@ -103,7 +117,8 @@ class PlyFrames(PointFiles):
 
         try:
             with file.open("rb") as stream:
-                vertex = load_ply(stream, fix_texture=False, skip_materials=True)["metadata"]["_ply_raw"]["vertex"]
+                loaded = load_ply(stream, fix_texture=False, skip_materials=True)
+            vertex = loaded["metadata"]["_ply_raw"]["vertex"]  # the only place where trimesh keeps every property
             count = vertex["length"]
             found = {name: np.ravel(vertex["data"][name] if count else []) for name in vertex["properties"]}
         except Exception as error:  # it has no exception of its own

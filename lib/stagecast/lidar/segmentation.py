@@ -2,6 +2,7 @@
 
 from typing import Any
 
+import numpy as np
 import torch
 
 from stagecast.lidar import pictures
@@ -11,9 +12,12 @@ from stagecast.verify.task import Matched, Predictions, Task
 
 
 class PointSegmentation(Task):
+    """`task: point_segmentation`, scored by mIoU. The model's `classes`, if it has any, name the labels."""
+
     @classmethod
     def recognizes(cls, sample: Predictions, predictions: Predictions) -> bool:
-        points, labels = pictures.points_of(sample), predictions.get("labels")
+        points = pictures.points_of(sample)
+        labels = predictions.get("labels")
         if not len(points) or not isinstance(labels, torch.Tensor):
             return False
         return labels.shape == points.shape[:1] and kind_of(labels.dtype) == "integer"
@@ -27,13 +31,14 @@ class PointSegmentation(Task):
         if not self.recognizes(sample, predictions):
             return None
         labels = predictions["labels"].numpy()
-        differs = labels != (labels if test is None else test["labels"].numpy())
+        differs = np.zeros(labels.shape, bool) if test is None else labels != test["labels"].numpy()
         picture = pictures.draw_classes(pictures.points_of(sample), labels, differs, self.class_name)
         picture.caption = f"{differs.sum():,} labels differ"
         return picture
 
     def with_labels(self, picture: Picture, sample: Predictions, labels: Any) -> list[Picture]:
-        if not (labelled := self.draw(sample, {"labels": torch.as_tensor(labels)})):
+        labelled = self.draw(sample, {"labels": torch.as_tensor(labels)})
+        if labelled is None:
             return [picture]
         labelled.caption = "the frame's labels"
         return [picture, labelled]

@@ -12,7 +12,7 @@ POINT_CLASSES = (*CLASSES, "wall", "pole", "bush", "ground")
 SENSOR_HEIGHT = 1.8
 SWEEP_PERIOD = 0.1
 FEWEST_POINTS = 5  # an object with fewer returns gets no label
-UNTRACKED_SHARE = 0.1
+UNTRACKED_SHARE = 0.1  # of the objects, whose velocity is given as NaN
 
 
 @dataclass(frozen=True)
@@ -38,15 +38,24 @@ KINDS = (
 
 @dataclass(frozen=True)
 class SimulatedScenes(Sequence[dict[str, Any]]):
-    """Samples of `points` and `labels` ({boxes, classes}). A frame depends on (seed, index) alone."""
+    """Samples of `points` and `labels` ({boxes, classes}). A frame depends on (seed, index) alone.
+
+    Args:
+        frames: How many there are.
+        seed: Another gives other scenes.
+        extent: Objects lie within this many metres along x and y.
+        beams, azimuth_steps: The rays of one sweep, vertically and around.
+        sweeps: How many make a frame, 0.1 s apart.
+        point_labels: Make `labels` each point's index in POINT_CLASSES.
+    """
 
     frames: int = 64
     seed: int = 0
-    extent: float = 38.4  # objects lie within this many metres along x and y
+    extent: float = 38.4
     beams: int = 32
     azimuth_steps: int = 720
     sweeps: int = 2
-    point_labels: bool = False  # `labels` is then each point's place in POINT_CLASSES
+    point_labels: bool = False
 
     @property
     def label_names(self) -> tuple[str, ...]:
@@ -71,9 +80,11 @@ class SimulatedScenes(Sequence[dict[str, Any]]):
             objects.append(struck)
 
         classes = np.array([kind.label for kind in kinds])
-        points, struck = torch.from_numpy(np.concatenate(sweeps)).float(), np.concatenate(objects)
+        points = torch.from_numpy(np.concatenate(sweeps)).float()
+        struck = np.concatenate(objects)
         if self.point_labels:
-            return {"points": points, "labels": torch.from_numpy(np.append(classes, len(POINT_CLASSES) - 1)[struck])}
+            with_ground = np.append(classes, POINT_CLASSES.index("ground"))
+            return {"points": points, "labels": torch.from_numpy(with_ground[struck])}
         returns = np.bincount(struck, minlength=len(kinds) + 1)
         labelled = (classes < len(CLASSES)) & (returns[:-1] >= FEWEST_POINTS)
         boxes[rng.random(len(boxes)) < UNTRACKED_SHARE, 7:] = np.nan
@@ -96,7 +107,9 @@ class SimulatedScenes(Sequence[dict[str, Any]]):
                 if (np.hypot(*(taken[:, :2] - xy).T) < taken[:, 2] + radius).any():
                     continue
                 yaw = rng.uniform(-np.pi, np.pi)
-                speed = rng.uniform(0, kind.top_speed) * (rng.random() < 0.6)
+                speed = rng.uniform(0, kind.top_speed)
+                if rng.random() >= 0.6:  # parked
+                    speed = 0.0
                 z = xy @ slope - SENSOR_HEIGHT + size[2] / 2
                 taken = np.vstack([taken, [*xy, radius]])
                 kinds.append(kind)
@@ -106,7 +119,7 @@ class SimulatedScenes(Sequence[dict[str, Any]]):
     def _sweep(
         self, rng: np.random.Generator, slope: np.ndarray, kinds: list[Kind], boxes: np.ndarray, lag: float
     ) -> tuple[np.ndarray, np.ndarray]:
-        """One revolution: its points, and the object that each one struck."""
+        """One revolution: its points, and the number of the object that each one struck. The ground comes last."""
         azimuth = (np.arange(self.azimuth_steps) + rng.random()) * 2 * np.pi / self.azimuth_steps
         # Beams crowd towards the horizon, as on real sensors.
         elevation = np.radians(4 - 28 * np.linspace(0, 1, self.beams) ** 1.5 + rng.normal(0, 0.05))
@@ -120,9 +133,9 @@ class SimulatedScenes(Sequence[dict[str, Any]]):
             center = box[:3] - [*(box[7:] * lag), 0]
             half_angle = np.arcsin(min(np.hypot(*box[3:5]) / 2 / np.hypot(*center[:2]), 1))
             facing = np.cos(azimuth - np.arctan2(center[1], center[0])) >= np.cos(half_angle)
-            reach = _distance_to_object(rays[facing], center, box[3:6], box[6], kind)
-            struck[facing] = np.where(reach < distance[facing], number, struck[facing])
-            distance[facing] = np.minimum(reach, distance[facing])
+            to_object = _distance_to_object(rays[facing], center, box[3:6], box[6], kind)
+            struck[facing] = np.where(to_object < distance[facing], number, struck[facing])
+            distance[facing] = np.minimum(to_object, distance[facing])
 
         echoed = (distance < self.extent * 1.5) & (rng.random(distance.shape) > 0.03)
         ranges = distance[echoed] + rng.normal(0, 0.02, echoed.sum())
@@ -132,7 +145,8 @@ class SimulatedScenes(Sequence[dict[str, Any]]):
 def _distance_to_object(rays: np.ndarray, center: np.ndarray, size: np.ndarray, yaw: float, kind: Kind) -> Any:
     """The slab test against each part, in the object's frame. Infinite where a ray misses."""
     rotation = np.array([[np.cos(yaw), -np.sin(yaw), 0], [np.sin(yaw), np.cos(yaw), 0], [0, 0, 1]])
-    sensor, directions = -center @ rotation, rays @ rotation
+    sensor = -center @ rotation
+    directions = rays @ rotation
     nearest = np.full(rays.shape[:-1], np.inf)
     for rear, front, bottom, top in kind.parts:
         corners = np.array([[rear, -0.5, bottom - 0.5], [front, 0.5, top - 0.5]]) * size

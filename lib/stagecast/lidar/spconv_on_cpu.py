@@ -1,4 +1,4 @@
-"""A model with spconv's layers is the reference on the CPU too, whichever build of spconv is installed."""
+"""Lets a model with spconv's layers run on the CPU, as the reference, whichever build of spconv is installed."""
 
 from typing import Any
 
@@ -6,8 +6,8 @@ from torch import nn
 
 
 def use_native_algorithm(model: nn.Module) -> None:
-    """The CUDA builds default to one that takes only CUDA tensors. The weights and the arithmetic are the same."""
+    """spconv's CUDA builds default to an algorithm that takes only CUDA tensors. `Native` computes the same."""
     for layer in model.modules():
-        algorithms: Any = type(getattr(layer, "algo", None))
+        algorithms: Any = type(getattr(layer, "algo", None))  # spconv's enum, found without importing spconv
         if algorithms.__module__.startswith("spconv."):
             layer.algo = algorithms.Native

@@ -23,8 +23,8 @@ class Accumulation:
     sweeps: int
     features: Sequence[str]
     own_vehicle: float  # returns within this many metres, in both x and y, are dropped
-    keeps_latest_whole: bool = False  # they are dropped only from the earlier sweeps
-    pads: bool = False  # copies of the latest stand in where there is no earlier sweep at all
+    keeps_latest_whole: bool = False  # drop those returns only from the earlier sweeps
+    pads: bool = False  # where there is no earlier sweep at all, copies of the latest take their place
 
     def __post_init__(self) -> None:
         if not isinstance(self.sweeps, int) or self.sweeps < 1:
@@ -33,12 +33,13 @@ class Accumulation:
             raise DataError("data.features must start with x, y, z for sweeps to be moved.")
 
     def merge(self, sweeps: Iterable[Sweep]) -> torch.Tensor:
-        """It may change the sweeps' points."""
+        """One cloud, from sweeps with the latest first. It may change their points in place."""
         clouds: list[np.ndarray] = []
-        for points, motion, lag in sweeps:
-            if clouds or not self.keeps_latest_whole:
+        for number, (points, motion, lag) in enumerate(sweeps):
+            is_earlier = number > 0
+            if is_earlier or not self.keeps_latest_whole:
                 points = self._beyond_vehicle(points)
-            if clouds:
+            if is_earlier:
                 points[:, :3] = points[:, :3] @ motion[:3, :3].T + motion[:3, 3]
             if "time" in self.features:
                 points[:, self.features.index("time")] = lag
@@ -48,7 +49,9 @@ class Accumulation:
         return torch.from_numpy(np.concatenate(clouds))
 
     def _beyond_vehicle(self, points: np.ndarray) -> np.ndarray:
-        return points[np.abs(points[:, :2]).max(axis=1) >= self.own_vehicle] if self.own_vehicle else points
+        if not self.own_vehicle:
+            return points
+        return points[np.abs(points[:, :2]).max(axis=1) >= self.own_vehicle]
 
 
 def pose_matrix(rotation: Rotation, translation: ArrayLike) -> np.ndarray:

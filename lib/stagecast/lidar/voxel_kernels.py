@@ -66,14 +66,18 @@ def average_points(points: torch.Tensor, grid: VoxelGrid, slots: int, capacity: 
     total, columns = points.shape
     blocks = (triton.cdiv(total, POINT_BLOCK),)
     occupancy = Occupancy.empty(math.prod(grid.shape), points.device)
-    keys, indices = occupancy.bits.new_empty(total), occupancy.bits.new_empty(capacity, 4)
-    means, sort = points.new_empty(capacity, columns), CountingSort(total, capacity, capacity, points.device)
+    keys = occupancy.bits.new_empty(total)
+    indices = occupancy.bits.new_empty(capacity, 4)
+    means = points.new_empty(capacity, columns)
+    sort = CountingSort(total, capacity, capacity, points.device)
 
     _occupy_voxels[blocks](
         points, keys, occupancy.bits, total, *grid_arguments(grid), columns, POINT_BLOCK, num_warps=8
     )
     occupancy.rank()
-    _count_by_rank[blocks](keys, *occupancy[:2], sort.tallies, total, capacity, POINT_BLOCK, num_warps=8)
+    _count_by_rank[blocks](
+        keys, occupancy.bits, occupancy.before, sort.tallies, total, capacity, POINT_BLOCK, num_warps=8
+    )
     groups = sort.finish(slots)
     _average[(triton.cdiv(capacity, VOXEL_BLOCK),)](
         points, keys, groups.members, groups.starts, groups.sizes, means, indices, capacity,

@@ -15,7 +15,7 @@ class Voxels(NamedTuple):
 
 
 def voxelize(points: torch.Tensor, grid: VoxelGrid, slots: int) -> tuple[torch.Tensor, torch.Tensor]:
-    """The defining form: means and indices of any number of voxels, in eager PyTorch."""
+    """Means and indices of any number of voxels, in eager PyTorch. This is the reference for the kernels."""
     padded, sizes, keys = first_points(points, grid, slots)
     width, height, depth = grid.shape
     return padded.sum(dim=1) / sizes[:, None], indices_of(keys, (height, width, depth))

@@ -31,12 +31,12 @@ class SecondBackbone(nn.Module):
         self, in_channels: int, channels: Sequence[int], depths: Sequence[int], strides: Sequence[int]
     ) -> None:
         super().__init__()
-        self.blocks = nn.ModuleList(
-            nn.Sequential(conv3x3(before, width, stride), *(conv3x3(width, width) for _ in range(depth)))
-            for before, width, depth, stride in zip(
-                [in_channels, *channels[:-1]], channels, depths, strides, strict=True
-            )
-        )
+        self.blocks = nn.ModuleList()
+        inputs = [in_channels, *channels[:-1]]
+        for before, width, depth, stride in zip(inputs, channels, depths, strides, strict=True):
+            strided = conv3x3(before, width, stride)
+            plain = [conv3x3(width, width) for _ in range(depth)]
+            self.blocks.append(nn.Sequential(strided, *plain))
 
     def forward(self, x: torch.Tensor) -> list[torch.Tensor]:
         levels = []
@@ -53,16 +53,17 @@ class SecondNeck(nn.Module):
         super().__init__()
         self.out_channels = channels * len(scales)
         self.blocks = nn.ModuleList(
-            ConvBlock(
-                nn.ConvTranspose2d(width, channels, round(scale), round(scale), bias=False)
-                if scale >= 1
-                else nn.Conv2d(width, channels, round(1 / scale), round(1 / scale), bias=False)
-            )
-            for width, scale in zip(in_channels, scales, strict=True)
+            ConvBlock(_resampling(width, channels, scale)) for width, scale in zip(in_channels, scales, strict=True)
         )
 
     def forward(self, levels: Sequence[torch.Tensor]) -> torch.Tensor:
         return torch.cat([block(level) for block, level in zip(self.blocks, levels, strict=True)], dim=1)
+
+
+def _resampling(in_channels: int, out_channels: int, scale: float) -> nn.Conv2d | nn.ConvTranspose2d:
+    if scale >= 1:
+        return nn.ConvTranspose2d(in_channels, out_channels, round(scale), stride=round(scale), bias=False)
+    return nn.Conv2d(in_channels, out_channels, round(1 / scale), stride=round(1 / scale), bias=False)
 
 
 @torch.no_grad()
@@ -73,4 +74,6 @@ def initialize_branch(name: str, output_layer: nn.Module) -> None:
         bias.fill_(HEATMAP_BIAS)
     else:
         weight.mul_(0.2)
-        bias.zero_()[-1] = float(name == "rot")  # its cosine
+        bias.zero_()
+        if name == "rot":
+            bias[-1] = 1  # the cosine

@@ -16,9 +16,10 @@ def encode_labels(
     cell_size: tuple[float, float],
     logits: torch.Tensor,
 ) -> tuple[torch.Tensor, torch.Tensor, torch.Tensor]:
-    """One frame's targets for [batch, classes, y, x] `logits`: the heatmap, and the objects on the map.
+    """One frame's targets for [batch, classes, y, x] `logits`. Objects that lie outside the map are left out.
 
-    Those are classes, and rows of x, y in cells; z; log length, width, height; sin, cos; vx, vy.
+    Returns the heatmap, each object's class, and its row: x, y in cells; z; log length, width, height; sin, cos of
+    the yaw; vx, vy.
     """
     class_count, height, width = logits.shape[1:]
     corner, step, limits = logits.new_tensor([origin, cell_size, (width, height)])
@@ -30,7 +31,8 @@ def encode_labels(
     boxes, classes, position = boxes[inside], classes[inside], position[inside]
     yaw = boxes[:, 6:7]
     rows = torch.cat([position, boxes[:, 2:3], boxes[:, 3:6].log(), yaw.sin(), yaw.cos(), boxes[:, 7:9]], dim=1)
-    return _gaussian_heatmap(position.long(), boxes[:, 3:5] / step, classes, logits.shape[1:]), classes, rows
+    heatmap = _gaussian_heatmap(position.long(), boxes[:, 3:5] / step, classes, logits.shape[1:])
+    return heatmap, classes, rows
 
 
 def _gaussian_heatmap(
@@ -42,13 +44,15 @@ def _gaussian_heatmap(
     dx = torch.arange(shape[2], device=centers.device) - centers[:, 0, None, None]
     dy = torch.arange(shape[1], device=centers.device)[:, None] - centers[:, 1, None, None]
     sigma = (2 * radius + 1) / 6
-    bumps = torch.exp(-(dx**2 + dy**2) / (2 * sigma**2)) * ((dx.abs() <= radius) & (dy.abs() <= radius))
+    is_within_radius = (dx.abs() <= radius) & (dy.abs() <= radius)
+    bumps = torch.exp(-(dx**2 + dy**2) / (2 * sigma**2)) * is_within_radius
     return heatmap.scatter_reduce_(0, classes[:, None, None].expand_as(bumps), bumps, "amax")
 
 
 def _gaussian_radius(extents: torch.Tensor, overlap: float = 0.1) -> torch.Tensor:
     """How far a box can move along both axes and still overlap its place by this much."""
-    total, area = extents.sum(dim=1), extents.prod(dim=1)
+    total = extents.sum(dim=1)
+    area = extents.prod(dim=1)
     return (total - (total**2 - 4 * area * (1 - overlap) / (1 + overlap)).sqrt()) / 2
 
 

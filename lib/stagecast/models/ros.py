@@ -12,7 +12,7 @@ STRONG_TYPING = {"trt_precision": "strongly-typed"}
 
 
 def grid_parameters(grid: VoxelGrid) -> dict[str, list[float]]:
-    """The nodes count cells in float32 and round down. Where that loses one, the upper bound is raised by a hair."""
+    """The nodes count cells in float32 and round down. Where that loses one, the upper bound is raised a little."""
     low, high = np.array(grid.point_range, np.float32).reshape(2, 3)
     upper = [float(value) for value in grid.point_range[3:]]
     for axis, (size, cells) in enumerate(zip(grid.voxel_size, grid.shape, strict=True)):

@@ -18,7 +18,7 @@ from stagecast.errors import DataError, choices
 from stagecast.lidar.bags.storage import Reader, bag_parts, log_times, open_part, reading
 
 SECOND = 10**9
-LONGEST_LATENCY = 2 * SECOND  # between the recording of two messages that are stamped alike
+LONGEST_LATENCY = 2 * SECOND  # the most by which the log times of two messages with the same stamp differ
 TRANSFORMS = ("tf2_msgs/msg/TFMessage", "tf/msg/tfMessage")
 
 
@@ -29,11 +29,12 @@ class Bag:
         weakref.finalize(self, stack.close)
         self._readers: list[Reader] = []
         for part in bag_parts(path):
-            self._readers.append(reader := open_part(part))
+            reader = open_part(part)
+            self._readers.append(reader)
             stack.callback(reader.close)
         connections = [each for reader in self._readers for each in reader.connections]
         self.types = {each.topic: each.msgtype for each in connections}
-        self.filled = {each.topic for each in connections if each.msgcount}
+        self.filled = {each.topic for each in connections if each.msgcount}  # the topics that have messages
 
     def names(self, types: Collection[str]) -> list[str]:
         return sorted(name for name, kind in self.types.items() if kind in types)
@@ -43,7 +44,7 @@ class Bag:
         return next((each for each in self.types if each.lstrip("/") == name.lstrip("/")), None)
 
     def topic(self, wanted: str, types: Collection[str], key: str) -> "Topic":
-        """`key` is where config names it."""
+        """Raises `DataError` unless it has messages of one of `types`. `key` is where config names it."""
         name = self.find(wanted)
         if name is None or self.types[name] not in types:
             problem = f"has no topic {wanted}" if name is None else f"has {self.types[name]} on {name}"
@@ -70,19 +71,21 @@ class Topic:
 
     @cached_property
     def log_times(self) -> np.ndarray:
-        parts = sorted(filter(len, map(self._times_in, self._connections)), key=lambda times: times[0])
+        by_reader = [self._times_in(reader) for reader in self._connections]
+        parts = sorted((times for times in by_reader if len(times)), key=lambda times: times[0])
         if any(earlier[-1] > later[0] for earlier, later in pairwise(parts)):
             raise DataError(f"{self.path} holds bags that overlap in time on {self.name}. Name one in data.path.")
         return np.concatenate(parts)
 
     def message(self, index: int) -> Any:
         time = int(self.log_times[index])
-        earlier_twins = index - int(self.log_times.searchsorted(time))
-        message = next(islice(self.between(time, time + 1), earlier_twins, None), None)
-        if message is None:
+        earlier_at_same_time = index - int(self.log_times.searchsorted(time))
+        found = next(islice(self.between(time, time + 1), earlier_at_same_time, None), None)
+        if found is None:
             raise DataError(f"{self.origin(index)} is in the bag's index, but not in its data. Copy it again.")
-        self._stamps[index] = stamp_of(message[1])
-        return message[1]
+        _, message = found
+        self._stamps[index] = stamp_of(message)
+        return message
 
     def stamp(self, index: int) -> int:
         if index not in self._stamps:
@@ -90,7 +93,7 @@ class Topic:
         return self._stamps[index]
 
     def between(self, start: int, stop: int) -> Iterator[tuple[int, Any]]:
-        """Log times and messages."""
+        """Each message that was recorded from `start` to just before `stop`, after its log time."""
         for reader, connections in self._connections.items():
             if stop <= reader.start_time or reader.end_time <= start:
                 continue
@@ -105,14 +108,14 @@ class Topic:
         """Of the messages that were recorded around `log_time`, the one whose stamp is nearest."""
         around = range(*self.log_times.searchsorted([log_time - LONGEST_LATENCY, log_time + LONGEST_LATENCY]))
         after = bisect_left(around, stamp, key=self.stamp)
-        return min(
-            around[max(after - 1, 0) : after + 1], key=lambda index: abs(self.stamp(index) - stamp), default=None
-        )
+        neighbours = around[max(after - 1, 0) : after + 1]
+        return min(neighbours, key=lambda index: abs(self.stamp(index) - stamp), default=None)
 
     def _times_in(self, reader: Reader) -> np.ndarray:
         with reading(str(reader.path)):
             times = log_times(reader, self.name)
-        if len(times) < (count := sum(each.msgcount for each in self._connections[reader])):
+        count = sum(each.msgcount for each in self._connections[reader])
+        if len(times) < count:
             raise DataError(
                 f"{reader.path} is cut short, or lacks its index: it lists {count:,} messages on {self.name}, and "
                 f"{len(times):,} were found. Repair it with `ros2 bag reindex` or `mcap recover`."
@@ -124,7 +127,7 @@ class Reading(NamedTuple):
     """One message of a sensor."""
 
     topic: Topic
-    place: int
+    place: int  # its index in the topic
     message: Any
 
     @classmethod

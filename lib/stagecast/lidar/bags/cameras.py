@@ -41,19 +41,18 @@ class CameraTopics:
         return Reading.of(self.images, index)
 
     def camera(self, image: Reading, pose: np.ndarray) -> Camera:
-        """With the latest calibration, or else the first: a latched one is recorded once."""
+        """With the last calibration before the image, or else the first of all: a latched one is recorded only once."""
         place = self._info.log_times.searchsorted(image.log_time, side="right")
         info = self._info.message(max(int(place) - 1, 0))
         camera, projection = (info.K, info.P) if hasattr(info, "K") else (info.k, info.p)  # ROS 1 has capitals
-        is_projected = self._is_rectified and projection[0]
-        intrinsics = projection.reshape(3, 4)[:, :3] if is_projected else camera.reshape(3, 3)
-        return Camera(
-            image.origin, message_image(image.message, image.origin), intrinsics, (info.width, info.height), pose
-        )
+        has_projection = projection[0] != 0
+        intrinsics = projection.reshape(3, 4)[:, :3] if self._is_rectified and has_projection else camera.reshape(3, 3)
+        pixels = message_image(image.message, image.origin)
+        return Camera(image.origin, pixels, intrinsics, (info.width, info.height), pose)
 
 
 def _info_beside(bag: Bag, images: str) -> str:
-    """ROS keeps it in the namespace of the images, above the name of their transport."""
+    """The CameraInfo topic of these images. ROS keeps it in their namespace, without the name of the transport."""
     image_topic = PurePosixPath(images.removesuffix("/compressed"))
     for namespace in (image_topic, image_topic.parent):
         if name := bag.find(str(namespace / "camera_info")):

@@ -13,7 +13,8 @@ _TYPES = {1: "i1", 2: "u1", 3: "i2", 4: "u2", 5: "i4", 6: "u4", 7: "f4", 8: "f8"
 
 def cloud_columns(cloud: Any, origin: str) -> Columns:
     """A field of several values gives a column for each, named as in a PCD file."""
-    check_count(origin, count := cloud.height * cloud.width)
+    count = cloud.height * cloud.width
+    check_count(origin, count)
     # Many drivers leave row_step at 0 or at a stale value, and nothing reads it in a cloud without padded rows.
     is_packed = len(cloud.data) == count * cloud.point_step
     row_step = cloud.width * cloud.point_step if is_packed else cloud.row_step
@@ -23,7 +24,7 @@ def cloud_columns(cloud: Any, origin: str) -> Columns:
         )
     columns = {}
     for field in cloud.fields:
-        if field.name == "_":
+        if field.name == "_":  # padding
             continue
         if field.datatype not in _TYPES:
             raise DataError(f"{origin}: the field '{field.name}' has the unknown datatype {field.datatype}.")

@@ -1,7 +1,6 @@
 """A bag as frames: one for each message of a leading topic, with earlier sweeps and the nearest images."""
 
 from collections.abc import Mapping, Sequence
-from functools import partial
 from pathlib import Path
 
 import numpy as np
@@ -24,7 +23,23 @@ EDGE = SECOND  # within this of a scene's ends, the other topics may not have st
 
 
 class BagFrames(Frames):
-    """docs/frames.md explains the options."""
+    """`format: rosbag`: a frame for each message of one topic, the leading topic.
+
+    Args:
+        path: A ROS 2 bag's folder, a `.mcap`, `.db3` or `.bag` file, or a folder of such files.
+        topic: The leading topic. By default the only one with point clouds or, if there is none, with images.
+        sensor: `lidar` or `camera`, to lead with the only topic of that kind.
+        sweeps: How many point clouds make a frame. Earlier ones are moved through /tf and /tf_static.
+        fixed_frame: A frame of /tf that is at rest. By default the nearest of `FIXED_FRAMES` above the sensor.
+        own_vehicle: Returns within this many metres, in both x and y, are dropped.
+        cameras: Image topics, or a mapping from each to its CameraInfo topic.
+        max_offset: The most seconds between a frame's stamp and that of its images.
+        columns, features, intensity_max, model_intensity_max: See `PointLayout`.
+
+    Raises:
+        DataError: If the bag is damaged, or lacks a topic, a transform or an image that is needed. Much of this shows
+            only when a frame is read.
+    """
 
     def __init__(
         self,
@@ -43,11 +58,13 @@ class BagFrames(Frames):
     ) -> None:
         self._layout = PointLayout(columns, features, intensity_max, model_intensity_max)
         self._accumulation = Accumulation(sweeps, features, own_vehicle)
-        self._max_offset, bag = max_offset, Bag(path)
+        self._max_offset = max_offset
+        self._bag = bag = Bag(path)
         names = [cameras] if isinstance(cameras, str) else list(cameras)
         infos = cameras if isinstance(cameras, Mapping) else {}
         self._cameras = [CameraTopics(bag, name, infos.get(name)) for name in names]
-        self._bag, self._lead = bag, _leading_topic(bag, topic, sensor, next(iter(names), None))
+        first_camera = names[0] if names else None
+        self._lead = _leading_topic(bag, topic, sensor, first_camera)
         if sweeps > 1 and self._lead.kind != CLOUD:
             raise DataError(f"data.args.sweeps is for point clouds, but {self._lead.name} of {path} has images.")
 
@@ -62,7 +79,7 @@ class BagFrames(Frames):
                     "data.args.fixed_frame."
                 )
             scenes = [self._without_edges(scene) for scene in scenes]
-        self._places = np.concatenate(scenes)
+        self._places = np.concatenate(scenes)  # each frame's message in the leading topic
         self.scenes = np.repeat(np.arange(len(scenes)), [len(scene) for scene in scenes])
 
     @property
@@ -83,21 +100,25 @@ class BagFrames(Frames):
         return self._lead.origin(self._places[index])
 
     def leading(self, index: int) -> Reading:
+        """A frame's own message."""
         return Reading.of(self._lead, int(self._places[index]))
 
     def frame(self, index: int) -> Frame:
         scene_start = int(self.scenes.searchsorted(self.scenes[index]))
         oldest = max(scene_start, index - self._accumulation.sweeps + 1)
         sweeps = [self.leading(each) for each in range(index, oldest - 1, -1)]
-        lead, images = sweeps[0], self._images_for(sweeps[0])
+        lead = sweeps[0]
+        images = self._images_for(lead)
         poses = self._poses_of(lead, [*sweeps, *images])
         motions, camera_poses = poses[: len(sweeps)], poses[len(sweeps) :]
         frame: Frame = {}
         if self._lead.kind == CLOUD:
-            frame["points"] = self._accumulation.merge(map(partial(self._sweep, lead), sweeps, motions))
+            clouds = (self._sweep(lead, sweep, motion) for sweep, motion in zip(sweeps, motions, strict=True))
+            frame["points"] = self._accumulation.merge(clouds)
         elif not images:
             frame["image"] = message_image(lead.message, lead.origin)
-        return frame | camera_entries(list(map(CameraTopics.camera, self._cameras, images, camera_poses)))
+        views = zip(self._cameras, images, camera_poses, strict=True)
+        return frame | camera_entries([topics.camera(image, pose) for topics, image, pose in views])
 
     def _sweep(self, lead: Reading, reading: Reading, motion: np.ndarray) -> Sweep:
         lag = (lead.stamp - reading.stamp) / SECOND
@@ -111,7 +132,7 @@ class BagFrames(Frames):
         if not columns:  # a filter that kept no point may publish no field either
             return Sweep(np.zeros((0, len(self._layout.features)), np.float32), motion, lag)
         columns = self._layout.renamed(columns, reading.origin)
-        columns.pop("time", None)  # a driver's is the time within the sweep, in units of its own
+        columns.pop("time", None)  # a driver's `time` runs within one sweep, in its own units; ours is the sweep's lag
         return Sweep(self._layout.points(columns, reading.origin), motion, lag)
 
     def _images_for(self, lead: Reading) -> list[Reading]:
@@ -125,12 +146,18 @@ class BagFrames(Frames):
         return self._poses.relative_to(lead, readings)
 
     def _without_edges(self, scene: np.ndarray) -> np.ndarray:
-        """A recorder subscribes to its topics one by one. A gap farther inside is an error when it is read."""
-        return scene[self._incomplete_frames(scene) : len(scene) - self._incomplete_frames(scene[::-1])]
+        """Without the incomplete frames at either end, since a recorder subscribes to its topics one by one.
+
+        A gap farther inside is an error when it is read.
+        """
+        start = self._incomplete_frames(scene)
+        stop = len(scene) - self._incomplete_frames(scene[::-1])
+        return scene[start:stop]
 
     def _incomplete_frames(self, places: np.ndarray) -> int:
         """How many come before the first that has its pose and its images."""
-        times, count = self._lead.log_times[places], 0
+        times = self._lead.log_times[places]
+        count = 0
         while True:
             lead = Reading.of(self._lead, int(places[count]))
             try:
@@ -149,10 +176,12 @@ def _leading_topic(bag: Bag, name: str | None, sensor: str | None, first_camera:
     kinds = [SENSORS[sensor]] if sensor else list(SENSORS.values())
     allowed = [each for types in kinds for each in types]
     if not name:
-        fitting = next(filter(None, map(bag.names, kinds)), [])
+        by_kind = [bag.names(types) for types in kinds]
+        fitting = next((topics for topics in by_kind if topics), [])
         if not fitting:
             found = ", ".join(f"{topic} ({kind})" for topic, kind in sorted(bag.types.items())) or "none"
             raise DataError(f"{bag.path} has no topic of {' or '.join(allowed)}. Its topics are: {found}.")
+        # If all are empty, one is kept, so that the error below says so.
         fitting = [each for each in fitting if each in bag.filled] or fitting[:1]
         if first_camera and bag.types[fitting[0]] != CLOUD:
             fitting = [first_camera]

@@ -14,8 +14,13 @@ _CHANNELS = {"mono": 1, "rgb": 3, "bgr": 3, "rgba": 4, "bgra": 4}
 _CHANNELS |= {f"bayer_{pattern}": 1 for pattern in ("rggb", "bggr", "gbrg", "grbg")}
 # An encoding's layout, channels and bits.
 _ENCODINGS = {f"{name}{bits}": (name, channels, bits) for name, channels in _CHANNELS.items() for bits in (8, 16)}
-_ENCODINGS |= {"8UC1": ("mono", 1, 8)}
-_ENCODINGS |= dict.fromkeys(("uyvy", "yuv422"), ("uyvy", 2, 8)) | dict.fromkeys(("yuyv", "yuv422_yuy2"), ("yuyv", 2, 8))
+_ENCODINGS |= {
+    "8UC1": ("mono", 1, 8),
+    "uyvy": ("uyvy", 2, 8),
+    "yuv422": ("uyvy", 2, 8),
+    "yuyv": ("yuyv", 2, 8),
+    "yuv422_yuy2": ("yuyv", 2, 8),
+}
 _FROM_YUV = np.array([[1.164, 0, 1.596], [1.164, -0.391, -0.813], [1.164, 2.018, 0]], np.float32)  # BT.601
 
 
@@ -25,8 +30,10 @@ def message_image(message: Any, origin: str) -> Image.Image:
         pixels = _demosaiced(pixels[..., 0], layout.removeprefix("bayer_"))
     elif layout in ("uyvy", "yuyv"):
         pixels = _from_yuv(pixels, layout)
+    elif layout == "mono":
+        pixels = pixels[..., [0, 0, 0]]
     else:  # a camera's fourth channel is filler, not transparency
-        pixels = pixels[..., [0, 0, 0] if layout == "mono" else [layout.index(colour) for colour in "rgb"]]
+        pixels = pixels[..., [layout.index(colour) for colour in "rgb"]]
     return Image.fromarray(np.ascontiguousarray(pixels))
 
 
@@ -34,19 +41,25 @@ def _raw(message: Any, origin: str) -> tuple[np.ndarray, str]:
     if message.encoding not in _ENCODINGS:
         raise DataError(f"{origin}: the encoding '{message.encoding}' is not read. {choices('', _ENCODINGS)}")
     layout, channels, bits = _ENCODINGS[message.encoding]
-    height, width, size = message.height, message.width, bits // 8
-    if not height * width or message.step < width * channels * size or len(message.data) != height * message.step:
+    height, width = message.height, message.width
+    value_bytes = bits // 8
+    row_bytes = width * channels * value_bytes
+    if not height or not width or message.step < row_bytes or len(message.data) != height * message.step:
         raise DataError(
             f"{origin} is damaged: {len(message.data):,} bytes in rows of {message.step:,} are no "
             f"{width} x {height} image in {message.encoding}. Check its publisher."
         )
-    rows = message.data.reshape(height, message.step)[:, : width * channels * size]
-    high_bytes = rows.reshape(height, width, channels, size)[..., 0 if message.is_bigendian else -1]
+    rows = message.data.reshape(height, message.step)[:, :row_bytes]
+    high_bytes = rows.reshape(height, width, channels, value_bytes)[..., 0 if message.is_bigendian else -1]
     return high_bytes, layout
 
 
 def _decompressed(message: Any, origin: str) -> tuple[np.ndarray, str]:
-    """image_transport's format is the camera's encoding, then that of the pixels it gave OpenCV as BGR."""
+    """image_transport's `format` reads like `rgb8; jpeg compressed bgr8`.
+
+    The first part is the camera's encoding. The second is that of the pixels that OpenCV compressed, which takes any
+    pixels for BGR. So after `compressed rgb`, red and blue are swapped in the file.
+    """
     pixels = np.asarray(open_image(io.BytesIO(message.data), f"{origin} ({message.format})"))
     encoding, _, compressed = message.format.partition(";")
     if encoding.startswith("bayer_") and encoding in _ENCODINGS and "bgr" not in compressed:

@@ -36,12 +36,11 @@ class MarkerWriter:
     def __init__(self, writer: Writer) -> None:
         self._writer = writer
         self._connections: dict[str, Connection] = {}
-        self.unmarked = 0
+        self.unmarked = 0  # frames whose predictions could not be placed in the recording
 
     def add(self, lead: Reading, task: Task, sample: Predictions, predictions: Predictions) -> None:
-        stamp = _message(
-            "builtin_interfaces/msg/Time", lead.message.header.stamp.sec, lead.message.header.stamp.nanosec
-        )
+        time = lead.message.header.stamp  # it may be ROS 1's type
+        stamp = _message("builtin_interfaces/msg/Time", time.sec, time.nanosec)
         header = _message("std_msgs/msg/Header", stamp, lead.frame)
         is_cloud = lead.topic.kind == CLOUD
         if is_cloud and isinstance(task, Detection3D):
@@ -63,7 +62,7 @@ class MarkerWriter:
             self.unmarked += 1
             return
         boxes = in_pixels(found.boxes, size) * np.tile(np.divide(image.size, size), 2)
-        ends = boxes[:, [0, 1, 2, 1, 2, 1, 2, 3, 2, 3, 0, 3, 0, 3, 0, 1]].reshape(-1, 2)
+        ends = boxes[:, [0, 1, 2, 1, 2, 1, 2, 3, 2, 3, 0, 3, 0, 3, 0, 1]].reshape(-1, 2)  # both ends of the four sides
         marker = _blank(
             ImageMarker.__msgtype__,
             header=header,
@@ -94,16 +93,20 @@ def writing_markers(path: Path) -> Iterator[MarkerWriter]:
 def _boxes(header: Any, task: Detection3D, predictions: Predictions) -> Iterator[Any]:
     found = Boxes.of(task.decode(predictions))
     rows = zip(found.boxes.tolist(), found.scores.tolist(), found.labels.tolist(), strict=True)
-    for number, ((x, y, z, length, width, height, yaw, *_), score, label) in enumerate(rows):
-        pose, size = _pose(x, y, z, yaw), _vector(length, width, height)
+    for number, (box, score, label) in enumerate(rows):
+        x, y, z, length, width, height, yaw = box[:7]
+        pose = _pose(x, y, z, yaw)
+        size = _vector(length, width, height)
         yield _marker(header, "boxes", number, Marker.CUBE, label, pose=pose, scale=size, color=_colour(label, 0.5))
-        above, text = _pose(x, y, z + height / 2 + TEXT_HEIGHT), f"{task.class_name(label)} {score:.2f}"
+        above = _pose(x, y, z + height / 2 + TEXT_HEIGHT)
+        text = f"{task.class_name(label)} {score:.2f}"
         size = _vector(0, 0, TEXT_HEIGHT)
         yield _marker(header, "names", number, Marker.TEXT_VIEW_FACING, label, pose=above, scale=size, text=text)
 
 
 def _classes(header: Any, task: Task, sample: Predictions, predictions: Predictions) -> Iterator[Any]:
-    points, labels = pictures.thinned(pictures.points_of(sample)), pictures.thinned(predictions["labels"].numpy())
+    points = pictures.thinned(pictures.points_of(sample))
+    labels = pictures.thinned(predictions["labels"].numpy())
     for label in np.unique(labels[labels >= 0]).tolist():
         own = [_point(*row) for row in points[labels == label, :3].tolist()]
         size = _vector(POINT_SIZE, POINT_SIZE, 0)
@@ -116,19 +119,21 @@ def _marker(header: Any, group: str, number: int, kind: int, label: int, **field
 
 
 def _blank(kind: str, **fields: Any) -> Any:
-    """rosbags' messages have no defaults."""
+    """A message with these fields, and the others zero or empty. rosbags' messages have no defaults."""
+    _constants, definitions = _TYPES.fielddefs[kind]
     values = {}
-    for name, (shape, detail) in _TYPES.fielddefs[kind][1]:
-        values[name] = fields[name] if name in fields else _default(shape, detail)
+    for name, (node_type, detail) in definitions:
+        values[name] = fields[name] if name in fields else _default(node_type, detail)
     return _TYPES.types[kind](**values)
 
 
-def _default(shape: Nodetype, detail: Any) -> Any:
-    if shape == Nodetype.NAME:
+def _default(node_type: Nodetype, detail: Any) -> Any:
+    if node_type == Nodetype.NAME:  # a nested message
         return _blank(detail)
-    if shape == Nodetype.BASE:
+    if node_type == Nodetype.BASE:
         return "" if detail[0] == "string" else 0
-    return [] if detail[0][0] == Nodetype.NAME else np.zeros(0, np.uint8)
+    element_type = detail[0][0]  # of an array, which rosbags wants as a list of messages or as NumPy's
+    return [] if element_type == Nodetype.NAME else np.zeros(0, np.uint8)
 
 
 def _message(kind: str, *values: Any) -> Any:

@@ -10,7 +10,7 @@ from stagecast.lidar.bags.transforms import LONGEST_GAP, NotRecordedError, Trans
 
 # The frames that REP 105 fixes to the ground. `odom` never jumps, as `map` may.
 FIXED_FRAMES = ("odom", "map", "world")
-# How far around the messages /tf is read. The narrow margin usually does, and is far quicker.
+# How far around the messages /tf is read. The narrow margin is tried first, since it is far quicker.
 NARROW, WIDE = SECOND // 5, LONGEST_LATENCY + LONGEST_GAP
 
 
@@ -24,7 +24,7 @@ class Poses:
         self.fixed_frame = fixed_frame.lstrip("/") if fixed_frame else self._usual_fixed_frame(middle)
 
     def relative_to(self, lead: Reading, readings: Sequence[Reading]) -> list[np.ndarray]:
-        """A 4 x 4 matrix for each reading."""
+        """For each reading, the 4 x 4 matrix from its sensor, at its stamp, to the lead's sensor at the lead's."""
         times = [each.log_time for each in (lead, *readings)]
         with suppress(NotRecordedError):
             return self._in_tree(self._transforms.tree(min(times), max(times), NARROW), lead, readings)
@@ -36,7 +36,7 @@ class Poses:
         return [to_lead @ tree.pose(each.frame, within, each.stamp) for each in readings]
 
     def _usual_fixed_frame(self, reading: Reading) -> str | None:
-        """The nearest above the sensor's. A namespace may come before its name."""
+        """The nearest of FIXED_FRAMES above the sensor's frame, in any namespace."""
         for margin in (NARROW, WIDE):
             tree = self._transforms.tree(reading.log_time, reading.log_time, margin)
             for name in tree.ancestors(reading.frame):

@@ -24,7 +24,8 @@ def bag_parts(path: Path) -> list[Path]:
     if (path / "metadata.yaml").is_file():
         return [path]
     listed = sorted(path.glob("[!.]*")) if path.is_dir() else [path]
-    if not (parts := [each for each in listed if each.suffix in REPAIRS]):
+    parts = [each for each in listed if each.suffix in REPAIRS]
+    if not parts:
         raise DataError(f"data.path: {path} is no bag. Name a {', '.join(REPAIRS)} file, or the folder that holds it.")
     return parts
 
@@ -39,10 +40,10 @@ def open_part(path: Path) -> Reader:
             reader = rosbag1.Reader(path) if path.suffix == ".bag" and path.is_file() else rosbag2.Reader(path)
             reader.open()
     except DataError:
-        # A folder's error does not say which of its files it is about.
-        for file in files if path.is_dir() else ():
-            if file.suffix in REPAIRS:
-                open_part(file).close()
+        if path.is_dir():  # a folder's error does not say which file it is about, so each is tried alone
+            for file in files:
+                if file.suffix in REPAIRS:
+                    open_part(file).close()
         raise
     return reader
 
@@ -61,13 +62,13 @@ def reading(origin: Path | str) -> Iterator[None]:
 
 
 def _check_database(file: Path) -> None:
-    """rosbags opens it by an unescaped URI, and as immutable, so that SQLite would not read the log beside it."""
+    """Refuse what rosbags would misread. It opens the file by an unescaped URI, and ignores its write-ahead log."""
     if marks := set("?#%") & set(str(file)):
         raise DataError(f"{file}: SQLite cannot be given a path with '{marks.pop()}' in it. Rename it.")
     with file.open("rb") as stream:
         header = stream.read(100)
     page_size, pages = int.from_bytes(header[16:18]), int.from_bytes(header[28:32])
-    size = pages * (65_536 if page_size == 1 else page_size)
+    size = pages * (65_536 if page_size == 1 else page_size)  # SQLite writes 1 for the size that two bytes cannot hold
     if header.startswith(b"SQLite") and file.stat().st_size < size:  # SQLite takes a page's missing end for zeros
         raise DataError(f"{file} is cut short: it has {file.stat().st_size:,} of {size:,} bytes. Copy it again.")
     log = file.with_name(f"{file.name}-wal")
@@ -80,11 +81,14 @@ def _check_database(file: Path) -> None:
 
 def log_times(reader: Reader, topic: str) -> np.ndarray:
     """In nanoseconds, sorted."""
+    times: list[int] = []
     if isinstance(reader, rosbag1.Reader):
-        times = [entry.time for each in _on(topic, reader.connections) for entry in reader.indexes[each.id]]
+        for connection in _on(topic, reader.connections):
+            times += [entry.time for entry in reader.indexes[connection.id]]
     else:
-        storages = getattr(reader.storage, "storages", [reader.storage])
-        times = [time for each in storages for time in _storage_times(each, _on(topic, each.connections))]
+        storages = getattr(reader.storage, "storages", [reader.storage])  # a folder has one for each file
+        for storage in storages:
+            times += _storage_times(storage, _on(topic, storage.connections))
     return np.sort(np.array(times, np.int64))
 
 

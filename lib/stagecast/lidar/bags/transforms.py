@@ -33,10 +33,10 @@ class Tree:
     def ancestors(self, frame: str) -> list[str]:
         """From the frame itself up to the root."""
         chain = [frame]
-        while link := self._moving.get(chain[-1], [self._static.get(chain[-1])])[0]:
-            if frame_of(link) in chain:
+        while (parent := self._parent(chain[-1])) is not None:
+            if parent in chain:
                 raise DataError(f"{self._bag.path}: the transforms of {' -> '.join(chain)} form a loop.")
-            chain.append(frame_of(link))
+            chain.append(parent)
         return chain
 
     def pose(self, frame: str, within: str, stamp: int) -> np.ndarray:
@@ -48,8 +48,16 @@ class Tree:
                 f"{self._bag.path} has no transform from '{frame}' to '{within}' at {stamp / SECOND:.3f} s: "
                 f"it links only {' -> '.join(up)}. Record /tf and /tf_static."
             )
-        first, second = (self._chained(chain[: chain.index(common)], stamp) for chain in (up, down))
-        return np.linalg.inv(second) @ first
+        frame_to_common = self._chained(up[: up.index(common)], stamp)
+        within_to_common = self._chained(down[: down.index(common)], stamp)
+        return np.linalg.inv(within_to_common) @ frame_to_common
+
+    def _parent(self, child: str) -> str | None:
+        if child in self._moving:
+            return frame_of(self._moving[child][0])
+        if child in self._static:
+            return frame_of(self._static[child])
+        return None
 
     def _chained(self, children: Sequence[str], stamp: int) -> np.ndarray:
         matrix = np.eye(4)
@@ -58,6 +66,7 @@ class Tree:
         return matrix
 
     def _link(self, child: str, stamp: int) -> np.ndarray:
+        """From `child` to its parent, interpolated between the two transforms around `stamp`."""
         if child not in self._moving:
             return pose_matrix(*self._parts(self._static[child]))
         links = self._moving[child]
@@ -71,32 +80,36 @@ class Tree:
                 f"{stamp / SECOND:.3f} s; the nearest is {nearest:.3f} s away. Cut the bag to where /tf is whole."
             )
         first, second = links[after - 1 : after + 1]
-        share = (stamp - stamp_of(first)) / (stamp_of(second) - stamp_of(first))
-        (turn, place), (next_turn, next_place) = self._parts(first), self._parts(second)
-        step = Rotation.from_rotvec(share * (turn.inv() * next_turn).as_rotvec())
-        return pose_matrix(turn * step, place + share * (next_place - place))
+        fraction = (stamp - stamp_of(first)) / (stamp_of(second) - stamp_of(first))
+        rotation, position = self._parts(first)
+        next_rotation, next_position = self._parts(second)
+        step = Rotation.from_rotvec(fraction * (rotation.inv() * next_rotation).as_rotvec())
+        return pose_matrix(rotation * step, position + fraction * (next_position - position))
 
     def _parts(self, link: Any) -> tuple[Rotation, np.ndarray]:
-        turn, shift = link.transform.rotation, link.transform.translation
-        quaternion, place = np.array([turn.x, turn.y, turn.z, turn.w]), np.array([shift.x, shift.y, shift.z])
-        if not np.isfinite([*quaternion, *place]).all() or not quaternion.any():
+        rotation, translation = link.transform.rotation, link.transform.translation
+        quaternion = np.array([rotation.x, rotation.y, rotation.z, rotation.w])
+        position = np.array([translation.x, translation.y, translation.z])
+        if not np.isfinite([*quaternion, *position]).all() or not quaternion.any():
             raise DataError(
                 f"{self._bag.path}: the transform of '{_child_of(link)}' at {stamp_of(link) / SECOND:.3f} s is NaN, "
                 "or its quaternion is 0. Check its publisher."
             )
-        return Rotation.from_quat(quaternion), place
+        return Rotation.from_quat(quaternion), position
 
 
 class Transforms:
     def __init__(self, bag: Bag) -> None:
-        self._bag, self._moving = bag, _topic(bag, "/tf")
+        self._bag = bag
+        self._moving = _topic(bag, "/tf")
         static = _topic(bag, "/tf_static")
         self._static = list(static.between(0, 2**63 - 1)) if static is not None else []
 
     def tree(self, first: int, last: int, margin: int) -> Tree:
         """For the messages that were recorded from `first` to `last`."""
         moving = self._moving.between(first - margin, last + margin) if self._moving is not None else ()
-        # The last one counts: the latest before the span or, if there is none, the earliest after it.
+        # Of a frame's static transforms, `Tree` takes the last in the list. In this order that is the latest up to the
+        # end of the span or, if there is none, the earliest after it.
         later = [message for time, message in reversed(self._static) if time > last]
         static = later + [message for time, message in self._static if time <= last]
         return Tree(self._bag, _links(static), _links(message for _, message in moving))

@@ -37,27 +37,29 @@ def head_for_node(head: torch.nn.Module) -> torch.nn.Module:
     """A copy with its last layers' filters reordered, so that the conversion costs the engine nothing."""
     head = copy.deepcopy(head)
     for branch, convert in (("dim", _swap_sizes), ("rot", _turn)):
-        for parameter in (each for name, each in head.named_parameters() if f".{branch}.1." in f".{name}"):
-            parameter.copy_(convert(parameter, 0))
+        for name, parameter in head.named_parameters():
+            if f".{branch}.1." in f".{name}":  # the weight and the bias of the branch's last layer
+                parameter.copy_(convert(parameter, 0))
     return head
 
 
 def maps_from_node(maps: HeadMaps) -> HeadMaps:
-    """Each conversion is its own inverse."""
+    """Back to the model's convention. Each conversion is its own inverse."""
     return maps._replace(dim=_swap_sizes(maps.dim, 1), rot=_turn(maps.rot, 1))
 
 
 def node_parameters(model: CenterPoint) -> dict[str, str]:
-    """Planning asks for these, so that is when a model that the node cannot run is refused."""
-    grid, layers = model.grid, model.pts_voxel_encoder.pfn_layers
-    first, last = (layers[place].get_submodule("linear") for place in (0, -1))
+    """The parameter file's text, by its name. `plan` asks for it, so a model that the node cannot run fails early."""
+    grid = model.grid
+    layers = model.pts_voxel_encoder.pfn_layers
+    first, last = layers[0].get_submodule("linear"), layers[-1].get_submodule("linear")
     stride = model.coder.cell_size[0] / grid.voxel_size[0]
     assert isinstance(first, torch.nn.Linear) and isinstance(last, torch.nn.Linear)
-    if problem := _misfit(model.point_features, first.in_features, last.out_features, stride):
+    if problem := _incompatibility(model.point_features, first.in_features, last.out_features, stride):
         raise ConfigError(f"layout: autoware: {NODE} {problem}. Change the model, or use layout: points.")
     names = [name.upper().replace("MOTORCYCLE", "MOTORBIKE") for name in model.classes]
     # The node starts only with a threshold for each class, and drops what lies beyond the last distance.
-    reach = float(math.ceil(math.sqrt(2) * max(map(abs, grid.point_range))))
+    farthest = float(math.ceil(math.sqrt(2) * max(map(abs, grid.point_range))))
     thresholds = {name: [float(model.coder.score_threshold)] for name in names}
     parameters = {
         "class_names": names,
@@ -68,12 +70,12 @@ def node_parameters(model: CenterPoint) -> dict[str, str]:
         "encoder_in_feature_size": first.in_features,
         "has_variance": False,
         "has_twist": True,
-        "detection_score_thresholds": {"distance_bin_upper_limits": [reach], "min_confidence_scores": thresholds},
+        "detection_score_thresholds": {"distance_bin_upper_limits": [farthest], "min_confidence_scores": thresholds},
     }
     return {"centerpoint_ml_package.param.yaml": parameter_file({"model_params": parameters})}
 
 
-def _misfit(point_features: int, encoder_inputs: int, encoder_outputs: int, stride: float) -> str | None:
+def _incompatibility(point_features: int, encoder_inputs: int, encoder_outputs: int, stride: float) -> str | None:
     if point_features not in ENCODER_INPUTS:
         return f"gives 4 or 5 features a point, but the model reads {point_features}"
     if encoder_inputs not in ENCODER_INPUTS[point_features]:

@@ -31,7 +31,8 @@ class BoxCoder:
         keep = candidates["scores"] > self.score_threshold
         if self.nms_radius:
             x, y = candidates["boxes"][:, :2].t()
-            x = x + candidates["labels"] * CLASS_SPACING if self.nms_per_class else x
+            if self.nms_per_class:
+                x = x + candidates["labels"] * CLASS_SPACING
             keep &= circle_nms(torch.stack([x, y], dim=1), self.nms_radius)
         rows = keep.nonzero()[: self.max_boxes, 0]
         return {name: values[rows] for name, values in candidates.items()}
@@ -43,12 +44,13 @@ class BoxCoder:
         peaks = logits.masked_fill(logits < functional.max_pool2d(logits, 3, 1, 1), -torch.inf)
         best, cells = peaks.flatten(1).topk(min(self.proposals_per_class, height * width))
         ranked, order = best.flatten().sort(descending=True, stable=True)
-        return self.boxes_at(maps, ranked, order // cells.shape[1], cells.flatten()[order])
+        labels = order // cells.shape[1]
+        return self.boxes_at(maps, ranked, labels, cells.flatten()[order])
 
     def boxes_at(self, maps: HeadMaps, logits: torch.Tensor, labels: torch.Tensor, cells: torch.Tensor) -> Boxes:
         height, width = maps.heatmap.shape[2:]
         x, y = cells % width, cells // width
-        values = torch.cat(maps[1:], dim=1)[0, :, y, x].float()
+        values = torch.cat(maps[1:], dim=1)[0, :, y, x].float()  # the channels of reg, height, dim, rot and vel
         boxes = [
             (x + values[0]) * self.cell_size[0] + self.origin[0],
             (y + values[1]) * self.cell_size[1] + self.origin[1],

@@ -1,6 +1,7 @@
 """The coders' `decode` as Triton kernels: fixed shapes, and no wait for the host.
 
-Each task has a list of candidates, and programs of its own. A head without tasks is one task.
+Each task has its own list of candidates, and its own programs. A head without tasks counts as one task.
+peak_kernels.py explains the keys. `cells` is the maps' origin in x and y, then a cell's size in x and y.
 """
 
 from __future__ import annotations
@@ -14,23 +15,23 @@ import triton.language as tl
 
 from stagecast.lidar.angle_kernel import atan2
 from stagecast.lidar.boxes import CLASS_SPACING
-from stagecast.lidar.nms_kernel import CIRCLE_ROWS, ROTATED_ROWS, entry, suppress
+from stagecast.lidar.nms_kernel import CIRCLE_ROWS, ROTATED_ROWS, element_at, suppress
 from stagecast.models.centerpoint.coder import BoxCoder, Boxes
 from stagecast.models.centerpoint.head import HeadMaps
-from stagecast.models.centerpoint.peak_kernels import best_peaks, plane_of, proposal_of, value_at
+from stagecast.models.centerpoint.peak_kernels import best_peaks, proposal_of, value_at, with_strides
 from stagecast.models.centerpoint.tasks import TaskCoder
 
 SORT_BLOCK = 8
 
 
 class _Lists(NamedTuple):
-    """How a coder fills and suppresses its lists."""
+    """How a coder fills and suppresses its lists of candidates, one for each task."""
 
-    classes: tuple[int, ...]  # in each
-    length: int
-    peak_radius: int
-    footprint_rows: int
-    limits: tuple[float, ...]
+    classes: tuple[int, ...]  # how many each task has
+    length: int  # of one list
+    peak_radius: int  # 0 for no peak filter
+    footprint_rows: int  # CIRCLE_ROWS or ROTATED_ROWS
+    limits: tuple[float, ...]  # each task's radius or IoU
 
 
 @triton.jit
@@ -43,7 +44,8 @@ def _place(key: tl.tensor, HEIGHT: tl.constexpr, WIDTH: tl.constexpr) -> tl.tupl
 @triton.jit
 def _center(reg: tl.tuple, task: tl.tensor, y: tl.tensor, x: tl.tensor, real: tl.tensor, cells: tl.tuple) -> tl.tuple:
     center_x = (x + value_at(reg, 2 * task, y, x, real, 0.0)) * cells[2] + cells[0]
-    return center_x, (y + value_at(reg, 2 * task + 1, y, x, real, 0.0)) * cells[3] + cells[1]
+    center_y = (y + value_at(reg, 2 * task + 1, y, x, real, 0.0)) * cells[3] + cells[1]
+    return center_x, center_y
 
 
 @triton.jit
@@ -58,14 +60,16 @@ def _sort_candidates(
     WIDTH: tl.constexpr, STARTS: tl.constexpr, ROWS: tl.constexpr, LENGTH: tl.constexpr, TILE: tl.constexpr,
     BLOCK: tl.constexpr,
 ) -> None:  # fmt: skip
-    """A task's peaks lie in `best` from its entry of STARTS to the next."""
-    index, every, task = tl.program_id(0) * BLOCK + tl.arange(0, BLOCK), tl.arange(0, TILE), tl.program_id(1)
-    start, end = entry(STARTS, task), entry(STARTS, task + 1)
+    """Sort each task's peaks, and write what NMS reads. They lie in `best` from its entry of STARTS to the next."""
+    index = tl.program_id(0) * BLOCK + tl.arange(0, BLOCK)
+    every = tl.arange(0, TILE)
+    task = tl.program_id(1)
+    start, end = element_at(STARTS, task), element_at(STARTS, task + 1)
     key = tl.load(best + start + index, start + index < end, other=0)
-    rivals = tl.load(best + start + every, start + every < end, other=0)
-    rank = tl.sum((rivals[None, :] > key[:, None]).to(tl.int32), 1)
+    all_keys = tl.load(best + start + every, start + every < end, other=0)
+    rank = tl.sum((all_keys[None, :] > key[:, None]).to(tl.int32), 1)  # the keys are distinct, so the ranks are too
     if tl.program_id(0) == 0:
-        tl.store(candidates + task, tl.where(tl.load(points_seen) > 0, tl.sum((rivals > 0).to(tl.int32)), 0))
+        tl.store(candidates + task, tl.where(tl.load(points_seen) > 0, tl.sum((all_keys > 0).to(tl.int32)), 0))
     real = (key > 0) & (rank < LENGTH)
     label, y, x = _place(key, HEIGHT, WIDTH)
     center_x, center_y = _center(reg, task, y, x, real, cells)
@@ -73,7 +77,7 @@ def _sort_candidates(
     tl.store(ranked + task * LENGTH + rank, key, real)
     tl.store(footprint, center_x + label * SPACING, real)
     tl.store(footprint + LENGTH, center_y, real)
-    if ROWS > 2:
+    if ROWS > 2:  # rotated NMS
         for axis in tl.static_range(2):
             tl.store(footprint + (2 + axis) * LENGTH, tl.exp(value_at(dim, 3 * task + axis, y, x, real, 0.0)), real)
         yaw = _yaw(rot, task, y, x, real)
@@ -100,10 +104,11 @@ def _decode_kept(
 ) -> None:  # fmt: skip
     task = tl.program_id(0)
     key = _kept_keys(lists, task, LENGTH, MOST, MOST_TILE)
-    real, row = key > 0, tl.arange(0, MOST_TILE)
+    real = key > 0
+    row = tl.arange(0, MOST_TILE)
     for step in tl.static_range(1, TASKS):  # the other tasks' better boxes come first
-        rivals = _kept_keys(lists, (task + step) % TASKS, LENGTH, MOST, MOST_TILE)
-        row += tl.sum((rivals[None, :] > key[:, None]).to(tl.int32), 1)
+        other_keys = _kept_keys(lists, (task + step) % TASKS, LENGTH, MOST, MOST_TILE)
+        row += tl.sum((other_keys[None, :] > key[:, None]).to(tl.int32), 1)
     label, y, x = _place(key, HEIGHT, WIDTH)
     center_x, center_y = _center(reg, task, y, x, real, cells)
     box = boxes + row * 9
@@ -123,20 +128,23 @@ def _decode_kept(
 def decode_boxes(coder: BoxCoder, maps: HeadMaps, points_seen: torch.Tensor) -> tuple[Boxes, torch.Tensor]:
     """Tensors of `max_boxes` rows for each task, and how many of the rows are boxes: none, if `points_seen` is 0."""
     _, classes, height, width = maps.heatmap.shape
-    count, most, tile = min(coder.proposals_per_class, height * width), coder.max_boxes, triton.next_power_of_2
+    count = min(coder.proposals_per_class, height * width)
+    most = coder.max_boxes
     lists = _lists_of(coder, classes, count)
-    tasks, widest = len(lists.classes), max(lists.classes) * count
+    tasks = len(lists.classes)
+    widest = max(lists.classes) * count
     starts = tuple(count * first for first in accumulate(lists.classes, initial=0))
     cells = tuple(map(float, (*coder.origin, *coder.cell_size)))
-    heatmap, reg, z, dim, rot, vel = map(plane_of, maps)
+    heatmap, reg, z, dim, rot, vel = map(with_strides, maps)
 
     best = best_peaks(maps.heatmap, coder.score_threshold, count, lists.peak_radius)
-    ranked, candidates = best.new_empty(tasks, lists.length), best.new_empty(tasks)
+    ranked = best.new_empty(tasks, lists.length)
+    candidates = best.new_empty(tasks)
     footprints = best.new_empty(tasks, lists.footprint_rows, lists.length, dtype=torch.float32)
     _sort_candidates[(triton.cdiv(widest, SORT_BLOCK), tasks)](
         best, points_seen, reg, dim, rot, ranked, footprints, candidates, cells,
         CLASS_SPACING if coder.nms_per_class else 0.0, height, width, starts, lists.footprint_rows, lists.length,
-        tile(widest), SORT_BLOCK,
+        triton.next_power_of_2(widest), SORT_BLOCK,
     )  # fmt: skip
     kept, counts = suppress(footprints, candidates, lists.limits, most)
     result = {
@@ -147,15 +155,18 @@ def decode_boxes(coder: BoxCoder, maps: HeadMaps, points_seen: torch.Tensor) -> 
     }
     _decode_kept[(tasks,)](
         (ranked, kept, counts), heatmap, reg, z, dim, rot, vel, *result.values(), cells, height, width, tasks,
-        lists.length, most, tile(most),
+        lists.length, most, triton.next_power_of_2(most),
     )  # fmt: skip
-    return result, counts.sum() if tasks > 1 else counts[0]
+    total = counts.sum() if tasks > 1 else counts[0]  # the sum would cost a launch
+    return result, total
 
 
 def _lists_of(coder: BoxCoder, classes: int, peaks_per_class: int) -> _Lists:
     if not isinstance(coder, TaskCoder):
-        return _Lists((classes,), classes * peaks_per_class, 1, CIRCLE_ROWS, (coder.nms_radius,))
+        length = classes * peaks_per_class
+        return _Lists((classes,), length, peak_radius=1, footprint_rows=CIRCLE_ROWS, limits=(coder.nms_radius,))
     length = min(coder.proposals_per_class, max(coder.tasks) * peaks_per_class)
     if coder.nms_iou is None:
-        return _Lists(coder.tasks, length, 0, CIRCLE_ROWS, coder.radii)
-    return _Lists(coder.tasks, length, 0, ROTATED_ROWS, (coder.nms_iou,) * len(coder.tasks))
+        return _Lists(coder.tasks, length, peak_radius=0, footprint_rows=CIRCLE_ROWS, limits=coder.radii)
+    limits = (coder.nms_iou,) * len(coder.tasks)
+    return _Lists(coder.tasks, length, peak_radius=0, footprint_rows=ROTATED_ROWS, limits=limits)

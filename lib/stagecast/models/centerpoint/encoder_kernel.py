@@ -84,12 +84,12 @@ def encode_pillars(
     """[pillars, channels] in `dtype`, for an encoder of one or two layers."""
     layers = [layer for layer in encoder.pfn_layers if isinstance(layer, PillarLayer)]
     widths = (features.shape[1], layers[0].linear.out_features, layers[-1].linear.out_features)
+    tiles = [max(triton.next_power_of_2(width), 16) for width in widths]  # tl.dot takes no less
     result = torch.empty(len(starts), widths[2], dtype=dtype, device=features.device)
     _encode[(triton.cdiv(len(starts), PILLAR_BLOCK),)](
         features.contiguous(), starts.contiguous(), sizes.contiguous(), result,
         _parameters(layers[0]), _parameters(layers[-1]), len(starts), len(features),
-        slots, *widths, *(max(triton.next_power_of_2(width), 16) for width in widths),
-        len(layers), PILLAR_BLOCK, num_warps=1,
+        slots, *widths, *tiles, len(layers), PILLAR_BLOCK, num_warps=1,
     )  # fmt: skip
     return result
 

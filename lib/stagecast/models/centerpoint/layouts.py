@@ -32,7 +32,8 @@ class RowEncoder(nn.Module):
 
     def __init__(self, encoder: PillarEncoder, slots: int) -> None:
         super().__init__()
-        self.pts_voxel_encoder, self.slots = encoder, slots
+        self.pts_voxel_encoder = encoder
+        self.slots = slots
 
     def forward(self, point_features: torch.Tensor, starts: torch.Tensor, sizes: torch.Tensor) -> torch.Tensor:
         return self.pts_voxel_encoder(pad_rows(point_features, starts, sizes, self.slots)).squeeze(1)
@@ -47,7 +48,8 @@ class TritonRowEncoder(RowEncoder):
 
 
 def points_layout(model: CenterPoint) -> list[Stage]:
-    encoder, slots = model.pts_voxel_encoder, model.points_per_pillar
+    encoder = model.pts_voxel_encoder
+    slots = model.points_per_pillar
     parts: Any = model.pts_backbone, model.pts_neck, model.bbox_head
     reached = ReachedNetwork(*parts) if ReachedNetwork.suits(model.pts_neck) else None
     return [
@@ -59,7 +61,9 @@ def points_layout(model: CenterPoint) -> list[Stage]:
             outputs=("pillar_features",),
             onnx_dynamic_axes={
                 "point_features": {0: "points"},
-                **{name: {0: "pillars"} for name in (*ROWS[1:], "pillar_features")},
+                "pillar_starts": {0: "pillars"},
+                "pillar_sizes": {0: "pillars"},
+                "pillar_features": {0: "pillars"},
             },
             capacities={
                 "points": Capacity(model.max_points),
@@ -68,7 +72,7 @@ def points_layout(model: CenterPoint) -> list[Stage]:
             half_borders=("pillar_features",),
             accelerated=TritonRowEncoder(encoder, slots) if len(encoder.pfn_layers) <= 2 else None,
         ),
-        *_from_pillar_features(model, "backbone_neck_head", fast_borders=("spatial_features",), accelerated=reached),
+        *_from_pillar_features(model, "backbone_neck_head", fast_inputs=("spatial_features",), accelerated=reached),
     ]
 
 
@@ -103,8 +107,10 @@ def dense_network(model: CenterPoint) -> nn.Module:
 
 
 def _from_pillar_features(
-    model: CenterPoint, graph_name: str, fast_borders: tuple[str, ...] = (), accelerated: nn.Module | None = None
+    model: CenterPoint, graph_name: str, fast_inputs: tuple[str, ...] = (), accelerated: nn.Module | None = None
 ) -> list[Stage]:
+    """The stages after the encoder. `fast_inputs` enter the graph in half precision and channels last."""
+
     def scatter(context: StageContext) -> dict[str, torch.Tensor]:
         features = context["pillar_features"].flatten(1)
         return {"spatial_features": paint_canvas(features, context["cell_pillars"], model.grid)}
@@ -116,8 +122,8 @@ def _from_pillar_features(
             dense_network(model),
             inputs=("spatial_features",),
             outputs=HeadMaps._fields,
-            half_borders=fast_borders,
-            channels_last=fast_borders,
+            half_borders=fast_inputs,
+            channels_last=fast_inputs,
             accelerated=accelerated,
             loaded_by=NODE if model.layout == "autoware" else None,
         ),
@@ -127,19 +133,20 @@ def _from_pillar_features(
 
 def _voxelize(model: CenterPoint, context: StageContext, fixed: bool = False) -> dict[str, torch.Tensor]:
     points = model.features_of(context["points"])
-    return pillar_rows(
-        points, model.grid, model.points_per_pillar, model.max_pillars, fixed, model.decorations
-    )._asdict()
+    rows = pillar_rows(points, model.grid, model.points_per_pillar, model.max_pillars, fixed, model.decorations)
+    return rows._asdict()
 
 
 def _decode(model: CenterPoint, context: StageContext) -> dict[str, Any]:
     maps = HeadMaps(*(context[name] for name in HeadMaps._fields))
-    maps = maps_from_node(maps) if model.layout == "autoware" else maps
+    if model.layout == "autoware":
+        maps = maps_from_node(maps)
     if maps.heatmap.is_cuda:
         from stagecast.models.centerpoint.decode_kernels import decode_boxes
 
         boxes, count = decode_boxes(model.coder, maps, context["pillar_count"])
     else:
         boxes = model.coder.decode(maps)
+        # A frame without pillars has no boxes. The product keeps the count a tensor, as on the GPU.
         count = len(boxes["scores"]) * (context["pillar_count"] > 0)
     return {**boxes, "box_count": count}

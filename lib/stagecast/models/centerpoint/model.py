@@ -22,7 +22,38 @@ from stagecast.models.layers import CLASSES, SecondBackbone, SecondNeck
 
 
 class CenterPoint(nn.Module):
-    """The defaults are the nuScenes model. docs/centerpoint.md explains the arguments."""
+    """CenterPoint on pillars: from `points` to `boxes`, `scores`, `labels` and `proposals`.
+
+    The defaults are the nuScenes model. docs/centerpoint.md says what it computes.
+
+    Args:
+        classes: The names of the labels.
+        point_range: The minima of x, y and z, then their maxima, in metres.
+        voxel_size: A pillar's size in metres. In z it must span the range.
+        point_features: The number of columns of `points`.
+        points_per_pillar: A pillar keeps this many points, the first in input order.
+        max_pillars, max_points: The most that a frame may have once the model is deployed.
+        encoder_channels: The width of each layer of the pillar encoder.
+        backbone_channels, backbone_depths, backbone_strides: For each level, its width, how many convolutions follow
+            its first, and the stride of that first.
+        neck_channels, neck_scales: The width that the neck gives every level, and by how much it enlarges each.
+        head_channels: The width of the head's hidden layers.
+        score_threshold: Boxes must score above it.
+        proposals_per_class: How many of the best cells of each class, or of each task, go into suppression.
+        nms_radius: A box is dropped within this many metres of a better one. 0 keeps all.
+        max_boxes: The most boxes of a frame, or of each task.
+        layout: `points`, or `autoware` for the two graphs that Autoware's node loads.
+        tasks: For the head of mmdetection3d and AWML: how many classes each set of branches has.
+        task_nms_radii: A radius for each task, in place of `nms_radius`.
+        task_nms_iou: Rotated NMS at this IoU, in place of the radii.
+        task_kernel: The size of both convolutions in a task's branch, 1 or 3.
+        nms_per_class: Suppress only within a class. It is for a head without tasks.
+        use_intensity: False drops a point's fourth column.
+        pillar_center_z: False leaves z out of a point's offset to its pillar's centre.
+
+    Raises:
+        ConfigError: If the arguments contradict each other, or the grid does not fit the backbone's strides.
+    """
 
     input_padding = NAN_PADDING
 
@@ -77,7 +108,8 @@ class CenterPoint(nn.Module):
             )
         self.classes = tuple(classes)
         self.layout = layout
-        self.input_columns, self.use_intensity = point_features, use_intensity
+        self.input_columns = point_features
+        self.use_intensity = use_intensity
         self.point_features = point_features if use_intensity else point_features - 1  # those that the encoder reads
         self.decorations = pillars.DECORATIONS if pillar_center_z else pillars.DECORATIONS - 1
         self.points_per_pillar = points_per_pillar
@@ -87,8 +119,11 @@ class CenterPoint(nn.Module):
         self.pts_voxel_encoder = PillarEncoder(self.point_features + self.decorations, encoder_channels)
         self.pts_backbone = SecondBackbone(encoder_channels[-1], backbone_channels, backbone_depths, backbone_strides)
         self.pts_neck = SecondNeck(backbone_channels, neck_channels, neck_scales)
-        widths = (self.pts_neck.out_channels, head_channels)
-        self.bbox_head = TaskHeads(*widths, tasks, task_kernel) if tasks else CenterHead(*widths, len(classes))
+        self.bbox_head: TaskHeads | CenterHead
+        if tasks:
+            self.bbox_head = TaskHeads(self.pts_neck.out_channels, head_channels, tasks, task_kernel)
+        else:
+            self.bbox_head = CenterHead(self.pts_neck.out_channels, head_channels, len(classes))
 
         stride = backbone_strides[0] / neck_scales[0]
         cell_size = (voxel_size[0] * stride, voxel_size[1] * stride)
@@ -105,9 +140,11 @@ class CenterPoint(nn.Module):
             self.box_selection = BoxSelection(score_threshold, None, rival_distance)
 
     def features_of(self, points: torch.Tensor) -> torch.Tensor:
+        """The columns that the encoder reads, in float32. Raises `InputError` for points of another shape."""
         return checked_points(points, self.input_columns, self.use_intensity)
 
     def head_maps(self, clouds: Sequence[torch.Tensor]) -> HeadMaps:
+        """The head's maps for a batch of point clouds."""
         grouped = [pillars.voxelize(self.features_of(cloud), self.grid, self.points_per_pillar) for cloud in clouds]
         decorated = [pillars.decorate(each, self.grid, self.decorations) for each in grouped]
         features = self.pts_voxel_encoder(torch.cat(decorated))
@@ -116,9 +153,12 @@ class CenterPoint(nn.Module):
         return self.bbox_head(self.pts_neck(self.pts_backbone(torch.cat(canvases))))
 
     def forward(self, points: torch.Tensor) -> Boxes:
-        return unless_empty(self.coder.decode(self.head_maps([points])), self.features_of(points), self.grid)
+        """The boxes of one frame's points, [N, point_features]."""
+        boxes = self.coder.decode(self.head_maps([points]))
+        return unless_empty(boxes, self.features_of(points), self.grid)
 
     def loss(self, samples: Sequence[Mapping[str, Any]]) -> torch.Tensor:
+        """Of samples with `points` and `labels`. Raises `ConfigError` for a head with tasks."""
         if isinstance(self.coder, TaskCoder):
             raise ConfigError("a head with tasks is for imported weights, and has no loss.")
         maps = self.head_maps([sample["points"] for sample in samples])

@@ -1,7 +1,7 @@
 """The best peaks of each class's heatmap, as Triton kernels.
 
-A peak is one integer key, its logit above its inverted index, so that keys are distinct, order as the
-scores do, and say where they came from. A key of 0 is no peak.
+A peak is one 64-bit key: the high bits hold its logit, and the low 31 its inverted index in the heatmap. So keys are
+distinct, sort as the scores do, and say where they came from. A key of 0 is no peak.
 """
 
 from __future__ import annotations
@@ -16,8 +16,8 @@ CELL_BLOCK = 512
 INDEX_MASK = tl.constexpr(2**31 - 1)
 
 
-def plane_of(values: torch.Tensor) -> tuple[object, ...]:
-    """A map of one frame, as `value_at` takes it."""
+def with_strides(values: torch.Tensor) -> tuple[object, ...]:
+    """A [1, channels, y, x] map as `value_at` takes it, so that a kernel can read any memory layout."""
     return values, *values.stride()[1:]
 
 
@@ -31,6 +31,7 @@ def value_at(
 
 @triton.jit
 def proposal_of(key: tl.tensor) -> tl.tensor:
+    """The key's index in the flattened heatmap."""
     return ((key & INDEX_MASK) ^ INDEX_MASK).to(tl.int32)
 
 
@@ -39,6 +40,7 @@ def _find_peaks(
     heatmap: tl.tuple, keys: tl.tensor, maxima: tl.tensor, threshold: tl.tensor, HEIGHT: tl.constexpr,
     WIDTH: tl.constexpr, RADIUS: tl.constexpr, GROUP: tl.constexpr, BLOCK: tl.constexpr,
 ) -> None:  # fmt: skip
+    """Write each cell's key, and the largest key of each GROUP consecutive cells."""
     block, label = tl.program_id(0), tl.program_id(1)
     group = block * (BLOCK // GROUP) + tl.arange(0, BLOCK // GROUP)
     cell = group[:, None] * GROUP + tl.arange(0, GROUP)[None, :]
@@ -49,6 +51,7 @@ def _find_peaks(
         for dx in tl.static_range(-RADIUS, RADIUS + 1):
             inside = (y + dy >= 0) & (y + dy < HEIGHT) & (x + dx >= 0) & (x + dx < WIDTH)
             is_peak &= logit >= value_at(heatmap, label, y + dy, x + dx, inside, float("-inf"))
+    # Negative floats get their lower bits inverted, so that the integers sort as the floats do.
     bits = logit.to(tl.int32, bitcast=True)
     ordered = (bits ^ ((bits >> 31) & INDEX_MASK)).to(tl.int64) + 2**31
     key = tl.where(is_peak & (y < HEIGHT), (ordered << 31) | ((label * HEIGHT * WIDTH + cell) ^ INDEX_MASK), 0)
@@ -63,7 +66,7 @@ def _store_largest(key: tl.tensor, target: tl.tensor, COUNT: tl.constexpr) -> tl
     bound = tl.full((), 0, tl.int64)
     bit = tl.full((), 2**62, tl.int64)
     above = tl.sum((key > 0).to(tl.int32))
-    # Distinct keys guarantee a bound that exactly COUNT of them reach.
+    # Bit by bit, find the bound that exactly COUNT keys reach. There is one, since keys are distinct.
     while (above > COUNT) & (bit > 0):
         reaching = tl.sum((key >= (bound | bit)).to(tl.int32))
         bound = tl.where(reaching >= COUNT, bound | bit, bound)
@@ -97,18 +100,20 @@ def _best_of_class(
 def best_peaks(heatmap: torch.Tensor, threshold: float, count: int, radius: int) -> torch.Tensor:
     """[classes, count] keys, in no order. A peak passes the threshold, and no cell within `radius` is higher."""
     _, classes, height, width = heatmap.shape
-    cells, tile = height * width, triton.next_power_of_2
-    group = min(tile(math.isqrt(cells // count)), CELL_BLOCK)
+    cells = height * width
+    group = min(triton.next_power_of_2(math.isqrt(cells // count)), CELL_BLOCK)
     blocks = triton.cdiv(cells, CELL_BLOCK)
     groups = blocks * CELL_BLOCK // group
-    keys, maxima, best_groups, best = (
-        heatmap.new_empty(classes, size, dtype=torch.int64) for size in (groups * group, groups, count, count)
-    )
+    group_tile, count_tile = triton.next_power_of_2(groups), triton.next_power_of_2(count)
+    keys = heatmap.new_empty(classes, groups * group, dtype=torch.int64)
+    maxima = keys.new_empty(classes, groups)
+    best_groups = keys.new_empty(classes, count)
+    best = keys.new_empty(classes, count)
     _find_peaks[(blocks, classes)](
-        plane_of(heatmap), keys, maxima, float(threshold), height, width, radius, group, CELL_BLOCK
+        with_strides(heatmap), keys, maxima, float(threshold), height, width, radius, group, CELL_BLOCK
     )
     _best_of_class[(classes,)](
-        keys, maxima, best_groups, best, cells, groups, group, count, tile(groups), tile(count),
-        num_warps=4 if tile(count) * group <= 2048 else 16,
+        keys, maxima, best_groups, best, cells, groups, group, count, group_tile, count_tile,
+        num_warps=4 if count_tile * group <= 2048 else 16,
     )  # fmt: skip
     return best

@@ -20,8 +20,8 @@ def check_task_arguments(
     tasks: Sequence[int] | None, radii: Sequence[float] | None, iou: float | None, kernel: int, nms_per_class: bool
 ) -> None:
     if not tasks:
-        if iou is not None or kernel != 3:
-            raise ConfigError("task_nms_iou and task_kernel describe a head with tasks. Give tasks too.")
+        if radii or iou is not None or kernel != 3:
+            raise ConfigError("task_nms_radii, task_nms_iou and task_kernel are for a head with tasks. Give tasks too.")
         return
     if nms_per_class:
         raise ConfigError("a head with tasks suppresses within each task. Remove nms_per_class.")
@@ -50,9 +50,8 @@ class TaskHeads(nn.Module):
 
     def forward(self, x: torch.Tensor) -> HeadMaps:
         shared = self.shared_conv(x)
-        return HeadMaps(
-            *(torch.cat([branch(shared) for branch in self.branches_of(name)], 1) for name in HeadMaps._fields)
-        )
+        maps = [torch.cat([branch(shared) for branch in self.branches_of(name)], 1) for name in HeadMaps._fields]
+        return HeadMaps(*maps)
 
 
 @dataclass(frozen=True)
@@ -64,13 +63,15 @@ class TaskCoder(BoxCoder):
     nms_iou: float | None = None  # rotated NMS, in place of the radii
 
     def decode(self, maps: HeadMaps) -> Boxes:
-        found, first_class = [], 0
+        found = []
+        first_class = 0
         cell_count = maps.heatmap.shape[2] * maps.heatmap.shape[3]
         for task, (classes, radius) in enumerate(zip(self.tasks, self.radii, strict=True)):
             logits = maps.heatmap[0, first_class : first_class + classes].flatten().float()
             ranked, places = logits.topk(min(self.proposals_per_class, len(logits)))
-            own = HeadMaps(maps.heatmap, *(each.chunk(len(self.tasks), dim=1)[task] for each in maps[1:]))
-            boxes = self.boxes_at(own, ranked, places // cell_count + first_class, places % cell_count)
+            regressions = [each.chunk(len(self.tasks), dim=1)[task] for each in maps[1:]]
+            labels = places // cell_count + first_class
+            boxes = self.boxes_at(HeadMaps(maps.heatmap, *regressions), ranked, labels, places % cell_count)
             keep = boxes["scores"] > self.score_threshold
             if self.nms_iou is not None:
                 keep &= rotated_nms(boxes["boxes"], self.nms_iou)

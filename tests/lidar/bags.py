@@ -66,7 +66,8 @@ def image(milliseconds, pixels, encoding="rgb8", frame="camera", row_padding=0):
 
 
 def compressed(milliseconds, pixels, form="rgb8; png compressed bgr8", frame="camera"):
-    Image.fromarray(np.ascontiguousarray(pixels)).save(stream := io.BytesIO(), "JPEG" if "jpeg" in form else "PNG")
+    stream = io.BytesIO()
+    Image.fromarray(np.ascontiguousarray(pixels)).save(stream, "JPEG" if "jpeg" in form else "PNG")
     return COMPRESSED, {"header": header(milliseconds, frame), "format": form, "data": stream.getvalue()}
 
 
@@ -113,9 +114,11 @@ def write_bag(path, records, storage="mcap", empty=(), compression=None):
     records = ((topic, START + round(time * MILLISECOND), *message) for topic, time, message in records)
     if storage == "mcap's own writer":
         return _write_with_mcap(path.with_suffix(".mcap"), records)
-    store = typestore(is_ros1 := storage == "ros1")
+    is_ros1 = storage == "ros1"
+    store = typestore(is_ros1)
     if is_ros1:
-        writer = rosbag1.Writer(path := path.with_suffix(".bag"))
+        path = path.with_suffix(".bag")
+        writer = rosbag1.Writer(path)
         if compression:
             writer.set_compression(rosbag1.Writer.CompressionFormat[compression])
     else:

@@ -72,7 +72,8 @@ def test_real_points_and_a_photo_read_back_equal(tmp_path, real_data, storage):
 
 
 def test_any_layout_of_fields_gives_the_same_points(tmp_path):
-    rng, records = np.random.default_rng(0), []
+    rng = np.random.default_rng(0)
+    records = []
     for number in range(40):
         kinds = dict.fromkeys("xyz", rng.choice(["f4", "f8"])) | {"intensity": rng.choice(bags.DATATYPES)}
         kinds |= {name: rng.choice(bags.DATATYPES) for name in ("ring", "time", "t")[: rng.integers(4)]}
@@ -104,7 +105,8 @@ def test_empty_clouds_and_points_without_a_return(tmp_path):
 
 
 def test_image_encodings_give_what_opencv_does(tmp_path):
-    rgb, grey = photo(), photo()[..., 1]
+    rgb = photo()
+    grey = photo()[..., 1]
     pairs = np.ascontiguousarray(rgb[..., :2])
     cases = [
         (bags.image(0, rgb[..., ::-1], "bgr8", row_padding=5), rgb),
@@ -138,10 +140,12 @@ def as_bag(root):
 
     records = [("/tf_static", 0, link(0, "base_link", name, row)) for name, row in tables["calibrated_sensor"].items()]
     for row in tables["sample_data"].values():
-        time, mount = row["timestamp"] / 1000, tables["calibrated_sensor"][row["calibrated_sensor_token"]]
+        time = row["timestamp"] / 1000
+        mount = tables["calibrated_sensor"][row["calibrated_sensor_token"]]
         records.append(("/tf", time + 3, link(time, "map", "base_link", tables["ego_pose"][row["ego_pose_token"]])))
         if mount["camera_intrinsic"]:
-            pixels, name = np.asarray(Image.open(root / row["filename"])), mount["token"]
+            pixels = np.asarray(Image.open(root / row["filename"]))
+            name = mount["token"]
             info = bags.camera_info(time, mount["camera_intrinsic"], pixels.shape[1::-1], name)
             records.append((f"/{name}/image/compressed", time + 90, bags.compressed(time, pixels, frame=name)))
             records.append((f"/{name}/camera_info", time, info))
@@ -167,7 +171,8 @@ def test_a_moving_scene_is_the_same_from_a_bag_and_from_tables(tmp_path, storage
 
 def test_poses_between_two_transforms_are_interpolated_through_odom(tmp_path):
     """A sensor that turns steadily on its way sees a point that stands still. `map` jumps meanwhile."""
-    world, records = np.array([[20.0, 5, 1]]), []
+    world = np.array([[20.0, 5, 1]])
+    records = []
     for time in range(-250, 1200, 330):
         turn = Rotation.from_euler("z", 2.8 + time / 1000)  # through half a turn, where quaternions change sign
         records.append(("/tf", max(time, 0), transform(time, "odom", "lidar", [time / 100, 0, 0], turn)))
@@ -224,7 +229,8 @@ def test_a_split_recording_is_one_and_a_pause_starts_a_scene(tmp_path):
 
 def without_chunks(path):
     with path.open("rb") as source, (plain := path.with_name("plain.mcap")).open("wb") as stream:
-        writer, channel = RawMcapWriter(stream, use_chunking=False), None
+        writer = RawMcapWriter(stream, use_chunking=False)
+        channel = None
         writer.start("ros2")
         for schema, _, message in make_reader(source).iter_messages():
             channel = channel or writer.register_channel("/points", "cdr", writer.register_schema(schema.name, "", b""))

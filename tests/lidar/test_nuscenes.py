@@ -66,7 +66,8 @@ def generate(root, version):
         mount = pose(name, [delay, 0.2, 1.5], 3 * delay)
         tables["calibrated_sensor"].append(mount | {"sensor_token": name, "camera_intrinsic": intrinsics})
         for i in range(3):
-            links, moment = chain(name, i, 3), 3 * i + delay / 5
+            links = chain(name, i, 3)
+            moment = 3 * i + delay / 5
             tables["ego_pose"].append(pose(links["token"], [400 + moment, 1100 + 0.3 * moment, 0], 0.1 * moment))
             tokens = {"sample_token": f"s{i}", "ego_pose_token": links["token"], "calibrated_sensor_token": name}
             file = {"filename": f"{name}{i}.png", "width": 32, "height": 24, "is_key_frame": True}
@@ -85,7 +86,8 @@ def test_sweeps_and_boxes_are_the_devkits(tmp_path, version):
     from nuscenes.utils.data_classes import LidarPointCloud
 
     generate(tmp_path, version)
-    theirs, frames = devkit.NuScenes(version, str(tmp_path), verbose=False), NuScenesFrames(tmp_path, sweeps=5)
+    theirs = devkit.NuScenes(version, str(tmp_path), verbose=False)
+    frames = NuScenesFrames(tmp_path, sweeps=5)
     assert [frame["labels"]["classes"].tolist() for frame in frames] == [[0], [0, 9], [0]]
     for sample, frame in zip(theirs.sample, frames, strict=True):
         cloud, lags = LidarPointCloud.from_file_multisweep(theirs, sample, "LIDAR_TOP", "LIDAR_TOP", nsweeps=5)
@@ -94,7 +96,8 @@ def test_sweeps_and_boxes_are_the_devkits(tmp_path, version):
         poses = [theirs.get(table, key[f"{table}_token"])["rotation"] for table in ("ego_pose", "calibrated_sensor")]
         to_world = Rotation.from_quat(poses[0], scalar_first=True) * Rotation.from_quat(poses[1], scalar_first=True)
         for ours, box in zip(frame["labels"]["boxes"], theirs.get_sample_data(key["token"])[1], strict=False):
-            heading, velocity = box.rotation_matrix[:, 0], to_world.inv().apply(theirs.box_velocity(box.token))
+            heading = box.rotation_matrix[:, 0]
+            velocity = to_world.inv().apply(theirs.box_velocity(box.token))
             np.testing.assert_allclose(
                 ours, [*box.center, 4.5, 2, 1.5, np.arctan2(heading[1], heading[0]), *velocity[:2]], atol=1e-4
             )
@@ -128,7 +131,8 @@ def test_a_camera_sees_a_box_where_the_devkit_does(tmp_path):
 
 def test_scenes_are_named_and_a_frame_without_its_image_is_left_out_with_a_note(tmp_path):
     def change(table, token, **values):
-        rows = json.loads((path := tmp_path / f"annotation/{table}.json").read_text())
+        path = tmp_path / f"annotation/{table}.json"
+        rows = json.loads(path.read_text())
         path.write_text(json.dumps([row | values if row["token"] == token else row for row in rows]))
 
     generate(tmp_path, "annotation")

@@ -18,7 +18,9 @@ from stagecast.model.samples import load_sample, save_sample
 from stagecast.verify.evaluation import Scores, merge_scores
 from stagecast.verify.measurements import Check, Role
 
-VERSION, SCENES, FRAMES = "v1.0-mini", ("scene-0103", "scene-0061", "scene-0916"), 4
+VERSION = "v1.0-mini"
+SCENES = ("scene-0103", "scene-0061", "scene-0916")
+FRAMES = 4
 VEHICLE, CYCLE = ["vehicle.moving", "vehicle.parked", "vehicle.stopped"], ["cycle.with_rider", "cycle.without_rider"]
 PERSON = ["pedestrian.moving", "pedestrian.standing", "pedestrian.sitting_lying_down"]
 RACK = "static_object.bicycle_rack"
@@ -44,7 +46,8 @@ def generate(root):
         return {"token": token, "prev": before, "next": after}
 
     def add_track(scene, category, start):
-        name, attributes = f"object{len(tables['instance'])}", CATEGORIES[category]
+        name = f"object{len(tables['instance'])}"
+        attributes = CATEGORIES[category]
         tables["instance"].append({"token": name, "category_token": category})
         step, size = (
             rng.normal(size=3) * rng.choice([0.01, 1]),
@@ -76,7 +79,8 @@ def generate(root):
             tables["sample_data"].append(links | tokens | file)
             tables["ego_pose"].append(links | pose(center + np.array([3 * i, i, 0])))
         for category in [*CATEGORIES] * 6:
-            add_track(scene, category, start := center + rng.uniform(-1, 1, 3) * [45, 45, 1])
+            start = center + rng.uniform(-1, 1, 3) * [45, 45, 1]
+            add_track(scene, category, start)
             for parked in ("vehicle.bicycle", "vehicle.motorcycle", "vehicle.car") if category == RACK else ():
                 add_track(scene, parked, start + rng.normal(size=3))
     (root / VERSION).mkdir()
@@ -111,8 +115,10 @@ def submitted(dataset, token, predictions, classes):
         for pose in (dataset.get("calibrated_sensor", "mount"), dataset.get("ego_pose", token)):
             moved.rotate(Quaternion(pose["rotation"]))
             moved.translate(np.array(pose["translation"]))
-        name, is_moving = classes[label].lower(), np.hypot(*moved.velocity[:2]) > 0.2
-        attribute = VEHICLE[0 if is_moving else 2 if name == "bus" else 1]
+        name = classes[label].lower()
+        is_moving = np.hypot(*moved.velocity[:2]) > 0.2
+        at_rest = VEHICLE[2] if name == "bus" else VEHICLE[1]
+        attribute = VEHICLE[0] if is_moving else at_rest
         if name in ("bicycle", "motorcycle", "pedestrian"):
             attribute = (PERSON if name == "pedestrian" else CYCLE)[0 if is_moving else 1]
         row = {"translation": moved.center, "size": moved.wlh, "rotation": moved.orientation.elements}
@@ -124,7 +130,8 @@ def submitted(dataset, token, predictions, classes):
 
 @pytest.fixture(scope="module")
 def root(tmp_path_factory):
-    generate(folder := tmp_path_factory.mktemp("nuscenes"))
+    folder = tmp_path_factory.mktemp("nuscenes")
+    generate(folder)
     return folder
 
 
@@ -134,10 +141,13 @@ def test_map_and_nds_are_those_of_the_devkits_evaluation(root, tmp_path, classes
     from nuscenes.eval.common.config import config_factory
     from nuscenes.eval.detection.evaluate import DetectionEval
 
-    dataset, rng = devkit.NuScenes(VERSION, str(root), verbose=False), np.random.default_rng(1)
+    dataset = devkit.NuScenes(VERSION, str(root), verbose=False)
+    rng = np.random.default_rng(1)
     frames = Relabelled(NuScenesFrames(root, split="mini_val", sweeps=1), CLASSES, classes)
     tokens = [f"{scene}-{i}" for scene in SCENES[::2] for i in range(FRAMES)]
-    task, results, shards = Detection3D(SimpleNamespace(classes=classes), official=True), {}, []
+    task = Detection3D(SimpleNamespace(classes=classes), official=True)
+    results = {}
+    shards = []
     for token, frame in zip(tokens, frames, strict=True):
         save_sample(tmp_path / "frame.safetensors", frame)  # as the workflow keeps the frames that verify
         labels = load_sample(tmp_path / "frame.safetensors")["labels"]
@@ -183,7 +193,8 @@ def test_a_split_is_named_or_listed_and_a_wrong_one_is_refused(root):
 def test_what_cannot_be_scored_officially_is_refused_and_an_empty_frame_is_not(root):
     labels = NuScenesFrames(root)[0]["labels"]
     nothing = {"boxes": torch.zeros(0, 7), "scores": torch.zeros(0), "labels": torch.zeros(0).long()}
-    (metric := NuScenesMetric()).add(nothing, labels)
+    metric = NuScenesMetric()
+    metric.add(nothing, labels)
     assert (metric.values()["mAP"], metric.values()["NDS"]) == (0, 0)
     with pytest.raises(DataError, match="needs the labels of `format: nuscenes`"):
         metric.add(nothing, {"boxes": labels["boxes"], "classes": labels["classes"]})

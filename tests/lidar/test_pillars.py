@@ -39,7 +39,8 @@ def assert_rows_match_padded(rows, points, grid, slots, decorations=6):
 
 @pytest.mark.parametrize("seed", range(3))
 def test_voxelize_keeps_the_first_points_of_each_cell(seed):
-    points, by_cell = crowded_cloud(seed), {}
+    points = crowded_cloud(seed)
+    by_cell = {}
     for point in points.numpy():
         x, y, z = np.floor((point[:3] - np.float32(SMALL.origin)) / np.float32(SMALL.voxel_size))
         if np.isfinite(point).all() and 0 <= x < 48 and 0 <= y < 32 and z == 0:
@@ -72,7 +73,8 @@ def test_over_capacity_the_true_count_comes_back():
 @on_both
 def test_x_and_y_are_not_swapped():
     points = torch.tensor([[4.1, -2.3, 0, 1, 0]], device=DEVICE)  # cell x = 44, y = 4
-    rows, features = pillar_rows(points, SMALL, 32, 9), torch.ones(1, 3, device=DEVICE)
+    rows = pillar_rows(points, SMALL, 32, 9)
+    features = torch.ones(1, 3, device=DEVICE)
     plain = pillars.scatter(features, pillars.voxelize(points, SMALL, 32).cells, SMALL)
     assert plain.shape == (1, 3, 32, 48)
     assert plain[0, 0].nonzero().tolist() == [[4, 44]]
@@ -92,7 +94,8 @@ def test_the_benchmark_frame_has_its_known_pillars(real_data):
 
 @pytest.mark.parametrize("count", [0, 1, 30, 300])
 def test_circle_nms_is_the_greedy_one(count):
-    centers, kept = 10 * torch.rand(count, 2), []
+    centers = 10 * torch.rand(count, 2)
+    kept = []
     for index, center in enumerate(centers):
         if all((center - centers[other]).norm() > 1 for other in kept):
             kept.append(index)

@@ -124,7 +124,8 @@ def save_ply(encoding):
     ],
 )
 def test_other_formats_give_the_same_points_and_refuse_a_cut_file(tmp_path, reader, save):
-    save(path := tmp_path / f"frame{reader.suffix}", np.vstack([cloud(), np.full((1, 5), np.nan, "f4")]))
+    path = tmp_path / f"frame{reader.suffix}"
+    save(path, np.vstack([cloud(), np.full((1, 5), np.nan, "f4")]))
     np.testing.assert_allclose(reader(tmp_path)[0]["points"], cloud(), atol=1e-6)
     with pytest.raises(DataError, match="the model takes 'ring'"):
         reader(tmp_path, features=["x", "ring"])[0]
@@ -152,7 +153,8 @@ def test_real_points_read_back_equal_from_pcd_and_ply(tmp_path, real_data):
 
 def test_a_pcd_file_with_padding_of_any_length_reads_as_a_clean_one(tmp_path):
     """PCL writes the gaps of a ROS message as fields named `_`, also where a gap is 0 bytes long."""
-    rng, rows = np.random.default_rng(0), cloud()[:20]
+    rng = np.random.default_rng(0)
+    rows = cloud()[:20]
     fields = "x y z _ intensity _ timestamp _ ring _"
     kinds = ["f4", "f4", "f4", "u1", "f4", "u1", "f8", "u1", "u2", "u1"]
     for gaps in ([4, 0, 6, 12], *rng.integers(0, 3, (10, 4))):
@@ -182,7 +184,8 @@ def test_an_old_or_edited_pcd_header_is_read_and_a_wrong_one_is_explained(tmp_pa
 
 
 def test_a_model_that_takes_0_to_1_gets_intensity_as_stored_or_rescaled(tmp_path):
-    (rows := cloud() / np.float32([1, 1, 1, 255, 1])).tofile(tmp_path / "unit.bin")
+    rows = cloud() / np.float32([1, 1, 1, 255, 1])
+    rows.tofile(tmp_path / "unit.bin")
     cloud().tofile(tmp_path / "bytes.bin")
     np.testing.assert_array_equal(BinFrames(tmp_path / "unit.bin", model_intensity_max=1)[0]["points"], rows)
     rescaled = BinFrames(tmp_path / "bytes.bin", intensity_max=255, model_intensity_max=1)

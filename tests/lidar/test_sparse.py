@@ -79,8 +79,10 @@ def staged(network, **options):
 @torch.no_grad()
 def test_it_is_dense_conv3d_on_the_voxels_that_it_keeps(seed):
     kind, options = random_conv(seed)
-    conv, (features, indices) = kind(5, 4, bias=False, **options), voxels(60, batch_size=2)
-    x, geometry = SparseTensor(features, indices, SHAPE, 2), conv.geometry
+    conv = kind(5, 4, bias=False, **options)
+    features, indices = voxels(60, batch_size=2)
+    x = SparseTensor(features, indices, SHAPE, 2)
+    geometry = conv.geometry
     arguments = (None, geometry.stride, geometry.padding, geometry.dilation)
     expected = functional.conv3d(x.dense(), conv.weight.permute(0, 4, 1, 2, 3), *arguments)
     if kind is SubMConv3d:
@@ -95,7 +97,8 @@ def test_it_is_dense_conv3d_on_the_voxels_that_it_keeps(seed):
 def test_it_is_spconv(seed):
     spconv = pytest.importorskip("spconv.pytorch")
     kind, options = random_conv(seed)
-    theirs, ours = getattr(spconv, kind.__name__)(5, 4, bias=False, **options), kind(5, 4, bias=False, **options)
+    theirs = getattr(spconv, kind.__name__)(5, 4, bias=False, **options)
+    ours = kind(5, 4, bias=False, **options)
     ours.load_state_dict(theirs.state_dict())
     x = spconv.SparseConvTensor(*voxels(60), SHAPE, 1)
     torch.testing.assert_close(ours(x).dense(), theirs(x).dense())
@@ -125,11 +128,14 @@ def test_device_tables_and_the_triton_gemm_give_the_eager_result_whatever_the_pa
 @pytest.mark.parametrize("count", [300, 131, 0])
 @torch.no_grad()
 def test_tiles_skip_absent_neighbours_and_change_no_row(count):
-    conv, (features, indices) = SubMConv3d(16, 20, 3).to(DEVICE), voxels(300, channels=16)
+    conv = SubMConv3d(16, 20, 3).to(DEVICE)
+    features, indices = voxels(300, channels=16)
     indices[:, 3] = indices[:, 3] // 2 * 2  # no voxel has a neighbour above or below
     table = tables.neighbour_table(indices, SHAPE, indices, conv.geometry)
     table[7] = -1
-    features, table, residual = features.to(DEVICE), table.to(DEVICE), torch.randn(300, 20, device=DEVICE)
+    features = features.to(DEVICE)
+    table = table.to(DEVICE)
+    residual = torch.randn(300, 20, device=DEVICE)
     rows = torch.tensor([count], dtype=torch.int32, device=DEVICE)
     tiles = group_into_tiles(table, rows)
     assert sorted(tiles.order[:count].tolist()) == list(range(count))
@@ -142,7 +148,8 @@ def test_tiles_skip_absent_neighbours_and_change_no_row(count):
 @on_both
 @pytest.mark.parametrize("capacity", [900, 50])
 def test_the_voxel_kernels_give_the_eager_means(capacity):
-    grid, points = VoxelGrid((-4.8, -3.2, -1, 4.8, 3.2, 1), (0.2, 0.2, 0.25)), crowded_cloud(1)
+    grid = VoxelGrid((-4.8, -3.2, -1, 4.8, 3.2, 1), (0.2, 0.2, 0.25))
+    points = crowded_cloud(1)
     means, indices = voxelize(points, grid, 10)
     fast = [each.cpu() for each in average_points(points.to(DEVICE), grid, 10, capacity)]
     rows = min(len(means), capacity)
@@ -197,7 +204,8 @@ def test_batchnorm_is_folded_on_the_copy_unless_the_convolution_has_another_read
     before = copy.deepcopy(network.state_dict())
     deployed = staged(network)[1].module.network
     assert (type(deployed.norm), type(deployed.rest[1])) == (nn.BatchNorm1d, nn.Identity)
-    torch.testing.assert_close(deployed(*(x := voxels(30))), network(*x))
+    x = voxels(30)
+    torch.testing.assert_close(deployed(*x), network(*x))
     torch.testing.assert_close(network.state_dict(), before, rtol=0, atol=0)
 
 
@@ -223,7 +231,8 @@ def test_batchnorm_is_folded_only_where_that_changes_no_result(kind, use, is_fol
 
     network = with_statistics(Function(forward, conv=SubMConv3d(5, 8, 3), norm=kind(8)))
     deployed = deployable_copy(network, voxels(2))
-    torch.testing.assert_close(deployed(*(x := voxels(30))), network(*x))
+    x = voxels(30)
+    torch.testing.assert_close(deployed(*x), network(*x))
     assert isinstance(deployed.norm, nn.Identity) == is_folded
 
 
@@ -232,9 +241,11 @@ class GetIndicePairsImplicitGemm(OpRun):
 
     def _run(self, indices, *, spatial_shape, ksize, stride, padding, dilation, subm, **_):
         geometry = tables.Geometry(*(tuple(each) for each in (ksize, stride, padding, dilation)), bool(subm))
-        indices, shape = torch.from_numpy(indices), tuple(spatial_shape)
+        indices = torch.from_numpy(indices)
+        shape = tuple(spatial_shape)
         outputs = tables.output_indices(indices, shape, geometry)
-        pairs, rows = tables.neighbour_table(indices, shape, outputs, geometry).t().numpy(), len(outputs)
+        pairs = tables.neighbour_table(indices, shape, outputs, geometry).t().numpy()
+        rows = len(outputs)
         return outputs.numpy(), pairs, np.zeros((rows, 1), "i4"), np.arange(rows, dtype="i4"), np.array(rows, "i4")
 
 
@@ -322,7 +333,8 @@ def test_spconv_layers_with_the_algorithm_of_its_cuda_builds_run_on_the_cpu():
 def test_a_users_spconv_network_deploys_and_matches_spconv(project):
     pytest.importorskip("spconv.pytorch")
     project.copy_example("spconv").run()
-    assert_good(report := project.report("voxel_net", "fp32"))
+    report = project.report("voxel_net", "fp32")
+    assert_good(report)
     assert report.checks[-1].findings[0].observed < 1e-4
     assert not {"BatchNormalization", "Mul"} & set(operators(onnx.load("results/voxel_net/fp32/encoder.onnx")))
     # In fp16 the one Mul of each convolution is on its table's integers.

@@ -26,10 +26,8 @@ class Weights(dict):
             self.setdefault(f"{name}.running_mean", flat.mean(1)),
             self.setdefault(f"{name}.running_var", flat.var(1)),
         )
-        scale, shift = (
-            self.setdefault(f"{name}.weight", 0.5 + torch.rand(len(flat))),
-            self.draw(f"{name}.bias", len(flat)),
-        )
+        scale = self.setdefault(f"{name}.weight", 0.5 + torch.rand(len(flat)))
+        shift = self.draw(f"{name}.bias", len(flat))
         return f.batch_norm(x, mean, variance, scale, shift, eps=epsilon)
 
     def conv(self, x, name, width, kernel, stride=1, bias=False):
@@ -106,7 +104,8 @@ def centerpoint(w, points, reach):
             name: w.branch(shared, f"pts_bbox_head.task_heads.{task}.{name}", 64, width, 3)[0]
             for name, width in widths.items()
         }
-        heat, kept = maps["heatmap"].sigmoid(), []
+        heat = maps["heatmap"].sigmoid()
+        kept = []
         for place in heat.flatten().argsort(descending=True)[:500].tolist():
             label, y, x = np.unravel_index(place, heat.shape)
             own = {name: values[:, y, x] for name, values in maps.items()}
@@ -135,7 +134,8 @@ def sparse_encoder(w, grid, occupied):
     for level, width in enumerate((16, 32, 64, 128), start=1):
         name = f"encoder_layers.encoder_layer{level}"
         for block in range(2):
-            y, _ = layer(x := x.relu(), mask, f"{name}.{block}.conv1", f"{name}.{block}.bn1", width)
+            x = x.relu()
+            y, _ = layer(x, mask, f"{name}.{block}.conv1", f"{name}.{block}.bn1", width)
             x = x + layer(y.relu(), mask, f"{name}.{block}.conv2", f"{name}.{block}.bn2", width)[0]
         if level < 4:
             x, mask = layer(
@@ -182,7 +182,8 @@ def bevfusion(w, points, reach, proposals):
     shape = (*(round(2 * each / 0.075) for each in reach), 40)
     grid, occupied = torch.zeros(1, 5, *shape[:2], 41), torch.zeros(1, 1, *shape[:2], 41, dtype=torch.bool)
     for (x, y, z), own in grouped(points, (-reach[0], -reach[1], -5), (0.075, 0.075, 0.2), shape, 10).items():
-        grid[0, :, x, y, z], occupied[0, 0, x, y, z] = own.mean(0), True
+        grid[0, :, x, y, z] = own.mean(0)
+        occupied[0, 0, x, y, z] = True
     bev = second(w, sparse_encoder(w, grid, occupied), (128, 256), (5, 5), (1, 2), 256, (1, 2))
     features = w.conv(bev, "bbox_head.shared_conv", 128, 3, bias=True)
     heat = w.conv(w.module(features, "bbox_head.heatmap_head.0", 128, 3), "bbox_head.heatmap_head.1", 10, 3, bias=True)[
@@ -192,10 +193,8 @@ def bevfusion(w, points, reach, proposals):
     local_max[8:] = heat[8:]
     scores, chosen = (heat * (heat == local_max)).flatten().topk(proposals)
     labels, cells = chosen // heat[0].numel(), chosen % heat[0].numel()
-    places, tokens = (
-        torch.cartesian_prod(*(torch.arange(size) + 0.5 for size in heat.shape[1:])),
-        features[0].flatten(1).t(),
-    )
+    places = torch.cartesian_prod(*(torch.arange(size) + 0.5 for size in heat.shape[1:]))
+    tokens = features[0].flatten(1).t()
     classes = w.conv(f.one_hot(labels, 10).float().t()[None], "bbox_head.class_encoding", 128, 1, bias=True)[0].t()
     query = decoder(w, tokens[cells] + classes, tokens, places[cells], places).t()[None]
     maps = {

@@ -23,7 +23,12 @@ def seeded(name, shape):
     if len(shape) == 1:
         return 1 + values / 2 if name.endswith((".weight", ".running_var")) else values / 20
     is_raw = re.search(ON_RAW_VALUES, name) or ("conv_input" in name and shape[-1] == POINT_FEATURES)
-    gain = 0.1 if is_raw else 1 if re.search(BEFORE_NO_RELU, name) else 1.3
+    if is_raw:
+        gain = 0.1
+    elif re.search(BEFORE_NO_RELU, name):
+        gain = 1
+    else:
+        gain = 1.3
     return values * gain * math.sqrt(3 / math.prod(shape[1:]))
 
 

@@ -25,7 +25,8 @@ def test_the_demo_detects_vehicles_in_scenes_that_it_was_not_fitted_on():
 
 
 def test_an_untracked_velocity_has_no_weight_and_no_gradient():
-    predicted, target = torch.zeros(2, 10, requires_grad=True), torch.ones(2, 10)
+    predicted = torch.zeros(2, 10, requires_grad=True)
+    target = torch.ones(2, 10)
     target[0, 8:] = torch.tensor([torch.nan, torch.inf])
     loss = box_loss(predicted, target)
     loss.backward()
@@ -77,7 +78,8 @@ def test_the_encoder_kernel_gives_the_padded_result_whatever_the_unused_rows_hol
     ],
 )
 def test_the_decode_kernels_give_the_eager_boxes(args):
-    coder, tasks = CenterPoint(**SMALL, **args, max_boxes=20).coder, len(args.get("tasks", [3]))
+    coder = CenterPoint(**SMALL, **args, max_boxes=20).coder
+    tasks = len(args.get("tasks", [3]))
     widths = [3, *(tasks * width for width in (2, 1, 3, 2, 2))]
     maps = HeadMaps(*torch.randn(1, 31, 47, sum(widths), device=DEVICE).permute(0, 3, 1, 2).split(widths, dim=1))
     boxes, rows = decode_boxes(coder, maps, torch.tensor(1, device=DEVICE))
@@ -146,8 +148,10 @@ def test_the_autoware_graphs_decoded_as_the_node_does_give_the_models_boxes(proj
         "data": {**SCENES, "args": {"frames": 2}},
     }
     project.use_shipped(DEMO, args={"layout": "autoware", "max_pillars": 9000}, **changes).deploy(DEMO)
-    pipeline, points = project.load("onnx", DEMO), SimulatedScenes(seed=9)[0]["points"]
-    pipeline.finish(context := pipeline.start({"points": points}), pipeline.steps)
+    pipeline = project.load("onnx", DEMO)
+    points = SimulatedScenes(seed=9)[0]["points"]
+    context = pipeline.start({"points": points})
+    pipeline.finish(context, pipeline.steps)
     expected = shipped_model(DEMO)(points)
     y, x = expected["proposals"] % 96**2 // 96, expected["proposals"] % 96
     reg, (z,), (width, length, height), rot, vel = (context[name][0, :, y, x] for name in HeadMaps._fields[1:])

@@ -20,7 +20,8 @@ def frames():
 
 def imported(project, kind, spoil=None, **args):
     """A project with a checkpoint in mmdetection3d's form, and what its definition predicts."""
-    weights, (x, y) = mmdet3d.Weights(), REACH[kind]
+    weights = mmdet3d.Weights()
+    x, y = REACH[kind]
     extra = {"proposals": 40} if kind == "bevfusion" else {}
     torch.save([getattr(mmdet3d, kind)(weights, frames()[0]["points"], (x, y), **extra)], "saved.pt")
     torch.save({"state_dict": spoil(weights) if spoil else dict(weights), "meta": {}}, "weights.pth")
@@ -119,8 +120,9 @@ def test_a_pillar_feature_too_many_may_be_the_distance():
 
 
 def test_where_shapes_cannot_tell_the_spconv_layout_a_message_asks():
+    conv = SubMConv3d(3, 3, 3)
     with pytest.raises(CheckpointError, match="Which wrote them"):
-        from_either_spconv((conv := SubMConv3d(3, 3, 3)).state_dict(), conv)
+        from_either_spconv(conv.state_dict(), conv)
 
 
 def test_frames_that_miss_the_range_altogether_are_refused(project):

@@ -38,7 +38,8 @@ def dense_stage(height, width, depths, strides, scales, **options):
 )
 def test_every_cell_is_the_dense_networks_whatever_came_before(height, width, depths, strides, scales, head):
     stage = dense_stage(height, width, depths, strides, scales, **head)
-    reference, reached = TorchRunner(stage, DEVICE), AcceleratedRunner(stage, "fp32", DEVICE)
+    reference = TorchRunner(stage, DEVICE)
+    reached = AcceleratedRunner(stage, "fp32", DEVICE)
     everywhere = (slice(None), slice(None))
     for cells in (everywhere, ([0, -1], [0, -1]), (height // 2, width // 2 + 1), ([], [])):
         canvas = torch.zeros(height, width, 8)

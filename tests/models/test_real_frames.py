@@ -16,7 +16,8 @@ def boxes_check(report):
 @pytest.mark.parametrize("name", ["centerpoint_nuscenes", "bevfusion_nuscenes", "ptv3_nuscenes"])
 def test_a_full_size_model_passes_on_ten_sweeps(project, real_data, name):
     project.use_shipped(name, data={"format": "bin", "path": str(real_data / "nuscenes/ten_sweeps")}).run()
-    assert_good(report := project.report(name))
+    report = project.report(name)
+    assert_good(report)
     assert any("seeded" in note for note in report.notes)
     assert boxes_check(report)["labels" if name.startswith("ptv3") else "boxes.center"].status == "held"
 
@@ -35,7 +36,8 @@ def test_a_model_fitted_to_kitti_holds_in_tensorrt_until_a_fault_is_planted(proj
     )
     project.stagecast("fit", name, "--device", "cuda", "--output", "kitti.safetensors")
     project.run()
-    assert_good(report := project.report(name))
+    report = project.report(name)
+    assert_good(report)
     findings = boxes_check(report)
     print(*findings.values(), sep="\n")
     assert findings["boxes.lost"].observed == findings["boxes.gained"].observed == 0

@@ -20,7 +20,8 @@ seeds = pytest.mark.parametrize("seed", range(8))
 def rewritten(module, *inputs, **fields):
     graph = import_graph(exported(with_statistics(module), *inputs, **fields))
     fired = apply_rewrites(graph, [*SPEED, *FOR_HALF_PRECISION])
-    assert_computes(model := export_graph(graph), module, *inputs)
+    model = export_graph(graph)
+    assert_computes(model, module, *inputs)
     return fired, operators(model)
 
 
@@ -60,7 +61,8 @@ def around(layer, norm, function=lambda self, x: self.norm(self.layer(x))):
     ],
 )
 def test_batchnorm_is_folded(module, shape, leaves_arithmetic):
-    model = exported(with_statistics(module), x := torch.randn(shape))
+    x = torch.randn(shape)
+    model = exported(with_statistics(module), x)
     assert_computes(model, module, x)
     assert "BatchNormalization" not in operators(model)
     assert ("Mul" in operators(model)) == leaves_arithmetic
@@ -101,7 +103,9 @@ def test_merging_keeps_a_branch_that_is_read_twice():
 @seeds
 def test_a_large_topk_takes_two_levels(seed):
     draw = random.Random(seed)
-    length, count, largest = draw.choice([4096, 6000, 32400]), draw.randint(1, 50), draw.random() < 0.7
+    length = draw.choice([4096, 6000, 32400])
+    count = draw.randint(1, 50)
+    largest = draw.random() < 0.7
     leading = [draw.randint(1, 3) for _ in range(draw.randint(0, 2))]
     x = torch.randperm(int(np.prod(leading)) * length).float().view(*leading, length)
     x = x.sort().values if seed % 2 else x  # all the winners in neighbouring blocks
@@ -117,7 +121,9 @@ def test_a_topk_with_nothing_to_gain_stays(length, count):
 @seeds
 def test_a_pointnet_never_writes_its_broadcast(seed):
     draw = random.Random(seed)
-    slots, hidden, keepdim = draw.randint(2, 9), draw.randint(5, 8), draw.random() < 0.5
+    slots = draw.randint(2, 9)
+    hidden = draw.randint(5, 8)
+    keepdim = draw.random() < 0.5
 
     def forward(self, x):
         h = self.first(x).relu()
@@ -142,7 +148,8 @@ def test_a_maximum_does_not_pass_an_addend_that_varies():
 def test_a_short_maximum_is_unrolled(seed):
     draw = random.Random(seed)
     shape = [draw.randint(2, 9) for _ in range(draw.randint(2, 4))]
-    axis, keepdim = draw.randrange(-len(shape), -1), draw.random() < 0.5
+    axis = draw.randrange(-len(shape), -1)
+    keepdim = draw.random() < 0.5
     fired, ops = rewritten(Function(lambda self, x: (x.amax(axis, keepdim), x.amax(-1))), torch.randn(shape))
     assert (fired["unroll_maximum"], ops.count("ReduceMax")) == (1, 1)
 
@@ -165,7 +172,8 @@ def test_redundant_nodes_go_but_a_lossy_cast_stays(seed):
         }}""")
     graph = import_graph(model)
     apply_rewrites(graph, FOLDING)
-    result, x = export_graph(graph), torch.randn(3, 3, 3)
+    result = export_graph(graph)
+    x = torch.randn(3, 3, 3)
     np.testing.assert_array_equal(run_onnx(result, x), run_onnx(model, x))
     assert [op for op in operators(result) if op != "Transpose"] == ["Cast", "Cast", "Add", "Mul"]
     assert operators(result).count("Transpose") <= 1
@@ -178,7 +186,8 @@ def test_a_strided_stem_reads_blocks_of_pixels(seed):
     stride = draw.choice([2, 3, 4])
     kernel = [draw.randint(stride, 7) for _ in range(2)]
     padding = [draw.randint((size - stride + 1) // 2, size - 1) for size in kernel]
-    module = nn.Conv2d(channels := draw.randint(1, 4), 5, kernel, stride, padding, bias=seed % 2)
+    channels = draw.randint(1, 4)
+    module = nn.Conv2d(channels, 5, kernel, stride, padding, bias=seed % 2)
     fired, _ = rewritten(module, torch.randn(2, channels, 4 * stride, 5 * stride))
     assert fired["space_to_depth"] == 1
 

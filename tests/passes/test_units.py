@@ -40,7 +40,8 @@ def in_half(module, *inputs, **options):
 @pytest.mark.parametrize("where", ["after", "in the last layer", "in one channel"])
 def test_an_output_keeps_its_precision_in_any_unit(network, scale, offset, where):
     build, shape, axis = NETWORKS[network]
-    body, x = build(), torch.randn(shape)
+    body = build()
+    x = torch.randn(shape)
     if where == "after":
         module = Function(lambda self, x: self.body(x) * scale + offset, body=body)
     else:
@@ -137,7 +138,8 @@ def for_tensorrt_rtx(module, inputs, folder):
 @pytest.mark.parametrize("name", PRODUCTS)
 def test_a_product_on_coordinates_cannot_reach_the_tensor_cores(name, tmp_path):
     function, *shapes = PRODUCTS[name]
-    module, inputs = Function(lambda self, x, y: function(x, y)), [torch.randn(shape) for shape in shapes]
+    module = Function(lambda self, x, y: function(x, y))
+    inputs = [torch.randn(shape) for shape in shapes]
     model = for_tensorrt_rtx(module, inputs, tmp_path)
     assert not {"MatMul", "Gemm", "Einsum"} & set(operators(model))
     assert_computes(model, module, *inputs, tolerance=1e-5)

@@ -13,7 +13,8 @@ from tests.verify.devkit import CLASSES, devkit_boxes, devkit_values, random_fra
 
 @pytest.mark.parametrize("seed", range(4))
 def test_detection_is_the_devkits(seed):
-    frames, metric = random_frames(12, seed), DetectionMetric(CLASSES)
+    frames = random_frames(12, seed)
+    metric = DetectionMetric(CLASSES)
     for frame in frames:
         metric.add(*frame)
     ours = metric.values()
@@ -67,10 +68,8 @@ def test_a_reference_that_scores_nothing_proves_nothing():
 )
 def test_an_expected_metric_is_judged_where_the_frames_can_tell(expected, on_a_few_frames, on_the_whole_set):
     metric = MetricDrop(name="mAP", frames=20, reference={"mAP": 0.4}, test={"mAP": 0.4}, interval=(0, 0))
-    check, settings = (
-        Check(subject="", role=Role.BACKEND, ref="", test="", metric=metric),
-        Verification(expected_metric=expected),
-    )
+    check = Check(subject="", role=Role.BACKEND, ref="", test="", metric=metric)
+    settings = Verification(expected_metric=expected)
     statuses = [Gates(settings, "fp16", is_whole_set=whole).judge(check)[-1].status for whole in (False, True)]
     assert statuses == [on_a_few_frames, on_the_whole_set]
 

@@ -40,16 +40,21 @@ def random_boxes(generator, count):
 
 @pytest.mark.parametrize("seed", range(3))
 def test_2d_detection_scores_as_pycocotools_does(seed):
-    generator, metric, truths, found = np.random.default_rng(seed), CocoMetric(), [], []
+    generator = np.random.default_rng(seed)
+    metric = CocoMetric()
+    truths = []
+    found = []
 
     def as_rows(frame, boxes, classes):
         sized = np.hstack([boxes[:, :2], boxes[:, 2:] - boxes[:, :2]]).tolist()
         return [{"image_id": frame, "bbox": box, "category_id": int(c)} for box, c in zip(sized, classes, strict=True)]
 
     for frame in range(10):
-        boxes, classes = random_boxes(generator, frame), generator.integers(3, size=frame)
+        boxes = random_boxes(generator, frame)
+        classes = generator.integers(3, size=frame)
         guesses = np.vstack([boxes + generator.normal(0, 1.5, boxes.shape), random_boxes(generator, 3)])
-        labels, scores = np.append(classes, [0, 1, 2]), generator.random(frame + 3)
+        labels = np.append(classes, [0, 1, 2])
+        scores = generator.random(frame + 3)
         metric.add({"boxes": guesses, "scores": scores, "labels": labels}, {"boxes": boxes, "classes": classes})
         truths += as_rows(frame, boxes, classes)
         found += [row | {"score": score} for row, score in zip(as_rows(frame, guesses, labels), scores, strict=True)]
@@ -78,14 +83,16 @@ def test_2d_boxes_are_matched_in_any_order_and_unit(unit):
 
 
 def test_the_labels_of_points_get_a_picture_of_their_own():
-    task, sample = PointSegmentation(), {"points": torch.randn(6, 4)}
+    task = PointSegmentation()
+    sample = {"points": torch.randn(6, 4)}
     predicted = task.draw(sample, {"labels": torch.zeros(6, dtype=torch.long)})
     pictures = task.with_labels(predicted, sample, torch.tensor([1, 1, 1, 2, 2, -1]))
     assert [[stroke.name for stroke in each.strokes if stroke.name] for each in pictures] == [["0"], ["1", "2"]]
 
 
 def test_a_classifier_may_break_a_tie_but_not_change_its_mind():
-    task, logits = Classification(), torch.tensor([[2.0, 1.99, 0.0]])
+    task = Classification()
+    logits = torch.tensor([[2.0, 1.99, 0.0]])
     assert failed(task, {"logits": logits}, {"logits": logits[:, [1, 0, 2]]}) == set()
     assert failed(task, {"logits": logits}, {"logits": logits.flip(1)}) == {"top-1 labels", "probabilities.score"}
     metric = task.metric({"logits": logits}, 0)
@@ -97,7 +104,8 @@ def test_a_classifier_may_break_a_tie_but_not_change_its_mind():
 
 
 def test_image_segmentation_holds_each_class_and_scores_at_the_labels_size():
-    task, logits = ImageSegmentation(), torch.zeros(1, 3, 100, 100)
+    task = ImageSegmentation()
+    logits = torch.zeros(1, 3, 100, 100)
     logits[:, 0], logits[:, 1, :50], logits[:, 2, 90:95, 90:95] = 1, 2, 3
     without_the_small_class = logits.index_fill(1, torch.tensor(2), 0)
     assert failed(task, {"out": logits}, {"out": without_the_small_class}) == {"top-1 labels by class"}
@@ -113,7 +121,8 @@ def test_image_segmentation_holds_each_class_and_scores_at_the_labels_size():
 
 def test_the_manuals_own_task_is_gated_and_its_gate_can_be_set(project):
     project.write("depth.py", code_blocks("docs/tasks.md", "python")[0])
-    assert_good(report := project.use("Depth", "same_rows", task={"target": "depth:DepthTask"}).deploy())
+    report = project.use("Depth", "same_rows", task={"target": "depth:DepthTask"}).deploy()
+    assert_good(report)
     assert "depth.metres" in [finding.name for finding in report.checks[-1].findings]
     project.edit(verification={"agreement": {"metres": 1e-9}})
     assert "depth.metres" in project.deploy().failures[0]
@@ -123,8 +132,10 @@ def test_the_manuals_own_task_is_gated_and_its_gate_can_be_set(project):
 
 
 def test_labels_meet_a_models_classes_by_name(real_data):
-    source, classes = Source(format="kitti", path=str(real_data / "kitti")), ["Pedestrian", "cyclist", "car"]
-    stored, matched = KittiFrames(real_data / "kitti"), open_source(source, Path(), classes)
+    source = Source(format="kitti", path=str(real_data / "kitti"))
+    classes = ["Pedestrian", "cyclist", "car"]
+    stored = KittiFrames(real_data / "kitti")
+    matched = open_source(source, Path(), classes)
     for index in range(8):
         names = [stored.label_names[label] for label in stored[index]["labels"]["classes"]]
         labels = matched[index]["labels"]

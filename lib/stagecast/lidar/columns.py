@@ -69,7 +69,8 @@ class PointLayout:
 
     def _check_columns(self, values: Columns, origin: object) -> None:
         """Often the only sign of a misread is a value that cannot be what its column says."""
-        time, intensity = values["time"], values.get("intensity")
+        time = values["time"]
+        intensity = values.get("intensity")
         if intensity is not None and intensity.min() < 0:
             raise DataError(
                 f"{origin}: read as {self.columns or list(FEATURES)}, intensity goes down to {intensity.min():.3g}. "

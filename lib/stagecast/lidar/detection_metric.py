@@ -51,7 +51,8 @@ class DetectionMetric:
             box_is_inside = (near <= box_ranges) & (box_ranges < far)
             truth_is_inside = (near <= truth_ranges) & (truth_ranges < far)
             table = np.zeros(len(boxes), row_type)
-            table["label"], table["score"] = found, scores[order]
+            table["label"] = found
+            table["score"] = scores[order]
             eligible = box_is_inside[rows] & truth_is_inside[columns]
             for level, limit in enumerate(DISTANCES):
                 pairs = _match_greedily(np.flatnonzero(eligible & (gaps < limit)), rows, columns)

@@ -56,5 +56,6 @@ class Accumulation:
 
 def pose_matrix(rotation: Rotation, translation: ArrayLike) -> np.ndarray:
     matrix = np.eye(4)
-    matrix[:3, :3], matrix[:3, 3] = rotation.as_matrix(), translation
+    matrix[:3, :3] = rotation.as_matrix()
+    matrix[:3, 3] = translation
     return matrix

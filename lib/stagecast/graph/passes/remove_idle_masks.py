@@ -24,7 +24,8 @@ def remove_idle_masks(graph: gs.Graph) -> int:
         if node.op == "Where" and inputs[0] is not None:
             picked = node.inputs[1 if inputs[0] else 2]
             if has_shape_of(picked, node.outputs[0]):  # otherwise the Where also broadcasts it
-                node.op, node.inputs = "Identity", [picked]
+                node.op = "Identity"
+                node.inputs = [picked]
                 removed += 1
     return removed
 

@@ -74,7 +74,9 @@ def _bypass(graph: gs.Graph, node: gs.Node) -> bool:
         replace_write(source, result)
         return True
     # A graph output needs a node of its own.
-    node.op, node.attrs, node.inputs = "Identity", {}, [source]
+    node.op = "Identity"
+    node.attrs = {}
+    node.inputs = [source]
     return False
 
 

@@ -58,7 +58,9 @@ class Topic:
     """A message has two times, in nanoseconds: when it was recorded (its log time), and its sensor's stamp."""
 
     def __init__(self, path: Path, name: str, kind: str, readers: list[Reader]) -> None:
-        self.path, self.name, self.kind = path, name, kind
+        self.path = path
+        self.name = name
+        self.kind = kind
         found = {reader: [each for each in reader.connections if each.topic == name] for reader in readers}
         self._connections = {reader: each for reader, each in found.items() if each}
         self._stamps: dict[int, int] = {}

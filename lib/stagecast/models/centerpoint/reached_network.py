@@ -46,7 +46,9 @@ class ReachedNetwork(nn.Module):
 
     def __init__(self, backbone: SecondBackbone, neck: SecondNeck, head: CenterHead | TaskHeads) -> None:
         super().__init__()
-        self.backbone, self.neck, self.head = backbone, neck, head
+        self.backbone = backbone
+        self.neck = neck
+        self.head = head
         levels: list[Any] = list(backbone.blocks)
         self.strides: list[int] = [level[0].conv.stride[0] for level in levels]
         # How far each level looks, in its input's cells.

@@ -44,7 +44,8 @@ class CocoMetric:
         for label in np.unique(found):
             chosen = order[found[order] == label][:MOST_BOXES]
             table = np.zeros(len(chosen), _ROW)
-            table["label"], table["score"] = label, scores[chosen]
+            table["label"] = label
+            table["score"] = scores[chosen]
             table["hit"] = _hits(overlaps(boxes[chosen].astype(float), truths[classes == label]))
             tables.append(table)
         self.frames.append((np.concatenate(tables), classes))

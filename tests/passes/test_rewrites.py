@@ -8,7 +8,9 @@ import pytest
 import torch
 from torch import nn
 
-from stagecast.graph.passes.graph import export_graph, import_graph
+from stagecast.graph.passes.fold_constants import fold_weights
+from stagecast.graph.passes.graph import export_graph, import_graph, nodes_of, values_of
+from stagecast.graph.passes.names import name_every_node
 from stagecast.graph.passes.rewrites import FOLDING, FOR_HALF_PRECISION, SPEED, apply_rewrites
 from tests.support import Function, assert_computes, exported, operators, run_onnx, with_statistics
 
@@ -18,7 +20,8 @@ seeds = pytest.mark.parametrize("seed", range(8))
 def rewritten(module, *inputs, **fields):
     graph = import_graph(exported(with_statistics(module), *inputs, **fields))
     fired = apply_rewrites(graph, [*SPEED, *FOR_HALF_PRECISION])
-    assert_computes(model := export_graph(graph), module, *inputs)
+    model = export_graph(graph)
+    assert_computes(model, module, *inputs)
     return fired, operators(model)
 
 
@@ -58,7 +61,8 @@ def around(layer, norm, function=lambda self, x: self.norm(self.layer(x))):
     ],
 )
 def test_batchnorm_is_folded(module, shape, leaves_arithmetic):
-    model = exported(with_statistics(module), x := torch.randn(shape))
+    x = torch.randn(shape)
+    model = exported(with_statistics(module), x)
     assert_computes(model, module, x)
     assert "BatchNormalization" not in operators(model)
     assert ("Mul" in operators(model)) == leaves_arithmetic
@@ -99,7 +103,9 @@ def test_merging_keeps_a_branch_that_is_read_twice():
 @seeds
 def test_a_large_topk_takes_two_levels(seed):
     draw = random.Random(seed)
-    length, count, largest = draw.choice([4096, 6000, 32400]), draw.randint(1, 50), draw.random() < 0.7
+    length = draw.choice([4096, 6000, 32400])
+    count = draw.randint(1, 50)
+    largest = draw.random() < 0.7
     leading = [draw.randint(1, 3) for _ in range(draw.randint(0, 2))]
     x = torch.randperm(int(np.prod(leading)) * length).float().view(*leading, length)
     x = x.sort().values if seed % 2 else x  # all the winners in neighbouring blocks
@@ -115,7 +121,9 @@ def test_a_topk_with_nothing_to_gain_stays(length, count):
 @seeds
 def test_a_pointnet_never_writes_its_broadcast(seed):
     draw = random.Random(seed)
-    slots, hidden, keepdim = draw.randint(2, 9), draw.randint(5, 8), draw.random() < 0.5
+    slots = draw.randint(2, 9)
+    hidden = draw.randint(5, 8)
+    keepdim = draw.random() < 0.5
 
     def forward(self, x):
         h = self.first(x).relu()
@@ -140,7 +148,8 @@ def test_a_maximum_does_not_pass_an_addend_that_varies():
 def test_a_short_maximum_is_unrolled(seed):
     draw = random.Random(seed)
     shape = [draw.randint(2, 9) for _ in range(draw.randint(2, 4))]
-    axis, keepdim = draw.randrange(-len(shape), -1), draw.random() < 0.5
+    axis = draw.randrange(-len(shape), -1)
+    keepdim = draw.random() < 0.5
     fired, ops = rewritten(Function(lambda self, x: (x.amax(axis, keepdim), x.amax(-1))), torch.randn(shape))
     assert (fired["unroll_maximum"], ops.count("ReduceMax")) == (1, 1)
 
@@ -163,7 +172,8 @@ def test_redundant_nodes_go_but_a_lossy_cast_stays(seed):
         }}""")
     graph = import_graph(model)
     apply_rewrites(graph, FOLDING)
-    result, x = export_graph(graph), torch.randn(3, 3, 3)
+    result = export_graph(graph)
+    x = torch.randn(3, 3, 3)
     np.testing.assert_array_equal(run_onnx(result, x), run_onnx(model, x))
     assert [op for op in operators(result) if op != "Transpose"] == ["Cast", "Cast", "Add", "Mul"]
     assert operators(result).count("Transpose") <= 1
@@ -176,7 +186,8 @@ def test_a_strided_stem_reads_blocks_of_pixels(seed):
     stride = draw.choice([2, 3, 4])
     kernel = [draw.randint(stride, 7) for _ in range(2)]
     padding = [draw.randint((size - stride + 1) // 2, size - 1) for size in kernel]
-    module = nn.Conv2d(channels := draw.randint(1, 4), 5, kernel, stride, padding, bias=seed % 2)
+    channels = draw.randint(1, 4)
+    module = nn.Conv2d(channels, 5, kernel, stride, padding, bias=seed % 2)
     fired, _ = rewritten(module, torch.randn(2, channels, 4 * stride, 5 * stride))
     assert fired["space_to_depth"] == 1
 
@@ -232,3 +243,33 @@ def test_a_mask_that_is_built_from_constants_becomes_one():
 def test_the_mean_of_a_large_image_is_taken_over_tiles_first(sides, axes, fires):
     fired, _ = rewritten(Function(lambda self, x: x.mean(axes)), torch.randn(2, 3, *sides))
     assert fired["two_level_mean"] == fires
+
+
+def test_reading_a_weight_leaves_no_second_copy_in_the_graph():
+    model = onnx.parser.parse_model(
+        '<ir_version: 10, opset_import: ["" : 20]> g (float[2] x) => (float[2] y) <float[2] w = {1, 2}> {y = Add(x, w)}'
+    )
+    graph = import_graph(model)
+    weight = graph.tensors()["w"]
+    assert values_of(weight).tolist() == [1, 2]
+    assert not np.shares_memory(values_of(weight), values_of(weight))
+    assert values_of(graph.inputs[0]) is None
+
+
+def test_a_chain_of_nodes_on_a_weight_is_folded_up_to_a_graph_output():
+    model = onnx.parser.parse_model("""
+        <ir_version: 10, opset_import: ["" : 20]>
+        g (float[1, 2] x) => (float[1, 2] y, float[2, 2] shown) <float[2, 2] w = {1, 2, 3, 4}, double two = {2}> {
+            transposed = Transpose(w)
+            factor = Cast<to = 1>(two)
+            scaled = Mul(transposed, factor)
+            y = MatMul(x, scaled)
+            shown = Transpose(scaled)
+        }
+    """)
+    graph = import_graph(model)
+    name_every_node(graph)
+    assert apply_rewrites(graph, [fold_weights]) == {"fold_weights": 3}
+    assert sorted(node.op for node in graph.nodes) == ["MatMul", "Transpose"]
+    (product,) = nodes_of(graph, "MatMul")
+    assert values_of(product.inputs[1]).tolist() == [[2, 6], [4, 8]]

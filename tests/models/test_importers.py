@@ -4,6 +4,8 @@ import torch
 from stagecast.errors import CheckpointError, DataError
 from stagecast.lidar.sparse import SubMConv3d
 from stagecast.lidar.sparse.weights import from_either_spconv
+from stagecast.model.building import load_checkpoint
+from stagecast.model.config import Checkpoint
 from stagecast.models.centerpoint import CenterPoint
 from stagecast.models.importers import autoware_ml_centerpoint, mmdet3d_centerpoint
 from stagecast.verify.measurements import Role
@@ -111,6 +113,13 @@ def test_a_training_setting_that_would_give_wrong_boxes_is_refused(meta, setting
 def test_a_training_config_that_shows_no_such_setting_passes_and_is_never_run(config):
     with torch.device("meta"):
         assert mmdet3d_centerpoint({}, CenterPoint(), {"cfg": config}) == {}
+
+
+def test_a_converter_gets_the_training_config_from_the_file(tmp_path):
+    torch.save({"state_dict": {}, "meta": {"cfg": training_config("legacy=True")}}, tmp_path / "weights.pth")
+    checkpoint = Checkpoint(path="weights.pth", convert="stagecast.models.importers:mmdet3d_centerpoint")
+    with pytest.raises(CheckpointError, match="legacy=True"):
+        load_checkpoint(CenterPoint(), checkpoint, tmp_path)
 
 
 def test_a_pillar_feature_too_many_may_be_the_distance():

@@ -3,10 +3,10 @@ from types import SimpleNamespace
 import numpy as np
 import pytest
 import torch
-from torch.utils._pytree import tree_map_only
 
 from stagecast import Capacity
 from stagecast.errors import DeclarationError
+from stagecast.model.trees import tree_map_only
 from stagecast.runtime.backends.signature import Border, Signature
 from stagecast.verify.graph_outputs import GraphOutputs
 from tests.support import compared

@@ -11,7 +11,7 @@ import torch
 
 from stagecast.errors import ConfigError, DataError
 from stagecast.model import extensions, import_paths
-from stagecast.model.checkpoints import TrainedRanges, load_strictly, read_checkpoint, read_trained_ranges
+from stagecast.model.checkpoints import TrainedRanges, load_strictly, read_checkpoint, read_meta, read_trained_ranges
 from stagecast.model.config import Checkpoint, Factory
 from stagecast.model.nesting import plain
 from stagecast.model.stored import located
@@ -45,7 +45,11 @@ def load_checkpoint(
     converters = [checkpoint.convert] if checkpoint.convert else _converters_of_layers(model)
     with around_user_code():
         for converter in converters:
-            weights = import_paths.resolve(converter, project)(weights, model)
+            convert = import_paths.resolve(converter, project)
+            if "meta" in inspect.signature(convert).parameters:
+                weights = convert(weights, model, meta=read_meta(path))
+            else:
+                weights = convert(weights, model)
     load_strictly(model, weights, path)
     return read_trained_ranges(path)
 

@@ -134,6 +134,13 @@ def load_strictly(model: torch.nn.Module, weights: Tensors, origin: Path) -> Non
     model.load_state_dict(weights, strict=True)
 
 
+def read_meta(path: Path) -> Mapping[str, Any]:
+    """The checkpoint's entry `meta`, in which MMEngine stores the training config. Empty if it has none."""
+    content = _read_file(path)
+    meta = content.get("meta") if isinstance(content, Mapping) else None
+    return meta if isinstance(meta, Mapping) else {}
+
+
 def read_trained_ranges(path: Path) -> TrainedRanges:
     if path.suffix != ".safetensors":
         return {}

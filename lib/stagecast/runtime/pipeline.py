@@ -10,13 +10,13 @@ from typing import Any, NamedTuple, Self
 import numpy as np
 import numpy.typing as npt
 import torch
-from torch.utils._pytree import tree_leaves
 
 from stagecast.errors import BackendError, DeclarationError, InputError
 from stagecast.model.nesting import map_tensors
 from stagecast.model.samples import Sample, model_inputs
 from stagecast.model.stages import GraphStage, Padded, Stage, StageContext, TorchStage, graph_stages
 from stagecast.model.state import Snapshot
+from stagecast.model.trees import tree_leaves
 from stagecast.runtime.backends.cuda_graphs import Recording, Replayer, buckets_between
 from stagecast.runtime.backends.pytorch import AcceleratedRunner
 from stagecast.runtime.backends.runner import Runner, Tensors

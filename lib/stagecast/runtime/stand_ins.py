@@ -8,12 +8,12 @@ from dataclasses import dataclass, field
 from typing import Any
 
 import torch
-from torch.utils._pytree import tree_leaves
 
 from stagecast.errors import InputError
 from stagecast.model.calls import Arguments, hand_back, handled_by, intercept
 from stagecast.model.found import FoundGraph, Link
 from stagecast.model.nesting import Nest, NotData, describe_difference, flatten, rebuild
+from stagecast.model.trees import tree_leaves
 from stagecast.runtime.backends.runner import Runner
 
 REDEPLOY = "Deploy with a frame that makes this call, or choose other `graphs`."

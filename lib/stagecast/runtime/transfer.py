@@ -5,7 +5,8 @@ import time
 from typing import Any
 
 import torch
-from torch.utils._pytree import tree_flatten, tree_unflatten
+
+from stagecast.model.trees import tree_flatten, tree_unflatten
 
 SMALLEST_STAGED_BYTES = 1 << 20
 STALLED_BYTES_PER_SECOND = 3e9  # a third of what one core copies

@@ -12,7 +12,6 @@ from pathlib import Path
 from typing import Any
 
 import torch
-from torch.utils._pytree import tree_flatten, tree_leaves, tree_unflatten
 
 from stagecast.errors import StagecastError
 from stagecast.graph.export.exporter import export_stage
@@ -20,6 +19,7 @@ from stagecast.graph.files import save_model
 from stagecast.model.config import Onnx
 from stagecast.model.samples import copied
 from stagecast.model.stages import GraphStage
+from stagecast.model.trees import tree_flatten, tree_leaves, tree_unflatten
 from stagecast.runtime.backends.signature import Signature
 from stagecast.verify.comparison import Frame
 from stagecast.verify.export_checks import ExportVerifier

@@ -4,11 +4,11 @@ from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 import torch
-from torch.utils._pytree import tree_map_only
 
 from stagecast.model.building import as_predictions, call_forward
 from stagecast.model.samples import copied
 from stagecast.model.stages import Padded
+from stagecast.model.trees import tree_map_only
 from stagecast.runtime.backends.pytorch import true_fp32
 from stagecast.runtime.backends.runner import Tensors
 from stagecast.runtime.pipeline import ASSEMBLY

@@ -9,10 +9,10 @@ from typing import Any
 
 import torch
 from torch.overrides import TorchFunctionMode
-from torch.utils._pytree import tree_leaves
 from torch.utils.weak import WeakTensorKeyDictionary
 
 from stagecast.model.nesting import map_tensors
+from stagecast.model.trees import tree_leaves
 
 MANTISSA_BITS = {"tf32": 11, "fp16": 11, "bf16": 8, "fp8": 4}
 INT8_LEVELS = 127

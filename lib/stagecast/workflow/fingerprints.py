@@ -6,10 +6,10 @@ from typing import Any
 
 import torch
 from torch.overrides import TorchFunctionMode
-from torch.utils._pytree import tree_leaves
 from torch.utils.weak import WeakTensorKeyDictionary
 
 from stagecast.model.stages import GraphStage
+from stagecast.model.trees import tree_leaves
 
 
 def _describe(value: Any) -> bytes:

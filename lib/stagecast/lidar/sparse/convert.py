@@ -20,6 +20,7 @@ from stagecast.lidar.sparse.modules import (
     SubMConv3d,
     using,
 )
+from stagecast.model.trees import tree_leaves
 
 # If one of these returns the very tensor that it was given, it did nothing, unlike an in-place operator.
 _MAY_DO_NOTHING = (
@@ -93,7 +94,7 @@ def _unsupported(layer: nn.Module, path: str) -> DeclarationError:
 
 
 def _tensors_in(nested: Any) -> list[torch.Tensor]:
-    return [leaf for leaf in torch.utils._pytree.tree_leaves(nested) if isinstance(leaf, torch.Tensor)]
+    return [leaf for leaf in tree_leaves(nested) if isinstance(leaf, torch.Tensor)]
 
 
 class _Dataflow(TorchFunctionMode):

@@ -89,7 +89,6 @@ def deploy(names: list[str], frames: Frames, work: Path) -> None:
         case = CASES[name]
         configs[name] = config = read_yaml(packaged_project() / config_file(case.config))
         config["model"]["args"] |= case.args
-        config["tensorrt"] = config.get("tensorrt", {}) | {"tune": True}
         if case.stages is not None:
             config["stages"] = case.stages
         if frames.are_real:

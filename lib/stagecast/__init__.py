@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import importlib
+import os
 from typing import TYPE_CHECKING, Any
 
 from stagecast.errors import StagecastError
@@ -24,6 +25,9 @@ if TYPE_CHECKING:
     from stagecast.verify.measurements import Figure, Gate
     from stagecast.verify.picture import Picture, Stroke
     from stagecast.verify.task import Matched, Task
+
+# Otherwise ONNX Runtime reports its sessions to Microsoft, from a thread that it starts when it is imported.
+os.environ.setdefault("ORT_DISABLE_TELEMETRY", "1")
 
 # These need torch or pydantic, which the command line must not pay for.
 _IMPORTED_LATER = {

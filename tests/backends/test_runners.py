@@ -1,3 +1,7 @@
+import os
+import subprocess
+import sys
+
 import pytest
 import torch
 from torch import nn
@@ -128,3 +132,12 @@ def test_cuda_that_onnx_runtime_lacks_is_an_error(open_runner):
         pytest.skip("ONNX Runtime has CUDA here")
     with pytest.raises(BackendError, match="CUDA"):
         open_runner("onnx", mlp(), torch.randn(4, 8), device="cuda")
+
+
+def test_onnx_runtime_starts_no_thread_for_telemetry():
+    code = (
+        "import os, numpy, stagecast; threads = lambda: len(os.listdir('/proc/self/task')); before = threads();"
+        "import onnxruntime; assert threads() == before"
+    )
+    environment = {name: value for name, value in os.environ.items() if name != "ORT_DISABLE_TELEMETRY"}
+    subprocess.run([sys.executable, "-c", code], env=environment, check=True)

@@ -51,7 +51,7 @@ def test_a_metric_that_keeps_no_list_of_frames_cannot_be_merged():
 
 def test_every_job_that_needs_a_gpu_asks_slurm_for_its_model_and_no_other_does(deployed):
     slurm = pytest.importorskip("snakemake_executor_plugin_slurm.utils")
-    deployed.edit(tensorrt={"gpu": "NVIDIA H100 80GB HBM3", "slurm_gpu_model": "h100", "tune": True})
+    deployed.edit(tensorrt={"gpu": "NVIDIA H100 80GB HBM3", "slurm_gpu_model": "h100"})
     deployed.make(Work("net").plan)
 
     def requests():

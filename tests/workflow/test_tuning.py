@@ -87,7 +87,7 @@ def test_what_tuning_leaves_is_published_and_bundled_until_it_is_turned_off(proj
 
 @pytest.mark.gpu
 def test_a_tuned_variant_is_warm_when_it_is_loaded(project):
-    project.use_shipped("bevfusion_demo", stages={}, precisions=["fp16"], tensorrt={"tune": True}).run()
+    project.use_shipped("bevfusion_demo", stages={}, precisions=["fp16"]).run()
     report, variant = project.report("bevfusion_demo"), Path("results/bevfusion_demo/fp16")
     assert_good(report)
     assert any(note.startswith("sparse_encoder: runs on") for note in report.notes)

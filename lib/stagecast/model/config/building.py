@@ -31,7 +31,7 @@ class TensorRT(Section):
     workspace_size: Annotated[ByteSize, Field(gt=0)] = ByteSize(4 << 30)
     plugin_libraries: list[str] = []
     cuda_graphs: bool = True
-    tune: bool = False
+    tune: bool = True
 
 
 class Quantization(Section):

@@ -1,13 +1,16 @@
 """Other people's networks, as their libraries build them, each with its classifier."""
 
+import random
 from collections.abc import Callable
 from dataclasses import dataclass
 from functools import partial
 from typing import Any
 
 import torch
+from torch.nn import functional
 
 CAMERAS, SIZE = 6, (256, 704)  # what BEVFusion's camera branch takes of nuScenes
+CROP = (128, 352)
 SMALL = {"hidden_size": 384, "num_attention_heads": 6, "intermediate_size": 1536}
 
 
@@ -59,5 +62,16 @@ def build(name: str) -> torch.nn.Module:
 
 
 def samples(name: str, frames: int = 2) -> list[dict[str, torch.Tensor]]:
-    network, generator = NETWORKS[name], torch.Generator().manual_seed(0)
-    return [{network.argument: torch.randn(CAMERAS, 3, *network.size, generator=generator)} for _ in range(frames)]
+    """Each camera sees a seeded crop of one of scikit-learn's two photographs."""
+    from sklearn.datasets import load_sample_images
+
+    network, draws = NETWORKS[name], random.Random(0)
+    photos = [torch.tensor(photo).permute(2, 0, 1) / 64 - 2 for photo in load_sample_images().images]
+
+    def camera_image() -> torch.Tensor:
+        photo = draws.choice(photos)
+        top, left = (draws.randrange(side - crop) for side, crop in zip(photo.shape[1:], CROP, strict=True))
+        crop = photo[None, :, top : top + CROP[0], left : left + CROP[1]]
+        return functional.interpolate(crop, network.size, mode="bilinear")
+
+    return [{network.argument: torch.cat([camera_image() for _ in range(CAMERAS)])} for _ in range(frames)]

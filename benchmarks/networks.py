@@ -4,6 +4,7 @@ Each network has a process of its own. They compile at the same time, and are th
 """
 
 import argparse
+import copy
 import json
 import multiprocessing
 import statistics
@@ -70,9 +71,16 @@ def measure(name: str, options: argparse.Namespace, turns: Turns) -> dict[str, A
     try:
         half = build(name).eval().to("cuda", torch.float16, memory_format=torch.channels_last)
         baselines = {mode: compiled(half, mode, frames[0], turns) for mode in options.compile_modes}
+        halves = [half]
+        if hasattr(half, "set_attn_implementation"):
+            # Compiled, some of transformers' models build a mask that keeps their attention from being fused.
+            halves.append(copy.deepcopy(half))
+            halves[1].set_attn_implementation("eager")
+            baselines["written-out attention"] = compiled(halves[1], options.compile_modes[0], frames[0], turns)
         turns.deployed.wait()
-        pipeline = stagecast.load(variant)
-        half.load_state_dict(safetensors.torch.load_file(next(variant.glob("*/weights.safetensors"))))
+        pipeline = stagecast.load(variant, allow_failed=True)
+        for each in halves:
+            each.load_state_dict(safetensors.torch.load_file(next(variant.glob("*/weights.safetensors"))))
         torch.backends.cudnn.enabled = False  # spares the reference cuDNN's search
         with true_fp32():
             reference = logits_of(stagecast.load(variant, "pytorch", "cuda").model(frames[0])).cpu()
@@ -87,7 +95,8 @@ def measure(name: str, options: argparse.Namespace, turns: Turns) -> dict[str, A
             results[contender]["error"] = float((predict(frames[0]) - reference).norm() / reference.norm())
             if options.profile:
                 results[contender]["kernels_ms"] = kernel_times(partial(predict, frames[0]))
-    results["stagecast"]["notes"] = Report.read(variant / "report.json").notes
+    report = Report.read(variant / "report.json")
+    results["stagecast"] |= {"verdict": report.verdict, "notes": report.notes}
     mode = min(baselines, key=lambda each: results[each]["median_ms"])
     return {"stagecast": results["stagecast"], "torch_compile": results[mode] | {"mode": mode}}
 
@@ -99,10 +108,10 @@ def show(results: dict[str, dict[str, Any]]) -> None:
             if NETWORKS[name].held_out == held_out:
                 ours, theirs = result["stagecast"], result["torch_compile"]
                 times = [ours["median_ms"], theirs["median_ms"]]
-                rows.append([name, *times, times[1] / times[0], ours["error"], theirs["error"]])
+                rows.append([name, *times, times[1] / times[0], ours["error"], theirs["error"], ours["verdict"]])
         if rows:
             rows.append(["geometric mean", None, None, statistics.geometric_mean(row[3] for row in rows)])
-            headers = [title, "stagecast ms", "torch.compile ms", "ratio", "error", "torch.compile's error"]
+            headers = [title, "stagecast ms", "torch.compile ms", "ratio", "error", "torch.compile's error", "verdict"]
             print(tabulate(rows, headers, floatfmt=".3g"), end="\n\n")
 
 
@@ -133,6 +142,8 @@ def main() -> None:
     show(results)
     if failures:
         parser.exit(1, f"These could not be measured: {failures}\n")
+    if failed := [name for name, result in results.items() if result["stagecast"]["verdict"] == "failed"]:
+        parser.exit(1, f"These failed verification: {', '.join(failed)}\n")
 
 
 if __name__ == "__main__":

@@ -245,6 +245,20 @@ def test_the_mean_of_a_large_image_is_taken_over_tiles_first(sides, axes, fires)
     assert fired["two_level_mean"] == fires
 
 
+@pytest.mark.parametrize(
+    ("queries", "head_size", "axis", "fires"),
+    [(768, 64, -1, 1), (901, 64, 3, 1), (767, 64, -1, 0), (1409, 64, -1, 0), (901, 16, -1, 0), (901, 64, 2, 0)],
+)
+def test_the_queries_of_a_long_attention_are_split(queries, head_size, axis, fires):
+    def forward(self, query, key, value):
+        return (query @ key.transpose(2, 3)).softmax(axis) @ value
+
+    keys, values = torch.randn(2, 2, 3, 5, head_size)
+    fired, operators = rewritten(Function(forward), torch.randn(2, 3, queries, head_size) / 8, keys, values)
+    assert fired["split_queries"] == fires
+    assert operators.count("Softmax") == 1 + fires
+
+
 def test_reading_a_weight_leaves_no_second_copy_in_the_graph():
     model = onnx.parser.parse_model(
         '<ir_version: 10, opset_import: ["" : 20]> g (float[2] x) => (float[2] y) <float[2] w = {1, 2}> {y = Add(x, w)}'

@@ -1,5 +1,6 @@
-"""The manual's commands, config and links. Its longer command blocks run in tests/workflow, from an installed copy."""
+"""The manual's commands, config, links and lists. test_tutorial.py and tests/workflow run its longer examples."""
 
+import inspect
 import re
 import shlex
 
@@ -7,11 +8,16 @@ import jsonschema
 import pytest
 import yaml
 
+import stagecast
+from stagecast import errors
 from stagecast.cli.arguments import build_parser
 from stagecast.cli.json_schema import json_schema
 from tests.support import HAS_GPU, ROOT, code_blocks
 
-PAGES = ["README.md", *(str(path.relative_to(ROOT)) for path in sorted(ROOT.glob("docs/*.md")))]
+MANUAL = [str(path.relative_to(ROOT)) for path in sorted(ROOT.glob("docs/**/*.md"))]
+PAGES = ["README.md", "CHANGELOG.md", *MANUAL]
+API = (ROOT / "docs/api.md").read_text()
+WITHOUT_ARGUMENTS = ("Backend", "StageContext", "StagecastError")  # they have those of str, dict and Exception
 
 
 @pytest.mark.parametrize("page", PAGES)
@@ -30,6 +36,26 @@ def test_commands_parse_config_is_valid_and_links_lead_somewhere(page):
         if anchor:
             headings = re.findall(r"^#+ (.*)", path.read_text(), re.MULTILINE)
             assert anchor in [re.sub(r"[^\w -]", "", each.lower()).replace(" ", "-") for each in headings]
+
+
+def test_the_index_leads_to_every_page():
+    index = (ROOT / "docs/index.md").read_text()
+    names = [page.removeprefix("docs/") for page in MANUAL]
+    assert [name for name in names if f"]({name})" not in index] == ["index.md"]
+
+
+@pytest.mark.parametrize("name", stagecast.__all__)
+def test_the_api_page_has_each_public_name_with_its_arguments(name):
+    section = re.search(rf"^### {name}\n(.*?)(?=^#|\Z)", API, re.DOTALL | re.MULTILINE)
+    assert section
+    if name not in WITHOUT_ARGUMENTS:
+        arguments = inspect.signature(getattr(stagecast, name)).parameters
+        assert [each for each in arguments if not re.search(rf"[`( *]{each}[`,)=]", section[1])] == []
+
+
+def test_the_api_page_has_each_error():
+    classes = [name for name, _ in inspect.getmembers(errors, inspect.isclass) if name.endswith("Error")]
+    assert [name for name in classes if f"`{name}`" not in API] == []
 
 
 @pytest.mark.parametrize("family", ["centerpoint", "bevfusion", "ptv3"])

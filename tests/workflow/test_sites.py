@@ -68,7 +68,8 @@ def test_an_installed_copy_deploys_the_demo_in_an_empty_folder(project, tmp_path
         data = {"target": "stagecast.lidar.simulator:SimulatedScenes", "args": {"frames": 12, "seed": 1}}
         quick = {"data": data | {"verification_frames": 2}, "onnx": {"dynamo": False}, "fit": {"qat_steps": 2}}
         project.edit("centerpoint_demo", **quick, tensorrt={"gpu": "portable"})
-        output = call("sh", "-ec", code_blocks("docs/quantization.md", "sh")[0], env=on_path)
+        commands = [block for block in code_blocks("docs/how-to/int8.md", "sh") if "evaluate" not in block]
+        output = call("sh", "-ec", "".join(commands), env=on_path)
         assert project.report("centerpoint_demo", "int8").verdict == "partial"
         assert "training with 24 layers in INT8, on 7 frames" in output
     assert "replaces nothing" in project.stagecast("init", succeeds=False)

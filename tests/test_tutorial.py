@@ -6,13 +6,14 @@ applied. A shell block is run, and a text block must match what the shell block 
 
 import os
 import re
+import shutil
 import subprocess
 import sys
 from pathlib import Path
 
 import pytest
 
-from tests.support import HAS_GPU, ROOT
+from tests.support import HAS_GPU, ROOT, code_blocks
 
 BLOCK = re.compile(r"^```(\w+)\n(.*?)^```", re.DOTALL | re.MULTILINE)
 NUMBER = re.compile(r"[-+ ]?\d+(\.\d*)*(e[-+]\d+)?")
@@ -102,3 +103,21 @@ def test_the_transformers_page_works_as_written(project):
 def test_the_autoware_page_works_up_to_the_vehicle(project):
     project.stagecast("init")
     follow("how-to/autoware.md", until="## 3.")
+
+
+@pytest.mark.slow
+def test_the_example_of_adding_a_step_runs_in_a_copy_of_stagecast(project, tmp_path, monkeypatch):
+    page, clone = "docs/architecture.md", tmp_path / "clone"
+    for name in ("lib", "workflow", "profiles"):
+        shutil.copytree(ROOT / name, clone / name)
+    shutil.copy(ROOT / "Snakefile", clone)
+    monkeypatch.setenv("PYTHONPATH", str(clone / "lib"))
+
+    step, script = code_blocks(page, "python")
+    (clone / "lib/stagecast/workflow/steps/count_nodes.py").write_text(step)
+    (clone / "workflow/scripts/count_nodes.py").write_text(script)
+    with (clone / "workflow/rules/export.smk").open("a") as rules:
+        rules.write("\n\n" + code_blocks(page, "snakemake")[0])
+
+    project.copy_example("two_graphs")
+    assert_shows(code_blocks(page, "text")[0], run(code_blocks(page, "sh")[0]).stdout)

@@ -19,8 +19,10 @@ from tabulate import tabulate
 import stagecast
 from benchmarks.cases import ON_TENSORRT
 from benchmarks.engines import CUDA, race
+from stagecast.errors import StagecastError
 from stagecast.model.nesting import map_tensors
 from stagecast.runtime.transfer import to_host
+from stagecast.verify.reports import Report
 
 Samples = Sequence[Mapping[str, Any]]
 # Seeded, FCOS scores below its usual threshold, and would leave the glue nothing to do.
@@ -46,7 +48,10 @@ def _in_fp16(forward: Callable[..., Any], sample: Mapping[str, Any]) -> Any:
 
 
 def _deploy(build: Callable[[], tuple[torch.nn.Module, Samples]], folder: Path, config: dict[str, Any]) -> None:
-    stagecast.deploy(*build(), folder=folder, verification={"scenarios": ON_TENSORRT}, **config)
+    try:
+        stagecast.deploy(*build(), folder=folder, verification={"scenarios": ON_TENSORRT}, **config)
+    except StagecastError as error:  # engines that fail verification are timed all the same
+        print(error)
 
 
 @torch.no_grad()
@@ -65,7 +70,9 @@ def compare(build: Callable[[], tuple[torch.nn.Module, Samples]], folder: Path, 
         for frame in frames * 2:
             baselines["torch.compile"](frame)
         deployed.result()
-    return race({"stagecast": stagecast.load(folder / "results/net/fp16"), **baselines}, frames)
+    variant = folder / "results/net/fp16"
+    verdict = Report.read(variant / "report.json").verdict
+    return race({f"stagecast ({verdict})": stagecast.load(variant, allow_failed=True), **baselines}, frames)
 
 
 def main() -> None:
@@ -78,7 +85,9 @@ def main() -> None:
         parser.exit(1, "This benchmark needs a GPU.\n")
     times = compare(partial(detector, options.detector, options.side), options.work / options.detector)
     print(torch.cuda.get_device_name())
-    print(tabulate([[name, *each.values()] for name, each in times.items()], ["", *times["stagecast"]], floatfmt=".3g"))
+    print(
+        tabulate([[name, *each.values()] for name, each in times.items()], ["", *times["eager fp16"]], floatfmt=".3g")
+    )
 
 
 if __name__ == "__main__":

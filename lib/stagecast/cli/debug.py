@@ -141,7 +141,7 @@ def _instrumented(
 
 def _describe(departure: Departure) -> str:
     size = "values that are not finite" if departure.error == float("inf") else f"an error of {departure.error:.2%}"
-    return (
-        f"node '{departure.node}' ({departure.operator}), in module '{departure.module or 'the stage itself'}': "
-        f"{size}, after {departure.error_before:.2%} in its inputs"
-    )
+    place = f"node '{departure.node}' ({departure.operator})"
+    if departure.module:
+        place += f", in module '{departure.module}'"
+    return f"{place}: {size}, after {departure.error_before:.2%} in its inputs"

@@ -34,6 +34,11 @@ from stagecast.workflow.deployment import Deployment
 from stagecast.workflow.imports import is_own_code
 from stagecast.workflow.ledger import Ledger
 
+CONFIG_HEADER = """\
+# stagecast.deploy writes this file, and stops if it finds it changed. To set a key, pass it to deploy as a keyword
+# argument, as in verification={"agreement": {"center": 0.2}}. After an edit, use `stagecast run` in place of deploy.
+"""
+
 
 @dataclass(frozen=True)
 class Deployed:
@@ -122,7 +127,7 @@ def deploy(
     if not configured.verification.saved_predictions:
         saved = _store_predictions(configured, inputs, project, ledger)
         as_json["verification"] = (as_json.get("verification") or {}) | {"saved_predictions": saved}
-    ledger.write_text(project / config_file(name), yaml.safe_dump(as_json, sort_keys=False))
+    ledger.write_text(project / config_file(name), CONFIG_HEADER + yaml.safe_dump(as_json, sort_keys=False))
     print(_run_workflow(project, name))
     ledger.remove_leftovers(list(inputs.iterdir()))
     results = project / ModelPaths(name).folder
@@ -202,5 +207,7 @@ def _run_workflow(project: Path, name: str) -> str:
         text = closing_text(deployment, outcome, project).strip()
     if failure is None:
         return text
+    if config_file(name) in text:
+        text += f"\n`deploy` writes {config_file(name)}, so pass such keys to it as keyword arguments."
     is_explained = outcome.errors or any(each.report.failures for each in outcome.results)
     raise StagecastError(text if is_explained else failure)

@@ -13,10 +13,11 @@ from typing import TYPE_CHECKING, Any
 
 from stagecast.errors import describe
 from stagecast.runtime.arrays import Array, kind_of
-from stagecast.verify.differences import Tally, paired_tensors
+from stagecast.verify.differences import Tally
 from stagecast.verify.limits import STRICT, rounding_factor
 from stagecast.verify.measurements import Check
 from stagecast.verify.metric import PairedMetric
+from stagecast.verify.pairing import paired_tensors
 from stagecast.verify.picture import Picture
 from stagecast.verify.task import Matched, Task
 

@@ -6,91 +6,21 @@ import copy
 import math
 import re
 from collections import Counter
-from collections.abc import Iterator, Mapping
 from typing import Any
 
 import numpy as np
 
-from stagecast.errors import DeclarationError
-from stagecast.runtime.arrays import Array, is_array, is_tensor, kind_of, library_of
+from stagecast.runtime.arrays import Array, is_tensor, kind_of, library_of
 from stagecast.verify.channels import Axis, Gaps, Variation, choose_axis, likely_axes
 from stagecast.verify.limits import holds_labels
 from stagecast.verify.measurements import REFERENCE_IS_NAN, Difference
+from stagecast.verify.pairing import Pair
 
 # A few steps of float32 at a channel's magnitude, which no two libraries agree on.
 LAST_BITS = 4 * 2.0**-23
 # The largest of many errors varies more from one rounding to the next than their mean does.
 LARGEST_LEEWAY = 2
 CONFIDENCE = 3  # standard deviations
-Pair = tuple[Array, Array]
-
-
-def paired_tensors(reference: Mapping[str, Any], test: Mapping[str, Any]) -> Iterator[tuple[str, Pair | str]]:
-    """Each tensor of both sides, named `name`, `name[0]` and so on; or else why they cannot be paired."""
-    for name in {**reference, **test}:
-        if name in reference and name in test:
-            yield from _paired(reference[name], test[name], name)
-        else:
-            yield name, "missing" if name in reference else "not in the reference"
-
-
-def _paired(reference: Any, test: Any, name: str) -> Iterator[tuple[str, Pair | str]]:
-    expected, found = _form(reference, name), _form(test, name)
-    if expected != found:
-        yield name, f"{found}, but the reference has {expected}"
-    elif isinstance(reference, Mapping | list | tuple):
-        for key in reference if isinstance(reference, Mapping) else range(len(reference)):
-            yield from _paired(reference[key], test[key], f"{name}[{key}]")
-    elif _is_numeric(reference):
-        yield name, _checked(*_in_one_library(reference, test), name)
-    elif reference is not None:
-        yield name, (np.array(True), np.array(True))  # the same text
-
-
-def _form(value: Any, name: str) -> str:
-    if value is None or isinstance(value, str):
-        return repr(value)
-    if isinstance(value, Mapping):
-        return f"the entries {', '.join(sorted(map(str, value)))}"
-    if isinstance(value, list | tuple):
-        return f"{len(value)} items"
-    if _is_numeric(value):
-        return "one tensor"
-    raise DeclarationError(
-        f"'{name}' is a {type(value).__name__}, which cannot be compared. Return tensors, numbers and text, "
-        "in lists and dicts."
-    )
-
-
-def _is_numeric(value: Any) -> bool:
-    return is_array(value) or isinstance(value, np.generic | int | float)
-
-
-def _in_one_library(reference: Any, test: Any) -> Pair:
-    xp = library_of(reference, test)
-    if xp is np:
-        return np.asarray(reference), np.asarray(test)
-    reference = xp.as_tensor(reference).detach()
-    return reference, xp.as_tensor(test).detach().to(reference.device)
-
-
-def _widened(reference: Array, test: Array) -> Pair:
-    """NumPy sums along most axes one value at a time, for which float32 is too coarse."""
-    if not is_tensor(reference):
-        return reference.astype(float), test.astype(float)
-    torch = library_of(reference)
-    dtype = torch.promote_types(reference.dtype, torch.float32)
-    return reference.to(dtype), test.to(dtype)
-
-
-def _checked(reference: Array, test: Array, name: str) -> Pair | str:
-    if kind_of(reference.dtype) == "complex":
-        raise DeclarationError(f"'{name}' is complex, which cannot be compared. Use torch.view_as_real.")
-    if reference.shape != test.shape:
-        return f"shape {list(test.shape)}, but the reference has {list(reference.shape)}"
-    if kind_of(reference.dtype) != kind_of(test.dtype):
-        return f"type {test.dtype}, but the reference has {reference.dtype}"
-    return reference, test
 
 
 class Tally:
@@ -262,3 +192,12 @@ def _least_share(changed: int, total: int) -> float:
     square = CONFIDENCE**2
     doubt = CONFIDENCE * np.sqrt(changed * (total - changed) / total + square / 4)
     return float((changed + square / 2 - doubt) / (total + square))
+
+
+def _widened(reference: Array, test: Array) -> Pair:
+    """NumPy sums along most axes one value at a time, for which float32 is too coarse."""
+    if not is_tensor(reference):
+        return reference.astype(float), test.astype(float)
+    torch = library_of(reference)
+    dtype = torch.promote_types(reference.dtype, torch.float32)
+    return reference.to(dtype), test.to(dtype)

@@ -29,7 +29,9 @@ def to_numpy(value: Any, dtype: Any = None) -> np.ndarray:
     """A copy on the host."""
     if is_tensor(value):
         value = value.detach().cpu()
-        value = (value.double() if value.is_floating_point() else value).numpy()  # NumPy has no bfloat16
+        if value.is_floating_point():
+            value = value.double()  # NumPy has no bfloat16
+        value = value.numpy()
     return np.array(value, dtype)
 
 

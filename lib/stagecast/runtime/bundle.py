@@ -15,7 +15,8 @@ from stagecast.runtime.backends.target import Target
 from stagecast.runtime.paths import VariantPaths
 from stagecast.runtime.records import Manifest, Plan, Record
 
-DESCRIPTION, CHECKSUMS = "bundle.json", "SHA256SUMS"
+DESCRIPTION = "bundle.json"
+CHECKSUMS = "SHA256SUMS"
 ROUNDED_SIDES = ("rounded-1", "rounded-2")  # what PyTorch gives under two draws of rounding
 
 
@@ -40,10 +41,12 @@ class Bundle(Record):
         if not isinstance(content, dict) or content.get("format_version") != 1:
             return content
         table = content["verification"]["tolerance"]
-        for tolerance in (each for row in table.values() for each in row.values()):
-            tolerance["mismatch"] = tolerance["mismatch"] or None  # 0 was written where config said nothing
+        for row in table.values():
+            for tolerance in row.values():
+                tolerance["mismatch"] = tolerance["mismatch"] or None  # 0 was written where config said nothing
         is_quantized = content["manifest"]["precision"] in QUANTIZED
-        table.setdefault(DEFAULT, {}).setdefault(DEFAULT, {"relative": 0.1} if is_quantized else {"absolute": 0.01})
+        old_default = {"relative": 0.1} if is_quantized else {"absolute": 0.01}
+        table.setdefault(DEFAULT, {}).setdefault(DEFAULT, old_default)
         return content
 
 
@@ -56,12 +59,19 @@ def trtexec_line(stage: str, signature: Signature, profile: Profile, options: Te
     words = ["trtexec", f"--onnx={stage}.onnx", f"--saveEngine={stage}.engine", "--stronglyTyped", "--noTF32"]
     words.append(f"--memPoolSize=workspace:{max(options.workspace_size >> 20, 1)}M")
     ranges = {name: limits for name, limits in profile.items() if name in signature.inputs}
-    for end in ("min", "opt", "max") if ranges else ():
-        shapes = {name: signature.inputs[name].stored_order(getattr(limits, end)) for name, limits in ranges.items()}
-        words.append(
-            f"--{end}Shapes=" + ",".join(f"{name}:{'x'.join(map(str, shape))}" for name, shape in shapes.items())
-        )
-    return shlex.join(words + [f"--staticPlugins={path}" for path in options.plugin_libraries])
+    if ranges:
+        words += [f"--{end}Shapes={_trtexec_shapes(signature, ranges, end)}" for end in ("min", "opt", "max")]
+    words += [f"--staticPlugins={path}" for path in options.plugin_libraries]
+    return shlex.join(words)
+
+
+def _trtexec_shapes(signature: Signature, ranges: Profile, end: str) -> str:
+    """As in `points:1x5,image:1x3x224x224`. `end` is min, opt or max."""
+    entries = []
+    for name, limits in ranges.items():
+        shape = signature.inputs[name].stored_order(getattr(limits, end))
+        entries.append(f"{name}:{'x'.join(map(str, shape))}")
+    return ",".join(entries)
 
 
 def write_checksums(folder: Path) -> None:
@@ -69,25 +79,39 @@ def write_checksums(folder: Path) -> None:
     write_text(folder / CHECKSUMS, "".join(f"{file_hash(path)}  {path.relative_to(folder)}\n" for path in files))
 
 
+def _read_checksums(folder: Path) -> dict[str, str]:
+    """Each listed file's hash, by its path in the bundle."""
+    listed = {}
+    for line in (folder / CHECKSUMS).read_text(encoding="utf-8-sig").splitlines():
+        known, _, name = line.partition("  ")
+        if name:
+            listed[name] = known
+    return listed
+
+
 def open_bundle(folder: Path) -> Bundle:
-    """Its description, once the files that it came with are known to be whole. Its engines may be left behind."""
+    """Read a bundle's description, and check its files against their hashes.
+
+    The engines' folder is not checked here, since a bundle may be copied to another machine without it.
+    """
     if not (folder / CHECKSUMS).is_file() or not (folder / DESCRIPTION).is_file():
         raise ArtifactError(f"{folder} is not a bundle: it lacks {DESCRIPTION} or {CHECKSUMS}.")
     bundle = Bundle.read(folder / DESCRIPTION)
-    lines = (folder / CHECKSUMS).read_text(encoding="utf-8-sig").splitlines()
-    listed = {name: known for known, _, name in (line.partition("  ") for line in lines) if name}
+    listed = _read_checksums(folder)
     frames = (str(path.relative_to(folder)) for path in folder.glob("reference/*/*/*.safetensors"))
     if unlisted := [name for name in (DESCRIPTION, *bundle.manifest.files, *frames) if name not in listed]:
         raise ArtifactError(f"{folder / CHECKSUMS} does not list {unlisted[0]}. Copy the bundle again.")
     for name, known in [*listed.items(), *bundle.manifest.files.items()]:
-        if not name.startswith(f"{bundle.manifest.target.name}/") and file_hash(folder / name) != known:
+        is_in_engine_folder = name.startswith(f"{bundle.manifest.target.name}/")
+        if not is_in_engine_folder and file_hash(folder / name) != known:
             raise ArtifactError(f"{folder / name} is missing or differs from {CHECKSUMS}. Copy the bundle again.")
     return bundle
 
 
 def engine_folder(folder: Path, bundle: Bundle, target: Target) -> VariantPaths:
     """Where this target's engines are, or go. What a bundle came with is never replaced."""
-    paths, manifest = VariantPaths(folder, target.name), bundle.manifest
+    paths = VariantPaths(folder, target.name)
+    manifest = bundle.manifest
     if target != manifest.target:
         return paths
     is_built = all(graph.build.status in ("built", "fallback") for graph in manifest.graphs.values())

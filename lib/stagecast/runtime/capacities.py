@@ -1,4 +1,4 @@
-"""Holding a frame to the capacities of a model's graphs."""
+"""Checking that a frame does not exceed the capacities of a model's graphs."""
 
 from collections.abc import Sequence
 from typing import Any
@@ -11,14 +11,18 @@ from stagecast.runtime.backends.runner import Tensors
 
 
 class Capacities:
-    """`count_names` are the context entries in which glue that pads an axis leaves its true size."""
+    """Glue may pad an axis to a fixed size. It then leaves the true size in a context entry, one of `count_names`."""
 
     def __init__(self, model: str, graphs: Sequence[GraphStage]) -> None:
         self._model = model
-        self._limits = {(graph.name, axis): each.limit for graph in graphs for axis, each in graph.capacities.items()}
-        self._counts = {
-            (graph.name, axis): each.count for graph in graphs for axis, each in graph.capacities.items() if each.count
-        }
+        # Both are keyed by stage and axis.
+        self._limits: dict[tuple[str, str], int] = {}
+        self._counts: dict[tuple[str, str], str] = {}
+        for graph in graphs:
+            for axis, capacity in graph.capacities.items():
+                self._limits[graph.name, axis] = capacity.limit
+                if capacity.count:
+                    self._counts[graph.name, axis] = capacity.count
         self.count_names = list(self._counts.values())
 
     def counts(self, context: StageContext) -> list[Any]:
@@ -48,12 +52,14 @@ class Capacities:
         return trimmed
 
     def _check(self, stage: str, axis: str, size: int) -> None:
-        if size < 0:  # how glue on the device refuses indices without a wait of its own
+        # Glue on the GPU cannot raise without waiting for it, so it reports bad indices as a negative count.
+        if size < 0:
             raise InputError(
                 f"{self._model}/{stage}: {-size:,} of this frame's indices on axis '{axis}' lie outside the grid. "
                 "Drop them in the stage that makes them."
             )
-        if size > (limit := self._limits[stage, axis]):
+        limit = self._limits[stage, axis]
+        if size > limit:
             raise InputError(
                 f"{self._model}/{stage}: this frame has {size:,} on axis '{axis}'; the model's capacity is "
                 f"{limit:,}. Raise that limit in the model's arguments, and deploy again."

@@ -11,9 +11,9 @@ CARRIED = "carried_entries"  # a model's method, which gives each entry's first 
 
 
 class CarriedEntries:
-    """Each stays at one address on the device, where a CUDA graph reads it.
+    """Each entry stays at one address on the device, so that a CUDA graph can read it.
 
-    It is written only once a frame is done, so neither recording a graph nor a frame that fails moves it.
+    The entries are written only once a frame is done, so neither recording a graph nor a failed frame changes them.
     """
 
     def __init__(self, model: torch.nn.Module, device: torch.device) -> None:
@@ -28,7 +28,8 @@ class CarriedEntries:
 
     def take_from(self, context: Mapping[str, Any]) -> None:
         for name, tensor in self._present.items():
-            if (shape := getattr(context[name], "shape", None)) != tensor.shape:
+            shape = getattr(context[name], "shape", None)
+            if shape != tensor.shape:
                 raise DeclarationError(
                     f"the carried entry '{name}' starts a frame as {list(tensor.shape)}, and ends it as "
                     f"{list(shape or ())}. Keep its shape fixed: pad it, and carry a count beside it."

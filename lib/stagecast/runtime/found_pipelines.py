@@ -27,7 +27,7 @@ def open_pipeline(
     cuda_graphs: bool = False,
     is_sequence: bool = False,
 ) -> StagedPipeline:
-    """For stages that were declared or found."""
+    """The kind of pipeline that suits the stages: declared ones, one found graph, or found graphs inside `forward`."""
     found = found_in(stages[0])
     if found and not found.is_whole_model:
         return GluedPipeline(model, stages, runners, device, name, False, is_sequence)
@@ -43,17 +43,21 @@ class WholeModelPipeline(StagedPipeline):
         (self._found,) = _graphs_of(self.stages).values()
 
     def _inputs_of(self, sample: Mapping[str, Any]) -> Sample:
-        inputs, (link,) = model_inputs(sample), self._found.links
+        inputs = model_inputs(sample)
+        (link,) = self._found.links
         try:
             nest, leaves = flatten({name: inputs[name] for name in link.takes["keys"] if name in inputs})
         except NotData as error:
             raise self._error(str(error)) from None
         if nest != link.takes:
             raise self._error(describe_difference(link.takes, nest))
-        named = self._found.parameters
-        taken = [] if named is None else [name for name in inputs if name in named or not named]
-        if extra := [name for name in taken if name not in link.takes["keys"]]:
-            raise self._error(f"no frame had '{extra[0]}'")
+        # An entry that `forward` would take, but that the graph has no input for, must not be ignored in silence.
+        parameters = self._found.parameters
+        if parameters is not None:
+            for name in inputs:
+                is_taken = name in parameters or not parameters
+                if is_taken and name not in link.takes["keys"]:
+                    raise self._error(f"no frame had '{name}'")
         return dict(zip(link.reads, (tensor for _, tensor in leaves), strict=True))
 
     def _fields(self, context: StageContext) -> Any:

@@ -32,7 +32,9 @@ class PipelineCache:
     """A variant's pipelines, each made on first use. It never rereads a file, so it lives for one run."""
 
     def __init__(self, paths: VariantPaths, manifest: Manifest, warm_up: bool = True) -> None:
-        self.paths, self.manifest, self._warm_up = paths, manifest, warm_up
+        self.paths = paths
+        self.manifest = manifest
+        self._warm_up = warm_up
         self.project = (paths.folder / manifest.project).resolve()
         plugins = [self.project / Path(path).expanduser() for path in manifest.plugin_libraries]
         self.runner_factory = RunnerFactory(manifest.model, paths, manifest.target, plugins, manifest.cuda_graphs)
@@ -40,11 +42,12 @@ class PipelineCache:
         self._state: dict[str, Any] = {}
 
     def model(self, device: torch.device) -> torch.nn.Module:
-        """A new one each time, so that no state passes from a reference to what it checks.
+        """Build a new model, so that no state passes from a reference to what it checks.
 
-        On the CPU they share the parameters' memory.
+        On the CPU all of them share the first one's parameters, which saves memory. Each has buffers of its own.
         """
-        factory, weights = self.manifest.factory, self.paths.folder / self.manifest.weights
+        factory = self.manifest.factory
+        weights = self.paths.folder / self.manifest.weights
         if device.type != "cpu":
             return build_model(factory, self.project, weights).to(device)
         model = build_model(factory, self.project, None if self._state else weights)
@@ -65,7 +68,7 @@ class PipelineCache:
         return self._pipelines[key]
 
     def open(self, backend: Backend, device: torch.device) -> StagedPipeline:
-        """A new one, which shares no state with another."""
+        """Make a new pipeline, which shares no state with another."""
         manifest = self.manifest
         if backend is Backend.TENSORRT and device.type != "cuda":
             raise BackendError(f"TensorRT runs only on a CUDA device, not on '{device}'.")
@@ -86,12 +89,14 @@ class PipelineCache:
         name, first = next(iter(manifest.graphs.items()))
         if manifest.only_graph and not manifest.needs_model(backend):
             return torch.nn.Module(), [_without_module(name, manifest.only_graph)]
-        model, signature = self.model(device), first.graph.signature
+        model = self.model(device)
+        signature = first.graph.signature
         found = manifest.found or {name: flat_model(list(signature.inputs), list(signature.outputs))}
         return model, rebuild_stages(model, manifest.stage_options, found)
 
 
 def _without_module(name: str, graph: GraphPlan) -> GraphStage:
+    """The stage of a graph that is the whole pipeline, made from its plan so that the model need not be imported."""
     return GraphStage(
         name,
         Chain(None, graph.found) if graph.found else torch.nn.Module(),
@@ -111,11 +116,26 @@ def load(
     allow_failed: bool = False,
     warm_up: bool = True,
 ) -> StagedPipeline:
-    """Open `results/<model>/<precision>` as a callable from a sample to predictions on the host.
+    """Open a deployed variant as a callable from a sample to predictions on the host.
 
-    `device` defaults to cuda for TensorRT and to cpu otherwise. Files that differ from the manifest are
-    refused, and so is a variant that has not passed verification, unless `allow_failed`. With `warm_up`, TensorRT
-    runs a tuned variant's recorded frame first, so that no frame of the caller's waits for kernels or CUDA graphs.
+    It warns if the model's code or checkpoint has changed since it was verified, and if TensorRT is asked for and
+    the verdict is only `partial`.
+
+    Args:
+        variant: The folder `results/<model>/<precision>`, or a bundle.
+        backend: `tensorrt`, `onnx` or `pytorch`.
+        device: By default `cuda` for TensorRT, and `cpu` for the others.
+        allow_failed: Open a variant that failed verification, or has not been verified.
+        warm_up: On TensorRT, run the frame that tuning stored, so that the caller's frames do not wait for kernels
+            to compile or CUDA graphs to be recorded. A variant that was not tuned has no such frame.
+
+    Returns:
+        A `StagedPipeline`, which is also a context manager.
+
+    Raises:
+        ArtifactError: The folder has no manifest, a file differs from the manifest, no engines suit this machine,
+            or the variant has not passed verification.
+        BackendError: The backend is unknown, cannot run on the device, or cannot load a graph.
     """
     if backend not in list(Backend):
         raise BackendError(f"unknown backend '{backend}'. {choices(backend, Backend)}")
@@ -126,11 +146,17 @@ def load(
     _check_files(cache, backend)
     if backend is not Backend.PYTORCH and not allow_failed:
         _check_verdict(cache, backend)
-    is_on_its_own = cache.manifest.project == "." and not cache.manifest.needs_model(backend)  # a bundle's engine
-    sources = [] if is_on_its_own else [cache.manifest.code, cache.manifest.checkpoint]
-    if changed := [name for each in sources for name in each.changes(cache.project)]:
+    if changed := _changed_sources(cache, backend):
         warnings.warn(f"{variant} was verified before a change to {', '.join(changed)}. Deploy it again.", stacklevel=2)
     return cache.get(backend, device)
+
+
+def _changed_sources(cache: PipelineCache, backend: Backend) -> list[str]:
+    manifest = cache.manifest
+    is_bundle = manifest.project == "."
+    if is_bundle and not manifest.needs_model(backend):
+        return []  # it runs without the model's code, which need not be on this machine
+    return [*manifest.code.changes(cache.project), *manifest.checkpoint.changes(cache.project)]
 
 
 def _choose_target(variant: Path, backend: Backend, device: torch.device) -> VariantPaths:
@@ -142,7 +168,7 @@ def _choose_target(variant: Path, backend: Backend, device: torch.device) -> Var
         )
     if backend is not Backend.TENSORRT or device.type != "cuda":
         folders = [VariantPaths(variant, path.parent.name) for path in manifests]
-        # Engines that were built later, and never verified, take nothing from the graphs' verdict.
+        # All targets share the ONNX files. Prefer one with a report, since a newer one may not have been verified.
         return next((each for each in folders if each.report.exists()), folders[0])
     card = gpu_slug(visible_gpus()[device.index].name)
     targets = {path.parent.name: Manifest.read(path).target for path in manifests}

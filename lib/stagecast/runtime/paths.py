@@ -6,9 +6,12 @@ from pathlib import Path
 from stagecast.model.stages import Backend, artifact_path
 
 RESULTS = Path("results")
-INDEX_PAGE, SUMMARY = RESULTS / "index.html", RESULTS / "summary.csv"
-MANIFEST, REPORT = "manifest.json", "report.json"
-KERNELS, WARM_UP_FRAME = "kernels.zip", "warm_up.safetensors"
+INDEX_PAGE = RESULTS / "index.html"
+SUMMARY = RESULTS / "summary.csv"
+MANIFEST = "manifest.json"
+REPORT = "report.json"
+KERNELS = "kernels.zip"
+WARM_UP_FRAME = "warm_up.safetensors"
 
 
 @dataclass(frozen=True)

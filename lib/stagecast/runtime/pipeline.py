@@ -28,7 +28,8 @@ from stagecast.runtime.transfer import copy_on, to_host
 ASSEMBLY = "assemble_predictions"
 WARM_UP_SAMPLES = "warm_up_samples"
 # Context entries of the pipeline's own; a space keeps them apart from a model's names.
-FIELDS, _PREDICTIONS = " fields", " predictions"
+FIELDS = " fields"  # what the last graph and the stages after it wrote, which ASSEMBLY takes
+_PREDICTIONS = " predictions"
 
 
 class Step(NamedTuple):
@@ -37,11 +38,14 @@ class Step(NamedTuple):
 
 
 class _Progress(NamedTuple):
+    """How far a CUDA graph takes a frame. The remaining steps run in Python."""
+
     context: StageContext
     steps_done: int
 
 
 def graph_input(value: Any) -> Any:
+    """A graph takes only tensors, so a flag becomes one."""
     return torch.tensor(value) if isinstance(value, bool) else value
 
 
@@ -54,9 +58,14 @@ def _padded(tensor: torch.Tensor, rows: int, padding: float) -> torch.Tensor:
 class StagedPipeline:
     """A callable from a sample to predictions, which are fresh tensors on the host.
 
-    With `cuda_graphs`, the stages up to the first that needs the host are replayed as one CUDA graph.
-    `capture_blocker` then names that stage, if there is one. With `is_sequence`, the model may keep state from
-    frame to frame, until `reset`. Not thread-safe.
+    `stagecast.load` makes it. It is not thread-safe.
+
+    With `cuda_graphs`, the stages up to the first that needs the host are replayed as one CUDA graph. With
+    `is_sequence`, the model may keep state from frame to frame, until `reset`.
+
+    Attributes:
+        runners: What runs each graph, by its stage's name. A runner's `executed_by` says so in words.
+        capture_blocker: Why the pipeline is not one CUDA graph, once that is known; or None.
     """
 
     def __init__(
@@ -69,34 +78,57 @@ class StagedPipeline:
         cuda_graphs: bool = False,
         is_sequence: bool = False,
     ) -> None:
-        self.model, self.stages, self.runners, self.device, self.name = model, stages, runners, device, name
+        self.model = model
+        self.stages = stages
+        self.runners = runners
+        self.device = device
+        self.name = name
         self._graphs = graph_stages(stages)
         self._capacities = Capacities(name, self._graphs)
         self._padding: Mapping[str, float] = getattr(model, "input_padding", {})
         self.capture_blocker: str | None = None
-        self._capturable = len(stages) + 1
+        self._capturable = len(stages) + 1  # how many of the first steps a CUDA graph may hold; at first, all
         self._replayer: Replayer[_Progress] | None = None
         self._at_start = Snapshot(model) if is_sequence else None
         self._carried = CarriedEntries(model, device)
-        # A replay runs no Python, so state in attributes would stand still.
+        # A replay runs no Python, so it would not update state that the model keeps in attributes.
         if cuda_graphs and device.type == "cuda" and (not is_sequence or self._carried.names):
             self._replayer = Replayer(device, self._padding)
 
     @property
     def steps(self) -> list[Step]:
-        """Made on demand: they refer to the pipeline, which must not be part of a cycle if it is to be freed."""
+        """The stages, then the assembly of the predictions.
+
+        They refer to the pipeline, so storing them would make a cycle that delays freeing its device memory.
+        """
         self._require_open()
         last_graph = next(position for position, stage in enumerate(self.stages) if stage is self._graphs[-1])
-        return [
+        stage_steps = [
             Step(stage.name, partial(self._run_stage, stage, gives_fields=position >= last_graph))
             for position, stage in enumerate(self.stages)
-        ] + [Step(ASSEMBLY, self._assemble)]
+        ]
+        return [*stage_steps, Step(ASSEMBLY, self._assemble)]
 
     @property
     def graph_count(self) -> int:
+        """How many CUDA graphs of the pipeline have been recorded, not counting those of single engines."""
         return self._replayer.graph_count if self._replayer else 0
 
     def __call__(self, sample: Mapping[str, Any]) -> Any:
+        """Run one frame.
+
+        Args:
+            sample: The keyword arguments of the model's `forward`. Tensors may be on any device, or be NumPy arrays.
+                They are not changed, and `labels` is ignored.
+
+        Returns:
+            The predictions, on the host. No later frame changes them.
+
+        Raises:
+            InputError: The frame exceeds a capacity, or has a shape, type or structure that a graph does not take.
+            DeclarationError: A stage reads an entry that nothing wrote, or returns something other than a mapping.
+            BackendError: The backend failed, or the pipeline has been closed.
+        """
         inputs = self._inputs_of(sample)
         with torch.no_grad(), self._on_device():
             if progress := self._replay(inputs):
@@ -105,17 +137,30 @@ class StagedPipeline:
             return self.finish(self._context_of(inputs), steps)
 
     def host_buffer(self, shape: Sequence[int], dtype: npt.DTypeLike = np.float32) -> np.ndarray:
-        """An array that the GPU reads directly. Write a frame into it, and pass its first rows in the sample."""
+        """Allocate an array in pinned memory, which the GPU reads without a copy on the host.
+
+        Write a frame into it, and pass its first rows in the sample. It may be written again once the call has
+        returned. On the CPU it is an ordinary array.
+
+        Args:
+            shape: Large enough for the largest frame.
+            dtype: A NumPy type.
+        """
         kind = torch.from_numpy(np.empty(0, dtype)).dtype
         return torch.empty(tuple(shape), dtype=kind, pin_memory=self.device.type == "cuda").numpy()
 
     def warm_up(self, sample: Mapping[str, Any], headroom: float = 2.0) -> None:
         """Compile, record and allocate now, so that no frame waits for it.
 
-        For a model with `input_padding` that covers every size up to `headroom` times the sample's. Smaller frames
-        are then padded to the sample's bucket, since each graph holds device memory of its own.
+        It ends with `reset`, and raises what calling the pipeline does.
+
+        Args:
+            sample: A frame of the usual size.
+            headroom: For a model with `input_padding`, CUDA graphs are recorded for every size up to this many times
+                the sample's. Smaller frames are then padded to the sample's graph, since each holds device memory.
         """
-        inputs, replayer = self._inputs_of(sample), self._replayer
+        inputs = self._inputs_of(sample)
+        replayer = self._replayer
         if replayer and inputs and inputs.keys() <= self._padding.keys():
             rows = max(len(tensor) for tensor in inputs.values())
             replayer.pads_further = False
@@ -142,8 +187,12 @@ class StagedPipeline:
         """Give back the device memory of the engines, graphs and model, unless something else refers to them."""
         if self.device.type == "cuda":
             torch.cuda.synchronize(self.device)
-        self._replayer, self._at_start = None, None
-        self.model, self.stages, self.runners, self._graphs = torch.nn.Module(), (), {}, []
+        self._replayer = None
+        self._at_start = None
+        self.model = torch.nn.Module()
+        self.stages = ()
+        self.runners = {}
+        self._graphs = []
         self._carried = CarriedEntries(self.model, self.device)
         if self.device.type == "cuda":
             torch.cuda.empty_cache()
@@ -155,6 +204,7 @@ class StagedPipeline:
         self.close()
 
     def start(self, sample: Mapping[str, Any]) -> StageContext:
+        """A frame's first context, for a caller that runs `steps` itself and then calls `finish`."""
         return self._context_of(self._inputs_of(sample))
 
     def _context_of(self, inputs: Sample) -> StageContext:
@@ -171,7 +221,7 @@ class StagedPipeline:
         return predictions.trimmed() if isinstance(predictions, Padded) else predictions
 
     def check_limits(self, last_graph: GraphStage, context: StageContext) -> None:
-        """The checks of capacity that are left for a frame that stops before the last graph."""
+        """Check the capacities for a caller that stops before the last graph, and so never calls `finish`."""
         self._capacities.check_sizes(last_graph, context)
         self._capacities.check_counts(self._capacities.counts(context))
 
@@ -180,6 +230,7 @@ class StagedPipeline:
             raise BackendError(f"{self.name} has been closed. Load it again.")
 
     def _on_device(self) -> torch.cuda.device:
+        """Make the pipeline's GPU the current one. With the index -1, torch leaves that alone."""
         return torch.cuda.device(self.device.index if self.device.type == "cuda" else -1)
 
     def _run_stage(self, stage: Stage, context: StageContext, gives_fields: bool) -> None:
@@ -194,10 +245,12 @@ class StagedPipeline:
             written = self._run_graph(stage, context)
         context.update(written)
         if gives_fields:
+            # `output_fields`, if the last graph has them, choose among its outputs and rename them.
             keys = dict(self._graphs[-1].output_fields)
             if isinstance(stage, GraphStage) and keys:
                 written = {name: written[name] for name in keys}
-            context[FIELDS] = context.get(FIELDS, {}) | {keys.get(name, name): v for name, v in written.items()}
+            fields = {keys.get(name, name): value for name, value in written.items()}
+            context[FIELDS] = context.get(FIELDS, {}) | fields
 
     def _run_graph(self, stage: GraphStage, context: StageContext) -> Tensors:
         self._capacities.check_sizes(stage, context)
@@ -208,7 +261,8 @@ class StagedPipeline:
         return runner(inputs)
 
     def _assemble(self, context: StageContext) -> None:
-        assemble, fields = getattr(self.model, ASSEMBLY, None), self._fields(context)
+        assemble = getattr(self.model, ASSEMBLY, None)
+        fields = self._fields(context)
         context[_PREDICTIONS] = assemble(fields) if assemble else fields
 
     def _fields(self, context: StageContext) -> Any:
@@ -218,6 +272,7 @@ class StagedPipeline:
         return model_inputs(sample)
 
     def _replay(self, inputs: Sample) -> _Progress | None:
+        """Run the capturable steps as a CUDA graph. None if there is no graph for this frame."""
         if not self._replayer or not all(isinstance(each, torch.Tensor) for each in inputs.values()):
             return None
         try:
@@ -230,19 +285,20 @@ class StagedPipeline:
         for step in self.steps[: self._capturable]:
             step.run(context)
         if self._capturable == len(self.steps):
-            # What is not kept here, the graphs of other buckets can reuse.
+            # Keep only what `finish` reads, so that the graphs of other buckets can reuse the other entries' memory.
             needed = [_PREDICTIONS, *self._capacities.count_names, *self._carried.names]
             context = StageContext({name: context[name] for name in needed})
         return _Progress(context, self._capturable)
 
     def _find_blocker(self, recording: Recording[_Progress]) -> bool:
-        """Shorten the captured part to end before the first step that waits for the device."""
+        """End the captured part before the first step that cannot be recorded. Returns whether to record the rest."""
 
         def inspect(inputs: Tensors) -> None:
             context = StageContext(inputs | self._carried.entries())
             for position, step in enumerate(self.steps[: self._capturable]):
                 if reason := self._obstacle(step, context):
-                    self._capturable, self.capture_blocker = position, f"'{step.name}' {reason}"
+                    self._capturable = position
+                    self.capture_blocker = f"'{step.name}' {reason}"
                     return
 
         recording.rehearse(inspect)
@@ -252,6 +308,7 @@ class StagedPipeline:
         return self._replayer is not None
 
     def _obstacle(self, step: Step, context: StageContext) -> str | None:
+        """Why a CUDA graph cannot record the step, if it cannot. The step may be run to find out."""
         if step.name in self.runners and not self.runners[step.name].capturable:
             return "has a backend, a loop or a plugin that a CUDA graph cannot record"
         mode = torch.cuda.get_sync_debug_mode()
@@ -261,6 +318,7 @@ class StagedPipeline:
                 step.run(context)
             finally:
                 torch.cuda.set_sync_debug_mode(mode)
+        # torch gives this warning no class of its own.
         if any("called a synchronizing" in str(warning.message) for warning in caught or ()):
             return "waits for the device (as .item(), a boolean mask or a copy from the host do)"
         if any(isinstance(leaf, torch.Tensor) and not leaf.is_cuda for leaf in tree_leaves(dict(context))):

@@ -64,7 +64,7 @@ class GraphPlan(Record):
     trained_ranges: dict[str, float] | None = None  # by module, from a checkpoint that QAT wrote
     found: FoundGraph | None = None  # the calls that it stands for, where the model declares no stages
     seen_ends: list[str] = []  # of "min" and "max": those that get no headroom, since the module refuses it
-    loaded_by: str | None = None  # a program that fixes its borders and its profile
+    loaded_by: str | None = None  # another program that loads the graph, and dictates its inputs, outputs and profile
 
     def profile(self, configured: Mapping[str, ShapeRange]) -> Profile:
         return resolve_profile(self.inputs, self.shapes_seen, self.capacities, configured, self.seen_ends)
@@ -82,7 +82,7 @@ class Plan(Record):
     frames: dict[str, list[int]]
     notes: list[str]
     glue: list[str] = []  # where graphs were found: their share of the arithmetic, and why the rest is in none
-    quantization_frames: list[int] = []  # beside those that calibrate
+    quantization_frames: list[int] = []  # recorded for 8 bits, in addition to the calibration frames
     is_converted: bool  # the checkpoint's names or layouts were changed to fit
     bundle_files: dict[str, str]
     bundle_tasks: dict[str, Factory] = {}  # for graphs whose outputs `stagecast verify` must decode to compare
@@ -103,8 +103,11 @@ class PlacedLayer(BaseModel):
 
 
 def quantized_share(layers: Iterable[PlacedLayer]) -> float:
-    sizes = [(layer.multiplications, not layer.reason) for layer in layers]
-    return sum(size for size, is_quantized in sizes if is_quantized) / max(sum(size for size, _ in sizes), 1)
+    """The share of the multiplications that quantized layers do."""
+    layers = list(layers)
+    quantized = sum(layer.multiplications for layer in layers if not layer.reason)
+    total = sum(layer.multiplications for layer in layers)
+    return quantized / max(total, 1)
 
 
 class Choice(BaseModel):
@@ -146,7 +149,7 @@ class BuildRecord(Record):
 
 
 class Tuning(Record):
-    """What running a variant on its card decided and left."""
+    """The result of running a variant on its card: the stages whose accelerated modules are used, and stored files."""
 
     accelerated: list[str] = []
     files: dict[str, str] = {}  # the hashes of those beside it, by name

@@ -17,9 +17,13 @@ from stagecast.runtime.records import DeployedGraph
 
 
 class _WithinProfile(TorchRunner):
+    """Runs the module, but refuses the shapes that its engine would, so that all backends take the same frames."""
+
     def __init__(self, label: str, stage: GraphStage, deployed: DeployedGraph, device: torch.device) -> None:
         super().__init__(stage, device)
-        self._label, self._borders, self._profile = label, deployed.graph.signature.inputs, deployed.build.profile
+        self._label = label
+        self._borders = deployed.graph.signature.inputs
+        self._profile = deployed.build.profile
 
     def __call__(self, inputs: Mapping[str, torch.Tensor]) -> Tensors:
         for name, limits in self._profile.items():
@@ -49,8 +53,10 @@ class RunnerFactory:
         return self.own(stage, deployed, backend, device)
 
     def own(self, stage: GraphStage, deployed: DeployedGraph, backend: Backend, device: torch.device) -> Runner:
-        """The backend's own runner of the stage."""
-        label, signature, build = f"{self.model}/{stage.name}", deployed.graph.signature, deployed.build
+        """The backend's own runner of the stage, with no fallback and no accelerated module in its place."""
+        label = f"{self.model}/{stage.name}"
+        signature = deployed.graph.signature
+        build = deployed.build
         if backend is Backend.PYTORCH:
             return TorchRunner(stage, device)
         if backend is Backend.ONNX:

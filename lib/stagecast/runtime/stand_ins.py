@@ -21,7 +21,7 @@ REDEPLOY = "Deploy with a frame that makes this call, or choose other `graphs`."
 
 @dataclass
 class _Run:
-    """A graph whose calls are coming in. It runs at the last."""
+    """One run of a graph that stands for several module calls. It collects their inputs, and runs at the last call."""
 
     label: str
     name: str
@@ -43,7 +43,8 @@ class _Pending(torch.Tensor):
     @classmethod
     def of(cls, run: _Run, slot: str) -> _Pending:
         pending = torch.empty(0).as_subclass(cls)
-        pending.run, pending.slot = run, slot
+        pending.run = run
+        pending.slot = slot
         return pending
 
     @classmethod
@@ -53,14 +54,19 @@ class _Pending(torch.Tensor):
 
 
 class StandIns:
-    """A handler of a model's calls."""
+    """Intercepts the calls of a model's modules, and answers those that belong to a graph from its runner.
+
+    It raises InputError where `forward` makes other calls than it did in the frames that the graphs were found on.
+    """
 
     def __init__(
         self, model: torch.nn.Module, graphs: Mapping[str, FoundGraph], runners: Mapping[str, Runner], label: str
     ) -> None:
-        self._graphs, self._runners, self._label = graphs, runners, label
+        self._graphs = graphs
+        self._runners = runners
+        self._label = label
         self._paths = {model.get_submodule(path): path for graph in graphs.values() for path in graph.paths}
-        self._begun_by: dict[str, list[str]] = defaultdict(list)
+        self._begun_by: dict[str, list[str]] = defaultdict(list)  # by a module's path, the graphs that start with it
         for name, graph in graphs.items():
             self._begun_by[graph.paths[0]].append(name)
         intercept(self._paths)
@@ -75,9 +81,11 @@ class StandIns:
             return as_meant()
         tensors = [tensor for _, tensor in leaves]
         run = next((each.run for each in tensors if isinstance(each, _Pending)), None)
-        if run is None and path not in self._begun_by:
-            return as_meant()
-        run = run or self._begin(self._choose(self._begun_by[str(path)], nest, tensors))
+        if run is None:
+            if path not in self._begun_by:
+                return as_meant()
+            name = self._choose(self._begun_by[str(path)], nest, tensors)
+            run = self._begin(name)
         link = self._take(run, path, nest, tensors)
         if run.calls_done == len(run.graph.links):
             self._execute(run)
@@ -91,7 +99,7 @@ class StandIns:
         return _Run(self._label, name, self._graphs[name])
 
     def _choose(self, names: Sequence[str], nest: Nest, tensors: Sequence[torch.Tensor]) -> str:
-        """Where none fits, the nearest says what differs."""
+        """The graph whose first call is most like this one. If none fits, that one gives the most useful error."""
         if len(names) == 1:
             return names[0]
         kinds = [(tensor.ndim, str(tensor.dtype)) for tensor in tensors]
@@ -99,12 +107,14 @@ class StandIns:
         return max(names, key=lambda name: (firsts[name].takes == nest, firsts[name].kinds == kinds))
 
     def _take(self, run: _Run, path: str | None, nest: Nest, tensors: Sequence[torch.Tensor]) -> Link:
+        """Check that this is the call that the graph expects next, and note its inputs."""
         links = run.graph.links
         if run.calls_done == len(links) or links[run.calls_done].path != path:
             raise run.error(f"in no frame did '{path}' come next")
         link = links[run.calls_done]
         if nest != link.takes:
             raise run.error(f"in the arguments of '{path}', {describe_difference(link.takes, nest)}")
+        # Earlier calls gave placeholders for these, so a real tensor in their place is not the one that was traced.
         earlier = {slot for each in links[: run.calls_done] for slot in each.writes} - run.tensors.keys()
         for slot, tensor in zip(link.reads, tensors, strict=True):
             if isinstance(tensor, _Pending):

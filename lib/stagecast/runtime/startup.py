@@ -1,4 +1,4 @@
-"""What spares `load` and the first frames their compiling: a variant's compiled kernels, and a frame to warm up on."""
+"""Storing a variant's compiled kernels, and loading them with a warm-up frame, so that first frames are quick."""
 
 import zipfile
 from collections.abc import Iterable, Mapping
@@ -11,7 +11,9 @@ from stagecast.runtime.backends.triton_cache import install_kernels
 from stagecast.runtime.paths import KERNELS, WARM_UP_FRAME
 from stagecast.runtime.pipeline import StagedPipeline
 
-_TRITON, _TENSORRT = "triton/", "tensorrt/"
+# The folders in the archive of kernels.
+_TRITON = "triton/"
+_TENSORRT = "tensorrt/"
 
 
 def write_kernels(path: Path, pipeline: StagedPipeline, triton_files: Mapping[str, bytes]) -> None:

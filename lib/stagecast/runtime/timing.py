@@ -31,7 +31,7 @@ def device_ms(work: Callable[[], Any], repeats: int = REPEATS) -> float:
     replay = partial(Replayer(torch.device("cuda")), lambda _: work(), {})
     for _ in range(5):
         replay()
-    events = [[torch.cuda.Event(enable_timing=True) for _ in range(2)] for _ in range(repeats)]
+    events = [(torch.cuda.Event(enable_timing=True), torch.cuda.Event(enable_timing=True)) for _ in range(repeats)]
     for start, end in events:
         start.record()
         replay()
@@ -61,8 +61,9 @@ def time_frames(
     function: Callable[[Any], Any], frames: Sequence[Any], device: torch.device, calls: int, seconds: float
 ) -> list[float]:
     """Times of up to `calls` calls on the frames in rotation, stopping early once `seconds` have passed."""
+    warm_up_calls = 3 if device.type == "cuda" else 1  # a repeated shape is recorded as a CUDA graph
     for frame in frames:
-        for _ in range(3 if device.type == "cuda" else 1):  # a repeated shape is recorded as a CUDA graph
+        for _ in range(warm_up_calls):
             function(frame)
     times: list[float] = []
     deadline = time.monotonic() + seconds

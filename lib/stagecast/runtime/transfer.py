@@ -26,10 +26,11 @@ class _Staging:
         self._paused_until = 0.0
 
     def __call__(self, source: torch.Tensor) -> torch.Tensor:
+        """A pinned copy of `source`; or `source` itself, where the driver is to copy it."""
         is_worthwhile = source.nbytes >= SMALLEST_STAGED_BYTES and torch.get_num_threads() > 1
         if not is_worthwhile or time.perf_counter() < self._paused_until or source.is_pinned():
             return source
-        # Pinning takes milliseconds. Asked for one size, torch hands out the same block again.
+        # Pinning takes milliseconds. Always asking for the same size lets torch reuse a block that it has pinned.
         self._largest = max(self._largest, source.nbytes)
         block = torch.empty(self._largest, dtype=torch.uint8, pin_memory=True)
         pinned = block[: source.nbytes].view(source.dtype).view(source.shape)
@@ -68,10 +69,11 @@ def to_host(results: Any, device: torch.device) -> Any:
     """
     leaves, structure = tree_flatten(results)
     on_gpu = [place for place, leaf in enumerate(leaves) if isinstance(leaf, torch.Tensor) and leaf.is_cuda]
-    # Objects of the model's own may hold reused buffers too.
+    # Other leaves are copied too, since a tensor on the host or an object of the model's may be a reused buffer.
     copies = [leaf if place in on_gpu else _fresh(leaf) for place, leaf in enumerate(leaves)]
     if on_gpu:
-        on_gpu.sort(key=lambda place: -leaves[place].element_size())  # keeps every part aligned
+        # With the widest types first, every part starts at a multiple of its element's size, as `view` needs.
+        on_gpu.sort(key=lambda place: -leaves[place].element_size())
         parts = [_as_bytes(leaves[place]) for place in on_gpu]
         block = torch.cat(parts).to("cpu", non_blocking=True)
         for place, part in zip(on_gpu, block.split([len(part) for part in parts]), strict=True):

@@ -17,7 +17,7 @@ Arrays = dict[str, np.ndarray]
 
 
 class ArrayRunner(ABC):
-    """It is given a bundle's own frames, which the workflow has checked against the graph."""
+    """Runs one graph on arrays. It checks no input: it is given only a bundle's frames, which the workflow checked."""
 
     executed_by: str
 
@@ -51,7 +51,8 @@ class TensorRTArrayRunner(ArrayRunner):
         self.executed_by = f"{target.package} {target.version} on {visible_gpus()[0].name}"
 
     def execute(self, inputs: Arrays) -> Arrays:
-        context, borders = self._context, self.signature.outputs
+        context = self._context
+        borders = self.signature.outputs
         shapes = context.resize({name: array.shape for name, array in inputs.items()}, borders)
         outputs = {name: np.empty(shape, _numpy_type(borders[name])) for name, shape in shapes.items()}
         with new_stream() as stream:

@@ -26,7 +26,8 @@ def driver() -> ctypes.CDLL | None:
 
 
 def call(function: str, *arguments: object) -> None:
-    if not (library := driver()):
+    library = driver()
+    if not library:
         raise BackendError("this machine has no CUDA driver: libcuda.so.1 does not load.")
     if status := getattr(library, function)(*arguments):
         name = ctypes.c_char_p()
@@ -47,7 +48,8 @@ class Stream:
     """A stream, with device memory that lives as long as it does. Copies are in order with its work."""
 
     def __init__(self, handle: int, cleanup: ExitStack) -> None:
-        self.handle, self._cleanup = handle, cleanup
+        self.handle = handle
+        self._cleanup = cleanup
 
     def allocate(self, size: int) -> int:
         address = ctypes.c_uint64()
@@ -73,7 +75,7 @@ class Stream:
 @contextmanager
 def new_stream() -> Iterator[Stream]:
     handle = ctypes.c_void_p()
-    call("cuStreamCreate", ctypes.byref(handle), 0)  # with these flags it waits for the copies
+    call("cuStreamCreate", ctypes.byref(handle), 0)  # flags 0: it is ordered with the default stream, which copies
     assert handle.value
     with ExitStack() as cleanup:
         cleanup.callback(_release, "cuStreamDestroy_v2", handle)

@@ -31,7 +31,8 @@ _idle_streams: dict[torch.device, list[torch.cuda.Stream]] = defaultdict(list)
 def bucket_size(rows: int) -> int:
     """The next of 4096, 6144, 8192, 12288, ...: at most a third of a bucket is padding."""
     power = max(1 << (rows - 1).bit_length(), SMALLEST_BUCKET)
-    return power * 3 // 4 if power > SMALLEST_BUCKET and rows <= power * 3 // 4 else power
+    between = power * 3 // 4
+    return between if power > SMALLEST_BUCKET and rows <= between else power
 
 
 def buckets_between(fewest: int, most: int) -> list[int]:
@@ -79,7 +80,10 @@ class SideStream:
             self._stream.wait_stream(main)
 
     def start(self, work: Callable[[], T]) -> Callable[[], T]:
-        """Returns a function that waits for the result. It must be called before the recording ends."""
+        """Start `work`, and return a function that makes the current stream wait for it and gives its result.
+
+        Call that function before the recording ends: CUDA refuses a graph with a branch that never joins.
+        """
         if self._stream is None:
             result = work()
             return lambda: result
@@ -96,7 +100,7 @@ class SideStream:
 
 @cache
 def _stream_beside(main: torch.cuda.Stream) -> torch.cuda.Stream:
-    """Always the same one: torch reuses memory only on the stream that it was first taken for."""
+    """One side stream for each main stream, since torch reuses memory only on the stream that first allocated it."""
     return torch.cuda.Stream(main.device)
 
 
@@ -104,7 +108,8 @@ class Recording(Generic[T]):
     """One CUDA graph with its own inputs. Each replay overwrites `result`."""
 
     def __init__(self, inputs: Mapping[str, torch.Tensor], padding: Mapping[str, float], device: torch.device) -> None:
-        self._padding, self._device = padding, device
+        self._padding = padding
+        self._device = device
         self._resources: dict[object, Any] = {}
         self.inputs = {
             name: torch.full(
@@ -112,7 +117,7 @@ class Recording(Generic[T]):
             )
             for name, tensor in inputs.items()
         }
-        self._rows = dict.fromkeys(padding, 0)
+        self._rows = dict.fromkeys(padding, 0)  # of each padded input, how many rows the last frame filled
         self.fill(inputs)
 
     def holds(self, inputs: Mapping[str, torch.Tensor]) -> bool:
@@ -130,7 +135,8 @@ class Recording(Generic[T]):
                 rows = tensor.shape[0]
                 if rows < self._rows[name]:  # nothing of a longer frame may remain
                     buffer[rows : self._rows[name]].fill_(self._padding[name])
-                buffer, self._rows[name] = buffer[:rows], rows
+                buffer = buffer[:rows]
+                self._rows[name] = rows
             copy_in(buffer, tensor)
 
     def rehearse(self, function: Callable[[Tensors], Any]) -> Any:
@@ -184,10 +190,11 @@ class Replayer(Generic[T]):
     """
 
     def __init__(self, device: torch.device, padding: Mapping[str, float] | None = None) -> None:
-        self._device, self._padding = device, padding or {}
+        self._device = device
+        self._padding = padding or {}
         self._recordings: dict[Hashable, Recording[T] | None] = {}
         self._previous: Hashable = None
-        self.pads_further = False  # whether to use a larger bucket's graph sooner than record one
+        self.pads_further = False  # whether a bucket with no graph uses a larger bucket's, instead of recording one
         self._pool = GraphPool(device)
 
     @property
@@ -202,11 +209,14 @@ class Replayer(Generic[T]):
     ) -> T | None:
         """The function's result, or None if the caller must run it."""
         key = tuple((name, t.dtype, padded_shape(t, name in self._padding)) for name, t in inputs.items())
-        previous, self._previous = self._previous, key
+        previous = self._previous
+        self._previous = key
         if key not in self._recordings:
             is_bucket = bool(self._padding) and inputs.keys() <= self._padding.keys()
-            if is_bucket and self.pads_further and (larger := self._smallest_holding(inputs)):
-                return larger.replay(inputs)
+            if is_bucket and self.pads_further:
+                larger = self._smallest_holding(inputs)
+                if larger:
+                    return larger.replay(inputs)
             if len(self._recordings) >= MOST_GRAPHS or not (is_bucket or key == previous):
                 return None
             self._recordings[key] = None  # a failure is not tried again

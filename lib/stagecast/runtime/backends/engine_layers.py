@@ -19,12 +19,15 @@ class EngineLayer(NamedTuple):
 
 
 def read_layers(information: str) -> list[EngineLayer]:
-    return [_read({"Name": each} if isinstance(each, str) else each) for each in json.loads(information)["Layers"]]
+    layers = json.loads(information)["Layers"]
+    # An engine that was built without detailed profiling lists only its layers' names.
+    return [_read({"Name": each} if isinstance(each, str) else each) for each in layers]
 
 
 def _read(layer: dict[str, Any]) -> EngineLayer:
     first: dict[str, str] = next(iter(layer.get("Inputs", ())), {})
-    words = re.findall(r"\w+", first.get("Datatype", first.get("Format/Datatype", "")).lower())
+    datatype = first.get("Datatype", first.get("Format/Datatype", ""))
+    words = re.findall(r"\w+", datatype.lower())
     return EngineLayer(
         f"{layer['Name']} {layer.get('TacticName', '')}",
         layer.get("LayerType", "").lower(),
@@ -38,5 +41,7 @@ def executed_precisions(layers: Sequence[EngineLayer], nodes: Collection[str]) -
     found: dict[str, str] = {}
     for layer in layers:
         if layer.input_precision and layer.kind not in _NOT_PRODUCTS:
-            found = {node: layer.input_precision for node in layer.nodes if node in nodes} | found
+            for node in layer.nodes:
+                if node in nodes:
+                    found.setdefault(node, layer.input_precision)
     return found

@@ -28,7 +28,8 @@ def visible_gpus() -> tuple[Gpu, ...]:
         return value.value
 
     def describe(index: int) -> Gpu:
-        device, name = ask("cuDeviceGet", index), ctypes.create_string_buffer(256)
+        device = ask("cuDeviceGet", index)
+        name = ctypes.create_string_buffer(256)
         call("cuDeviceGetName", name, len(name), device)
         major, minor = (ask("cuDeviceGetAttribute", attribute, device) for attribute in (_MAJOR, _MINOR))
         return Gpu(name.value.decode(), (major, minor), ask("cuDriverGetVersion"))

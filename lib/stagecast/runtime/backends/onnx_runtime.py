@@ -83,7 +83,5 @@ def has_cuda_provider() -> bool:
     import onnx.parser
 
     model = onnx.parser.parse_model('<ir_version: 10, opset_import: ["": 19]> g (float x) => (float y) {y = Relu(x)}')
-    return (
-        CUDA_PROVIDER
-        in onnxruntime.InferenceSession(model.SerializeToString(), providers=[CUDA_PROVIDER]).get_providers()
-    )
+    session = onnxruntime.InferenceSession(model.SerializeToString(), providers=[CUDA_PROVIDER])
+    return CUDA_PROVIDER in session.get_providers()

@@ -45,7 +45,8 @@ class TorchRunner(Runner):
 
     def __init__(self, stage: GraphStage, device: torch.device | str) -> None:
         super().__init__(device)
-        self._stage, self._module = stage, on_device(stage.module, self.device).eval()
+        self._stage = stage
+        self._module = on_device(stage.module, self.device).eval()
         self.executed_by = f"PyTorch {torch.__version__} on {self.device.type}"
 
     def __call__(self, inputs: Mapping[str, torch.Tensor]) -> Tensors:
@@ -62,7 +63,8 @@ class AcceleratedRunner(Runner):
     def __init__(self, stage: GraphStage, precision: str, device: torch.device | str) -> None:
         super().__init__(device)
         assert stage.accelerated is not None
-        self._stage, self._module = stage, on_device(stage.accelerated, self.device).eval()
+        self._stage = stage
+        self._module = on_device(stage.accelerated, self.device).eval()
         self._half = HALF_DTYPES.get(float_precision(precision))
         self.executed_by = f"accelerated module {type(self._module).__name__} on {self.device.type}"
 
@@ -72,6 +74,7 @@ class AcceleratedRunner(Runner):
         autocast = torch.autocast(self.device.type, self._half, enabled=bool(self._half), cache_enabled=False)
         with torch.no_grad(), autocast:
             outputs = self._stage.name_outputs(self._module(*arguments))
+        # As from an engine, only the outputs in `half_borders` stay in half precision.
         return {
             name: tensor.float() if tensor.dtype == self._half and name not in self._stage.half_borders else tensor
             for name, tensor in outputs.items()

@@ -49,7 +49,9 @@ class GraphRunner(Runner):
         self, label: str, signature: Signature, device: torch.device | str, profile: Profile | None = None
     ) -> None:
         super().__init__(device)
-        self.label, self.signature, self.profile = label, signature, profile or {}
+        self.label = label
+        self.signature = signature
+        self.profile = profile or {}
 
     @abstractmethod
     def execute(self, inputs: Tensors) -> Tensors:
@@ -57,6 +59,7 @@ class GraphRunner(Runner):
 
     def __call__(self, inputs: Mapping[str, torch.Tensor]) -> Tensors:
         sizes = self._axis_sizes(inputs)
+        # An engine takes no empty input. Such an axis is padded with zeros, and cut from the outputs again.
         empty = {axis for axis, size in sizes.items() if size == 0 and self._passes_through(axis)}
         outputs = {}
         for name, tensor in self.execute(self.prepare(inputs, empty)).items():
@@ -73,6 +76,7 @@ class GraphRunner(Runner):
         return {name: self._feed(name, border, inputs[name], empty) for name, border in self.signature.inputs.items()}
 
     def _axis_sizes(self, inputs: Mapping[str, torch.Tensor]) -> dict[str, int]:
+        """The size of each dynamic axis. Raises InputError if the inputs do not have the graph's shapes."""
         sizes: dict[str, int] = {}
         for name, border in self.signature.inputs.items():
             tensor = inputs.get(name)
@@ -84,9 +88,10 @@ class GraphRunner(Runner):
             ]
             if tensor.ndim != len(border.shape) or list(tensor.shape) != expected:
                 stage = self.label.rpartition("/")[2]
+                known_sizes = f" with {sizes}" if sizes else ""
                 raise InputError(
                     f"{self.label}: {name} has shape {list(tensor.shape)}; the graph takes {border.shape}"
-                    f"{f' with {sizes}' if sizes else ''}. An axis that varies belongs in onnx_dynamic_axes, "
+                    f"{known_sizes}. An axis that varies belongs in onnx_dynamic_axes, "
                     f"or in config's stages.{stage}.dynamic_axes."
                 )
         return sizes

@@ -16,6 +16,7 @@ if TYPE_CHECKING:
 
 T = TypeVar("T")
 Profile = dict[str, ShapeRange]
+Span = tuple[int, int, int]  # the min, opt and max of one axis
 # An axis that only the frames bound may grow or shrink by this factor.
 HEADROOM = 2
 HOST_CONTROLLED_OPS = {"GRU", "LSTM", "RNN", "Loop", "Scan", "If", "NonZero"}
@@ -33,6 +34,7 @@ class Border(BaseModel):
         return [axes[0], *axes[2:], axes[1]] if self.channels_last else list(axes)
 
     def module_order(self, axes: Sequence[T]) -> list[T]:
+        """The inverse of `stored_order`."""
         return [axes[0], axes[-1], *axes[1:-1]] if self.channels_last else list(axes)
 
 
@@ -78,14 +80,37 @@ def resolve_profile(
     Inputs that share an axis name share its range, so configuring one of them is enough. `seen_ends` are the
     ends, min or max, at which the frames' sizes get no headroom.
     """
-    ranges: dict[str, tuple[int, int, int]] = {}
+    ranges = _configured_ranges(declared, configured)
+    for name, shape in declared.items():
+        for axis, size in enumerate(shape):
+            if isinstance(size, str) and size not in ranges:
+                sizes = sorted(max(frame[name][axis], 1) for frame in seen)
+                # Any number of rows works, but a convolution fails to build for an image of one pixel.
+                is_count = axis == 0 or size in capacities or len(shape) <= 3
+                ranges[size] = _derived_range(sizes, capacities.get(size), is_count, seen_ends)
+
+    profile = {}
+    for name, shape in declared.items():
+        if any(isinstance(size, str) for size in shape):
+            spans = [ranges[size] if isinstance(size, str) else (size, size, size) for size in shape]
+            low, usual, high = zip(*spans, strict=True)
+            profile[name] = ShapeRange(min=list(low), opt=list(usual), max=list(high))
+    return profile
+
+
+def _configured_ranges(
+    declared: Mapping[str, Sequence[int | str]], configured: Mapping[str, ShapeRange]
+) -> dict[str, Span]:
+    """The ranges that config gives, by the name of the dynamic axis."""
+    ranges: dict[str, Span] = {}
     for name, given in configured.items():
         if name not in declared:
             raise ConfigError(f"input_shapes: unknown input '{name}'. {choices(name, declared)}")
         shape = declared[name]
         if len(given.min) != len(shape):
             raise ConfigError(f"input_shapes.{name} has {len(given.min)} axes, but the input is {list(shape)}.")
-        for axis, (size, span) in enumerate(zip(shape, zip(given.min, given.opt, given.max, strict=True), strict=True)):
+        spans = zip(given.min, given.opt, given.max, strict=True)
+        for axis, (size, span) in enumerate(zip(shape, spans, strict=True)):
             if isinstance(size, int) and span != (size, size, size):
                 raise ConfigError(
                     f"input_shapes.{name}: axis {axis} is static, of size {size}, but the profile gives "
@@ -96,23 +121,21 @@ def resolve_profile(
                     f"input_shapes.{name}: axis {axis} ('{size}') is given {list(span)}, but another input "
                     f"with that axis is given {list(ranges[size])}. Make them equal."
                 )
+    return ranges
 
-    for name, shape in declared.items():
-        for axis, size in enumerate(shape):
-            if isinstance(size, str) and size not in ranges:
-                sizes = sorted(max(frame[name][axis], 1) for frame in seen)
-                capacity = capacities.get(size, Capacity(sizes[-1] * HEADROOM))
-                # Any number of rows works, but a convolution fails to build for an image of one pixel.
-                is_count = axis == 0 or size in capacities or len(shape) <= 3
-                smallest = 1 if is_count else max(sizes[0] // HEADROOM, 1)
-                smallest = sizes[0] if "min" in seen_ends else smallest
-                smallest = capacity.min or smallest
-                largest = sizes[-1] if "max" in seen_ends else capacity.limit
-                usual = capacity.opt or max(sizes[len(sizes) // 2], smallest)
-                ranges[size] = (smallest, min(usual, largest), largest)
 
-    def shape_range(shape: Sequence[int | str]) -> ShapeRange:
-        low, usual, high = zip(*(ranges[size] if isinstance(size, str) else (size,) * 3 for size in shape), strict=True)
-        return ShapeRange(min=list(low), opt=list(usual), max=list(high))
-
-    return {name: shape_range(shape) for name, shape in declared.items() if any(isinstance(s, str) for s in shape)}
+def _derived_range(sizes: Sequence[int], capacity: Capacity | None, is_count: bool, seen_ends: Collection[str]) -> Span:
+    """The range of an axis that config says nothing of. `sizes` are those of the frames, in ascending order."""
+    capacity = capacity or Capacity(sizes[-1] * HEADROOM)
+    if capacity.min:
+        smallest = capacity.min
+    elif "min" in seen_ends:
+        smallest = sizes[0]
+    elif is_count:
+        smallest = 1
+    else:
+        smallest = max(sizes[0] // HEADROOM, 1)
+    largest = sizes[-1] if "max" in seen_ends else capacity.limit
+    median = sizes[len(sizes) // 2]
+    usual = capacity.opt or max(median, smallest)
+    return smallest, min(usual, largest), largest

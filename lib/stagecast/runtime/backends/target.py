@@ -41,15 +41,17 @@ class Target(BaseModel, frozen=True):
 
     def check_machine(self, device_index: int = 0) -> None:
         """Refuse to build or run this target's engines with another TensorRT or on another card."""
-        if (version := installed_version(self.package)) != self.version:
+        version = installed_version(self.package)
+        if version != self.version:
             raise BackendError(
                 f"the target is {self.package} {self.version}, but this machine has {version or 'none'}."
             )
-        found = [gpu.name for gpu in visible_gpus()[device_index : device_index + 1]]
-        if not self.is_portable and [gpu_slug(name) for name in found] != [self.gpu]:
+        gpus = visible_gpus()
+        found = gpu_slug(gpus[device_index].name) if device_index < len(gpus) else None
+        if not self.is_portable and found != self.gpu:
+            card = repr(found) if found else "no GPU"
             raise BackendError(
-                f"the target GPU is '{self.gpu}', but this machine has "
-                f"{repr(gpu_slug(found[0])) if found else 'no GPU'}. Run there, or change tensorrt.gpu."
+                f"the target GPU is '{self.gpu}', but this machine has {card}. Run there, or change tensorrt.gpu."
             )
 
     def support_warning(self) -> str | None:
@@ -75,8 +77,10 @@ def installed_version(package: str) -> str | None:
         except metadata.PackageNotFoundError:
             continue
     # A system's package manager may install the module with no record of it.
-    if package == STANDARD and (spec := find_spec(STANDARD)) and spec.origin:
-        return str(importlib.import_module(STANDARD).__version__)
+    if package == STANDARD:
+        spec = find_spec(STANDARD)
+        if spec and spec.origin:
+            return str(importlib.import_module(STANDARD).__version__)
     return None
 
 
@@ -85,9 +89,11 @@ def resolve_target(options: TensorRT) -> Target:
     package = options.package or (STANDARD if gpu != PORTABLE and installed_version(STANDARD) else RTX)
     if package == STANDARD and gpu == PORTABLE:
         raise ConfigError("tensorrt.package: standard TensorRT builds only on a GPU. Use tensorrt-rtx here.")
-    if (version := installed_version(package)) is None:
+    version = installed_version(package)
+    if version is None:
         raise ConfigError(f"tensorrt.package: {_how_to_install(options.package, gpu)}")
-    if package == STANDARD and tuple(map(int, re.findall(r"\d+", version)[:2])) < OLDEST_STANDARD:
+    release = tuple(int(number) for number in re.findall(r"\d+", version)[:2])
+    if package == STANDARD and release < OLDEST_STANDARD:
         oldest = ".".join(map(str, OLDEST_STANDARD))
         raise ConfigError(f"tensorrt.package: TensorRT {version} is installed; stagecast needs {oldest} or later.")
     return Target(package=package, version=version, gpu=gpu)

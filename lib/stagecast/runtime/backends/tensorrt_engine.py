@@ -20,7 +20,7 @@ Shape = tuple[int, ...]
 
 
 class Engine:
-    """It is loaded onto the current CUDA device. `label` is `<model>/<stage>`, for messages."""
+    """An engine, loaded onto the current CUDA device. `label` is `<model>/<stage>`, for messages."""
 
     def __init__(self, label: str, path: Path, target: Target, plugin_libraries: Sequence[Path] = ()) -> None:
         self._label = label
@@ -43,12 +43,13 @@ class Engine:
         return bytes(self._library.check(self._kernel_cache.serialize(), f"save the kernels of {self._label}"))
 
     def use_kernels(self, compiled: bytes) -> None:
-        """Before the first context."""
+        """Start from what `compiled_kernels` gave. It must be called before the first `new_context`."""
         self._stored_kernels = compiled
 
     def new_context(self, specialize: bool) -> Context:
         """With `specialize`, TensorRT-RTX compiles faster kernels for each shape, and the call waits for them."""
-        trt, check = self._library.module, self._library.check
+        trt = self._library.module
+        check = self._library.check
         options: Any = trt.ExecutionContextAllocationStrategy.USER_MANAGED
         if self._library.is_rtx:
             if specialize not in self._runtime_configs:
@@ -66,7 +67,8 @@ class Engine:
 
     def _new_kernel_cache(self, config: Any) -> Any:
         cache = self._library.check(config.create_runtime_cache(), "create a kernel cache")
-        stored, self._stored_kernels = self._stored_kernels, b""
+        stored = self._stored_kernels
+        self._stored_kernels = b""
         if stored and not cache.deserialize(stored):
             warnings.warn(f"{self._label}: its kernels do not fit this driver, and are compiled again.", stacklevel=2)
             self._library.check(cache.reset(), "empty the kernel cache")
@@ -81,7 +83,8 @@ class Context:
     ) -> None:
         self._context = context
         self._owners = owners  # must outlive the context, in whatever order Python frees a runner's parts
-        self._label, self._check = label, library.check
+        self._label = label
+        self._check = library.check
         self._addresses: dict[str, int] = {}
 
     def resize(self, inputs: Mapping[str, Sequence[int]], outputs: Iterable[str]) -> dict[str, Shape]:
@@ -108,6 +111,7 @@ class Context:
 
     def _output_shape(self, name: str) -> Shape:
         dims = self._context.get_tensor_shape(name)
+        # TensorRT reports failure as a rank of -1, for which `len` would raise.
         self._check(dims.__len__() >= 0, f"size {name} of {self._label} for these inputs")
         shape = tuple(dims[axis] for axis in range(len(dims)))
         if min(shape, default=0) < 0:

@@ -35,7 +35,9 @@ class Library:
         self.is_rtx = target.package == RTX
         self.module: Any = importlib.import_module(target.package.replace("-", "_"))
         self._errors: deque[str] = deque(maxlen=6)
-        errors, base, shown = self._errors, self.module.ILogger, set[str]()
+        errors = self._errors
+        base = self.module.ILogger
+        shown: set[str] = set()
 
         class Logger(base):  # type: ignore[misc, valid-type]
             def log(self, severity: Any, message: str) -> None:

@@ -57,20 +57,24 @@ class TensorRTRunner(GraphRunner):
         self._stream = torch.cuda.Stream(self.device)
         self.capturable = not signature.waits_for_host
         self._replayer: Replayer[Tensors] | None = Replayer(self.device) if replay and self.capturable else None
-        self._key = object()  # among a recording's resources, where the runner itself would make a cycle
+        self._key = object()  # its key in a recording's resources; `self` would make a reference cycle
         self.executed_by = f"{target.package} {target.version} on {torch.cuda.get_device_name(self.device)}"
 
     def execute(self, inputs: Tensors) -> Tensors:
         with torch.cuda.device(self.device):
-            replayed = self._replayer(self._enqueue, inputs) if self._replayer and recording.get() is None else None
+            replayed = None
+            # Inside a pipeline's recording the engine becomes part of that graph, and needs none of its own.
+            if self._replayer and recording.get() is None:
+                replayed = self._replayer(self._enqueue, inputs)
             return replayed or self._enqueue(inputs)
 
     def _enqueue(self, inputs: Tensors) -> Tensors:
         bound = self._bound()
         # A view into a larger tensor may start anywhere.
         inputs = {name: t.clone() if t.data_ptr() % ALIGNMENT else t for name, t in inputs.items()}
-        if (shapes := [tensor.shape for tensor in inputs.values()]) != bound.shapes:
-            bound.shapes = None
+        shapes = [tensor.shape for tensor in inputs.values()]
+        if shapes != bound.shapes:
+            bound.shapes = None  # if resizing fails halfway, the next call must resize again
             self._resize(bound, inputs)
             bound.shapes = shapes
         for name, tensor in (inputs | bound.outputs).items():
@@ -89,7 +93,8 @@ class TensorRTRunner(GraphRunner):
 
     def _bound(self) -> _Bound:
         # A CUDA graph holds its context's state, so each graph gets a context that nothing else changes.
-        if (resources := recording.get()) is not None:
+        resources = recording.get()
+        if resources is not None:
             if self._key not in resources:
                 resources[self._key] = _Bound(self.engine.new_context(specialize=True))
             return resources[self._key]
@@ -97,11 +102,14 @@ class TensorRTRunner(GraphRunner):
         return self._direct
 
     def _resize(self, bound: _Bound, inputs: Tensors) -> None:
-        context, borders = bound.context, self.signature.outputs
-        for name, shape in context.resize({name: t.shape for name, t in inputs.items()}, borders).items():
+        context = bound.context
+        borders = self.signature.outputs
+        output_shapes = context.resize({name: tensor.shape for name, tensor in inputs.items()}, borders)
+        for name, shape in output_shapes.items():
             bound.outputs[name] = torch.empty(shape, dtype=getattr(torch, borders[name].dtype), device=self.device)
         # Contexts of one runner never run at once, so they share the largest scratch memory so far.
-        if (needed := context.scratch_size()) > len(self._scratch):
+        needed = context.scratch_size()
+        if needed > len(self._scratch):
             self._scratch = torch.empty(needed, dtype=torch.uint8, device=self.device)
-        bound.scratch = self._scratch
+        bound.scratch = self._scratch  # keeps it alive for this context once a larger one replaces it
         context.use_scratch(bound.scratch.data_ptr(), len(bound.scratch))

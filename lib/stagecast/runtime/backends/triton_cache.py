@@ -17,7 +17,7 @@ _GROUP_PREFIX = "__grp__"  # such a file lists the others by absolute paths
 
 @contextmanager
 def collecting_kernels() -> Iterator[dict[str, bytes]]:
-    """At the end it holds the kernels that were first used meanwhile, as {`<key>/<file>`: content}."""
+    """Yields a dict that is filled on exit with the kernels first used in the block, as {`<key>/<file>`: content}."""
     files: dict[str, bytes] = {}
     if not find_spec("triton"):
         yield files
@@ -42,7 +42,7 @@ def collecting_kernels() -> Iterator[dict[str, bytes]]:
 
 
 def install_kernels(files: Mapping[str, bytes]) -> None:
-    """What the cache has already stays as it is."""
+    """Put what `collecting_kernels` gave into Triton's cache. Files that the cache already has are not replaced."""
     if not files or not find_spec("triton"):
         return
     from triton.runtime.cache import FileCacheManager

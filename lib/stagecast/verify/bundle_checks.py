@@ -27,7 +27,9 @@ from stagecast.verify.verdict import judge
 
 
 def verify(folder: Path) -> Report:
-    bundle, target = open_bundle(folder), resolve_target(TensorRT())
+    """Run each of the bundle's engines for this machine, then write the report and return it."""
+    bundle = open_bundle(folder)
+    target = resolve_target(TensorRT())
     paths = engine_folder(folder, bundle, target)
     if target.is_portable:
         raise BackendError("this machine has no GPU, so no engine can be executed here.")
@@ -39,13 +41,15 @@ def verify(folder: Path) -> Report:
     built = [stage for stage, graph in manifest.graphs.items() if graph.build.status == "built"]
     measured = {stage: Measurements(checks=[_check_engine(bundle, manifest, paths, stage)]) for stage in built}
     report = judge(bundle.plan, manifest, measured, bundle.verification)
-    report.write(paths.recheck if paths.target == bundle.manifest.target.name else paths.report)
+    has_own_report = paths.target == bundle.manifest.target.name  # which came with the bundle, and must stay
+    report.write(paths.recheck if has_own_report else paths.report)
     return report
 
 
 def _check_engine(bundle: Bundle, manifest: Manifest, paths: VariantPaths, stage: str) -> Check:
     def open_engine() -> ArrayRunner:
-        signature, label = bundle.graphs[stage].signature, f"{manifest.model}/{stage}"
+        label = f"{manifest.model}/{stage}"
+        signature = bundle.graphs[stage].signature
         plugins = [paths.folder / path for path in manifest.plugin_libraries]
         return TensorRTArrayRunner(label, paths.engine(stage), signature, manifest.target, plugins)
 
@@ -57,7 +61,8 @@ def check_against_bundle(bundle: Bundle, folder: Path, stage: str, open_runner: 
     check = Check(
         subject=stage, role=Role.BACKEND, ref="the bundle's outputs", test="tensorrt/cuda", precision=precision
     )
-    inputs, files = frame_files(reference_folder(folder, stage, "inputs")), {}
+    inputs = frame_files(reference_folder(folder, stage, "inputs"))
+    files: dict[Frame, str] = {}
     for place, file in zip(bundle.plan.frames["verify"], inputs, strict=False):
         if _is_too_small(load_file(file), bundle.graphs[stage].profile):
             check.notes.append(f"{stage}: frame {place} has too few rows for the engine, and was left out")
@@ -79,8 +84,10 @@ def check_against_bundle(bundle: Bundle, folder: Path, stage: str, open_runner: 
 
 def _is_too_small(inputs: Arrays, profile: Profile) -> bool:
     """The pipeline gives an engine zeros in place of an empty frame, and discards what comes out."""
-    sizes = (zip(inputs[name].shape, limits.min, strict=True) for name, limits in profile.items())
-    return any(size < least for axes in sizes for size, least in axes)
+    for name, limits in profile.items():
+        if any(size < least for size, least in zip(inputs[name].shape, limits.min, strict=True)):
+            return True
+    return False
 
 
 def _task_of(bundle: Bundle, folder: Path, stage: str) -> Task:

@@ -1,7 +1,7 @@
 """A float output's statistics channel by channel, so that no gate depends on units.
 
-Frames stream past. Which axis holds the channels is not declared, so each likely one is followed, and the
-choice is made at the end.
+The frames are not kept, only running sums. A model does not declare which axis holds the channels, so the sums are
+kept for each likely axis, and one is chosen at the end.
 """
 
 from __future__ import annotations
@@ -21,7 +21,7 @@ Axis = int | None  # None takes the whole tensor for one channel
 
 
 def likely_axes(rank: int) -> list[Axis]:
-    """The usual one first."""
+    """The axes that may hold a tensor's channels, the most usual first."""
     by_rank: dict[int, list[Axis]] = {0: [], 1: [], 2: [1, 0], 3: [2, 1, 0]}
     return [*by_rank.get(rank, [1, rank - 1]), None]
 
@@ -53,7 +53,8 @@ class Gaps:
     @classmethod
     def of(cls, gaps: Array, axis: Axis) -> Gaps:
         others = _other_axes(gaps, axis)
-        largest, total = _by_channel(library_of(gaps).amax(gaps, others)), _by_channel(gaps.sum(others))
+        largest = _by_channel(library_of(gaps).amax(gaps, others))
+        total = _by_channel(gaps.sum(others))
         return cls(math.prod(gaps.shape) // len(largest), largest, total, _sum_of_squares(gaps, others))
 
     def joined(self, other: Gaps) -> Gaps:
@@ -83,13 +84,15 @@ class Variation:
     @classmethod
     def of(cls, values: Array, axis: Axis) -> Variation:
         """Values that are not finite, such as a mask's, count as their channel's lowest."""
-        xp, others = library_of(values), _other_axes(values, axis)
+        xp = library_of(values)
+        others = _other_axes(values, axis)
         low = xp.amin(values, others, keepdims=True)
         if not (xp.isfinite(low).all() and xp.isfinite(values.max())):
             finite = xp.isfinite(values)
-            low = xp.nan_to_num(xp.amin(xp.where(finite, values, math.inf), others, keepdims=True), posinf=0)
+            lowest_finite = xp.amin(xp.where(finite, values, math.inf), others, keepdims=True)
+            low = xp.nan_to_num(lowest_finite, posinf=0)
             values = xp.where(finite, values, low)
-        # Measured from the lowest, a large offset costs the sums no digits.
+        # The sums are taken from the lowest value, so that a large offset does not use up their digits.
         raised = values - low
         above = Gaps.of(raised, axis)
         lowest = _by_channel(low)
@@ -98,7 +101,8 @@ class Variation:
         return cls(above.count, lowest, lowest + above.largest, lowest + above.mean, scatter, at_low)
 
     def joined(self, other: Variation) -> Variation:
-        count, step = self.count + other.count, other.mean - self.mean
+        count = self.count + other.count
+        step = other.mean - self.mean
         return Variation(
             count,
             np.minimum(self.low, other.low),
@@ -121,44 +125,52 @@ class Variation:
         return np.maximum(np.sqrt(self.scatter / self.count), self._borrowed_range() / RANGE_IN_DEVIATIONS)
 
     def at_least_typical(self, moved: np.ndarray) -> np.ndarray:
-        """How far a draw of rounding moved each channel, raised where it happened to leave one nearly alone."""
+        """`moved` is how far rounding moved each channel. Raise it to the median where chance left it smaller."""
         if self.count < FEW_VALUES and len(moved) >= MANY_CHANNELS:
             return np.maximum(moved, np.median(moved))
         ranges = self.range
         return np.maximum(moved, np.median(moved / ranges.clip(1e-60)) * ranges)
 
     def _borrowed_range(self) -> np.ndarray:
-        """What a channel takes from its siblings where the frames show too little of it."""
-        own, is_many = self.high - self.low, len(self.low) >= MANY_CHANNELS
-        is_live = own > 0
-        if not is_live.any():
+        """A lower limit for each channel's range, taken from the others where the frames show too little of it."""
+        own = self.high - self.low
+        has_many_channels = len(self.low) >= MANY_CHANNELS
+        varies = own > 0
+        if not varies.any():
             return np.full_like(own, _spacing(self.mean) or self.magnitude.max())
         if self.count < FEW_VALUES:
-            return np.full_like(own, max(np.quantile(own[is_live], 0.25), _spacing(self.mean) if is_many else 0))
-        if not is_many:
-            return np.where(is_live, 0, own[is_live].min())
-        is_clipped = (self.at_low >= CLIPPED_SHARE * self.count) | ~is_live
-        return np.where(is_clipped, np.median(own[is_live]), 0)
+            lower_quartile = np.quantile(own[varies], 0.25)
+            spacing = _spacing(self.mean) if has_many_channels else 0
+            return np.full_like(own, max(lower_quartile, spacing))
+        if not has_many_channels:
+            return np.where(varies, 0, own[varies].min())
+        is_clipped = (self.at_low >= CLIPPED_SHARE * self.count) | ~varies
+        return np.where(is_clipped, np.median(own[varies]), 0)
 
 
 def _spacing(means: np.ndarray) -> float:
     """The range of the channels' means, judged by the quarter that lie closest together."""
-    ranked, step = np.sort(means), max(len(means) // 4, 1)
-    return float((ranked[step:] - ranked[:-step]).min() * len(means) / step) if len(means) > 1 else 0.0
+    if len(means) <= 1:
+        return 0.0
+    ranked = np.sort(means)
+    quarter = max(len(means) // 4, 1)
+    narrowest = (ranked[quarter:] - ranked[:-quarter]).min()
+    return float(narrowest * len(means) / quarter)
 
 
 def choose_axis(variations: dict[Axis, Variation], rank: int) -> Axis:
     """The usual axis, unless another has enough values and sets the scales much better apart."""
 
     def typical_deviation(axis: Axis) -> float:
+        """The geometric mean of the standard deviations of the channels that vary."""
         scatter = variations[axis].scatter
-        live = scatter[scatter > 0] / variations[axis].count
-        return float(np.exp(np.log(live).mean() / 2)) if len(live) else np.inf
+        variances = scatter[scatter > 0] / variations[axis].count
+        return float(np.exp(np.log(variances).mean() / 2)) if len(variances) else np.inf
 
     candidates = [axis for axis, each in variations.items() if len(each.low) > 1]
     if not candidates:
         return None
-    # In a batch with one channel, as in [1, anchors, 1] or [masks, 1, height, width], a long axis holds places.
+    # In a batch with one channel, as in [1, anchors, 1] or [masks, 1, height, width], a long axis holds positions.
     is_one_channel = rank > 2 and likely_axes(rank)[0] not in candidates
     if is_one_channel and len(variations[candidates[0]].low) >= MANY_CHANNELS:
         candidates.insert(0, None)

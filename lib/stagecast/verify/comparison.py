@@ -40,7 +40,8 @@ class Reference:
     """The side that is trusted. With `remember`, each frame runs once, however many sides are compared with it."""
 
     def __init__(self, predict: Predictor, remember: bool = True) -> None:
-        self.predict, self._remember = predict, remember
+        self.predict = predict
+        self._remember = remember
         self._known: dict[Frame, dict[str, Any]] = {}
 
     def __call__(self, frame: Frame) -> dict[str, Any]:
@@ -56,16 +57,21 @@ class Reference:
 
 @contextmanager
 def recording_errors(check: Check) -> Iterator[None]:
-    """Whatever stops a check is its result."""
+    """Store any exception as the check's error, which fails it, so that the other checks still run."""
     try:
         yield
     except Exception as error:
-        check.error = ": ".join([*getattr(error, "__notes__", ())[-1:], describe(error)])
+        last_note = getattr(error, "__notes__", ())[-1:]  # the frame's name, if `_naming` added it
+        check.error = ": ".join([*last_note, describe(error)])
 
 
 @dataclass
 class Comparison:
-    """`run` fills `check`. `strict` is the share of a channel's range below which nothing needs explaining."""
+    """Compares one side with its reference, and writes what it measures into `check`.
+
+    `run` measures the differences. `explain` then measures what rounding alone does to the reference, which tells a
+    rounding error from a fault. A difference within `strict` of its channel's range needs no such explanation.
+    """
 
     check: Check
     reference: Callable[[Frame], dict[str, Any]]
@@ -74,15 +80,17 @@ class Comparison:
     draws_pictures: bool = False
     strict: float | None = None
     tallies: dict[str, Tally] = field(default_factory=dict)
-    errors: list[float] | None = None  # gets each frame's, if it is a list
+    errors: list[float] | None = None  # if it is a list, `run` appends each frame's error
 
     def run(self, frames: Iterable[Frame], test: Callable[[Tensors], dict[str, Any]], repeats: int = 1) -> None:
         """A frame that comes again is compared again, and scored once."""
-        kept, scored = [], set()
+        kept = []
+        scored = set()
         worst: list[tuple[float, Frame, dict[str, Any]]] = []
         for frame in frames:
             with _naming(frame):
-                expected, inputs = self.reference(frame), frame.read()
+                expected = self.reference(frame)
+                inputs = frame.read()
                 for _ in range(repeats if frame.is_recorded else 1):
                     actual = test(frame.read())
                     matched = self.task.match(inputs, expected, actual)
@@ -95,7 +103,8 @@ class Comparison:
                 if self.metric:
                     self.metric.add(expected, actual, frame.labels)
                 if self.draws_pictures:
-                    worst = sorted([*worst, (matched.badness, frame, actual)], key=lambda each: -each[0])
+                    worst.append((matched.badness, frame, actual))
+                    worst.sort(key=lambda each: -each[0])
                     del worst[MOST_PICTURES:]
         self.check.frames = len(scored)
         self.check.figures = self.task.figures([each for each in kept if each is not None])
@@ -110,14 +119,17 @@ class Comparison:
                 return
             moved = {name: tally.continued() for name, tally in self.tallies.items()}
             for frame in frames:
-                _add(moved, self.task.match(frame.read(), self.reference(frame), rounded(frame)), frame)
+                matched = self.task.match(frame.read(), self.reference(frame), rounded(frame))
+                _add(moved, matched, frame)
             for name, tally in self.tallies.items():
                 tally.add_rounding(moved[name])
             self._summarize()
 
     def _draw(self, frame: Frame, actual: dict[str, Any]) -> list[Picture]:
-        sample, expected = frame.read(), self.reference(frame)
-        if not (picture := self.task.draw(sample, expected, actual)):
+        sample = frame.read()
+        expected = self.reference(frame)
+        picture = self.task.draw(sample, expected, actual)
+        if not picture:
             return []
         has_labels = frame.labels is not None and self.task.metric(expected, frame.labels) is not None
         pictures = self.task.with_labels(picture, sample, frame.labels) if has_labels else [picture]
@@ -133,7 +145,7 @@ class Comparison:
 
 
 def rounded_references(predict: Predictor, precision: str) -> list[Reference]:
-    """The draws that `Comparison.explain` takes. None runs before it is needed."""
+    """The draws that `Comparison.explain` takes. Each runs only when it is first asked for a frame."""
     from stagecast.verify.rounding import rounded_runs
 
     return [Reference(run) for run in rounded_runs(predict, precision)]
@@ -141,10 +153,16 @@ def rounded_references(predict: Predictor, precision: str) -> list[Reference]:
 
 def _error_of(matched: Matched) -> float:
     """The task's measure of a frame, or else the largest difference as a share of its output's magnitude."""
-    pairs = (pair for _, pair in paired_tensors(matched.reference, matched.test) if not isinstance(pair, str))
-    floats = [(a, b) for a, b in pairs if kind_of(a.dtype) == "float" and a.any()]
-    shares = [float(abs(b - a).max() / abs(a).max()) for a, b in floats]
-    return max([matched.badness, *filter(math.isfinite, shares)])
+    errors = [matched.badness]
+    for _, pair in paired_tensors(matched.reference, matched.test):
+        if isinstance(pair, str):
+            continue
+        reference, test = pair
+        if kind_of(reference.dtype) == "float" and reference.any():
+            share = float(abs(test - reference).max() / abs(reference).max())
+            if math.isfinite(share):
+                errors.append(share)
+    return max(errors)
 
 
 def _add(tallies: dict[str, Tally], matched: Matched, frame: Frame) -> None:

@@ -33,15 +33,17 @@ class Tally:
         self._rank = 0
         self._variations: dict[Axis, Variation] = {}
         self._gaps: dict[Axis, Gaps] = {}
-        self._moved: dict[Axis, tuple[np.ndarray, np.ndarray]] = {}  # by rounding: the largest and the mean
-        self._moved_share: float | None = None  # of the integers
-        self._classes: Counter[tuple[str, int]] = Counter()
-        self._top: Counter[bool] = Counter()
+        # What rounding does to the reference: each channel's largest and mean change, and the share of integers.
+        self._moved: dict[Axis, tuple[np.ndarray, np.ndarray]] = {}
+        self._moved_share: float | None = None
+        self._classes: Counter[tuple[str, int]] = Counter()  # by "reference", "test", "lost" or "gained", and label
+        self._top: Counter[bool] = Counter()  # of scores: by whether both sides' largest channel is the same
 
     def continued(self) -> Tally:
-        """For further frames that are judged on their own, by what these have shown of the output."""
+        """A new tally with no differences, which keeps what this one knows of the output's range and rounding."""
         result = Tally(self._name)
-        result._variations, result._moved = dict(self._variations), dict(self._moved)
+        result._variations = dict(self._variations)
+        result._moved = dict(self._moved)
         return result
 
     @property
@@ -53,20 +55,21 @@ class Tally:
 
     def add(self, reference: Array, test: Array, frame: str) -> None:
         result = self._result
-        result.is_float, size = kind_of(reference.dtype) == "float", math.prod(reference.shape)
+        result.is_float = kind_of(reference.dtype) == "float"
+        size = math.prod(reference.shape)
         result.elements += size
         if not size:
             return
         if not reference.ndim:
             reference, test = reference[None], test[None]
         if result.is_float:
-            with np.errstate(invalid="ignore"):  # infinities are dealt with
+            with np.errstate(invalid="ignore"):  # inf - inf is NaN, which `_finite_gaps` handles
                 self._add_floats(*_widened(reference, test), frame)
         else:
             self._add_integers(reference, test, frame)
 
     def add_rounding(self, moved: Tally) -> None:
-        """`moved` holds the reference, under one draw of rounding, against itself."""
+        """`moved` compares the reference under one draw of rounding with the reference itself."""
         share = moved._result.unequal / max(moved._result.elements, 1)
         self._moved_share = max(self._moved_share or 0, share)
         for axis, gaps in moved._gaps.items():
@@ -88,21 +91,26 @@ class Tally:
         return result
 
     def _add_floats(self, reference: Array, test: Array, frame: str) -> None:
-        xp, gaps = library_of(reference), test - reference
+        xp = library_of(reference)
+        gaps = test - reference
         xp.abs(gaps, out=gaps)
         if not xp.isfinite(gaps.max()):
             gaps = self._finite_gaps(reference, test, gaps, frame)
-        is_first, self._rank = not self._variations, reference.ndim
-        for axis in likely_axes(reference.ndim) if is_first else list(self._variations):
+        self._rank = reference.ndim
+        is_first = not self._variations
+        axes = likely_axes(reference.ndim) if is_first else list(self._variations)
+        for axis in axes:
             if not is_first and not self._fits(axis, reference):
                 del self._variations[axis]
                 self._gaps.pop(axis, None)
             elif axis is None or reference.shape[axis] > 1:
                 _join(self._variations, axis, Variation.of(reference, axis))
                 _join(self._gaps, axis, Gaps.of(gaps, axis))
-        result, largest = self._result, float(self._gaps[None].largest[0])
+        result = self._result
+        largest = float(self._gaps[None].largest[0])
         if largest > result.max_abs:
-            result.max_abs, self._worst_frame = largest, frame
+            result.max_abs = largest
+            self._worst_frame = frame
         result.sum_abs = float(self._gaps[None].total[0])
         result.scale = float(self._variations[None].magnitude[0])
         if self._holds_scores(reference):
@@ -111,7 +119,9 @@ class Tally:
             self._top += Counter({True: int(same.sum()), False: int((~same).sum())})
 
     def _finite_gaps(self, reference: Array, test: Array, gaps: Array, frame: str) -> Array:
-        xp, size = library_of(reference), math.prod(reference.shape)
+        """The gaps with 0 where they are not finite. Such a value is a fault, unless both sides have it."""
+        xp = library_of(reference)
+        size = math.prod(reference.shape)
         agree = (reference == test) | (xp.isnan(reference) & xp.isnan(test))
         if xp.isnan(reference).all():
             self.add_fault(REFERENCE_IS_NAN, frame)
@@ -127,7 +137,8 @@ class Tally:
         whole = self._variations[None]
         is_named_so = re.search("logit|score|prob|heat", self._name)
         is_a_share = whole.low[0] >= 0 and whole.high[0] <= 1
-        return likely_axes(tensor.ndim)[0] in self._variations and tensor.ndim > 1 and bool(is_named_so or is_a_share)
+        has_channels = tensor.ndim > 1 and likely_axes(tensor.ndim)[0] in self._variations
+        return has_channels and bool(is_named_so or is_a_share)
 
     def _add_integers(self, reference: Array, test: Array, frame: str) -> None:
         differs = reference != test
@@ -138,17 +149,19 @@ class Tally:
             parts = {"reference": reference, "test": test, "lost": reference[differs], "gained": test[differs]}
             for part, labels in parts.items():
                 found, counts = library_of(labels).unique(labels, return_counts=True)
-                self._classes.update(
-                    {(part, int(label)): n for label, n in zip(found.tolist(), counts.tolist(), strict=True)}
-                )
+                for label, count in zip(found.tolist(), counts.tolist(), strict=True):
+                    self._classes[part, int(label)] += count
 
     def _describe_floats(self, result: Difference, strict: float, factor: float) -> None:
         axis = choose_axis(self._variations, self._rank)
-        variation, gaps = self._variations[axis], self._gaps[axis]
-        floor, ranges = LAST_BITS * variation.magnitude, variation.range
+        variation = self._variations[axis]
+        gaps = self._gaps[axis]
+        floor = LAST_BITS * variation.magnitude
+        ranges = variation.range
         shares = _ratio(gaps.largest - floor, ranges)
         worst = int(shares.argmax())
-        result.share_of_range, result.spread = float(shares[worst]), float(ranges[worst])
+        result.share_of_range = float(shares[worst])
+        result.spread = float(ranges[worst])
         result.relative_error = float(_ratio(gaps.root_mean_square - floor, variation.deviation).max())
         if self._top:
             result.top_agreement = self._top[True] / self._top.total()
@@ -156,9 +169,11 @@ class Tally:
         result.is_rounding = result.share_of_range <= strict
         if result.is_rounding:
             result.share_of_rounding = result.share_of_range / strict if strict else 0
-        if not result.is_rounding and axis in self._moved:
+        elif axis in self._moved:
             largest, mean = (variation.at_least_typical(moved) for moved in self._moved[axis])
-            times = np.maximum(_ratio(gaps.largest - floor, largest) / LARGEST_LEEWAY, _ratio(gaps.mean - floor, mean))
+            times_largest = _ratio(gaps.largest - floor, largest) / LARGEST_LEEWAY
+            times_mean = _ratio(gaps.mean - floor, mean)
+            times = np.maximum(times_largest, times_mean)
             times[shares <= strict] = 0
             result.times_rounding = float(times.max())
             result.is_rounding = result.times_rounding <= factor
@@ -174,8 +189,10 @@ class Tally:
         for (part, label), changed in self._classes.items():
             if part in ("lost", "gained"):
                 total = self._classes["reference" if part == "lost" else "test", label]
-                if (share := _least_share(changed, total)) > result.class_flips:
-                    result.class_flips, result.class_detail = share, f"class {label} {part} {changed:,} of {total:,}"
+                share = _least_share(changed, total)
+                if share > result.class_flips:
+                    result.class_flips = share
+                    result.class_detail = f"class {label} {part} {changed:,} of {total:,}"
 
 
 def _join(totals: dict[Axis, Any], axis: Axis, part: Any) -> None:
@@ -183,7 +200,7 @@ def _join(totals: dict[Axis, Any], axis: Axis, part: Any) -> None:
 
 
 def _ratio(excess: np.ndarray, unit: np.ndarray) -> np.ndarray:
-    """Finite, since it is stored as JSON."""
+    """`excess / unit`, not below 0. It is kept finite, since it is stored as JSON."""
     return (excess.clip(0) / unit.clip(1e-60)).clip(max=1e30)
 
 
@@ -195,7 +212,7 @@ def _least_share(changed: int, total: int) -> float:
 
 
 def _widened(reference: Array, test: Array) -> Pair:
-    """NumPy sums along most axes one value at a time, for which float32 is too coarse."""
+    """In at least float32. NumPy gets float64, since it sums along most axes one value at a time and loses digits."""
     if not is_tensor(reference):
         return reference.astype(float), test.astype(float)
     torch = library_of(reference)

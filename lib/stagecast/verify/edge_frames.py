@@ -9,6 +9,7 @@ import safetensors.torch
 import torch
 
 from stagecast.errors import describe
+from stagecast.model.config import ShapeRange
 from stagecast.runtime.backends.signature import Profile
 from stagecast.verify.comparison import Frame, Tensors
 
@@ -32,7 +33,7 @@ def _mixed(tensor: torch.Tensor) -> torch.Tensor:
 
 
 def _tied(tensor: torch.Tensor) -> torch.Tensor:
-    """Only two values."""
+    """The tensor reduced to two values, so that nearly every comparison is a tie."""
     if not tensor.numel():
         return tensor
     middle = tensor.nanmean()
@@ -48,7 +49,7 @@ EDGE_VALUES: dict[str, Callable[[torch.Tensor], torch.Tensor]] = {
 
 
 def with_edge_values(source: Frame) -> Iterator[Frame]:
-    """Integers stay, since they are often indices."""
+    """The frame with its floats changed in each way of EDGE_VALUES. Integers stay, since they are often indices."""
 
     def changed(change: Callable[[torch.Tensor], torch.Tensor]) -> Tensors:
         return {name: change(each) if each.is_floating_point() else each for name, each in source.read().items()}
@@ -64,13 +65,16 @@ def at_other_sizes(source: Frame, inputs: Sequence[str], profile: Profile, betwe
         return
     sizes = {"the smallest shape": {name: limits.min for name, limits in profile.items()}}
     if between:
-        sizes["a shape inside the profile"] = {
-            name: [min((low + usual) // 2 | 1, high) for low, usual, high in zip(r.min, r.opt, r.max, strict=True)]
-            for name, r in profile.items()
-        }
+        sizes["a shape inside the profile"] = {name: _odd_shape(limits) for name, limits in profile.items()}
     sizes["the largest shape"] = {name: limits.max for name, limits in profile.items()}
     for name, shapes in sizes.items():
         yield Frame(name, partial(_resized, source, inputs, shapes), is_recorded=False)
+
+
+def _odd_shape(limits: ShapeRange) -> list[int]:
+    """About halfway from min to opt, and odd where the range allows it."""
+    axes = zip(limits.min, limits.opt, limits.max, strict=True)
+    return [min((low + usual) // 2 | 1, high) for low, usual, high in axes]
 
 
 def refusal(reference: Callable[[Frame], Tensors], frame: Frame) -> str | None:
@@ -97,7 +101,10 @@ def _resized(source: Frame, names: Sequence[str], shapes: Mapping[str, list[int]
 
 
 def _more_coordinates(tensor: torch.Tensor, rows: int) -> torch.Tensor:
-    """Distinct integer coordinates stay distinct: new rows are free cells among them. Other tensors are unchanged."""
+    """Extend a list of distinct integer coordinates to `rows` with unused cells, since repeats would be invalid.
+
+    Any other tensor is returned as it is.
+    """
     is_narrow = tensor.ndim == 2 and 2 <= tensor.shape[1] <= MOST_COORDINATES
     if tensor.is_floating_point() or tensor.dtype == torch.bool or not is_narrow or not 0 < len(tensor) < rows:
         return tensor

@@ -1,4 +1,4 @@
-"""The metric over a whole set of frames, which stream past. Jobs score a share of them each, and one merges those."""
+"""The metric over a whole set of frames, read one at a time. Each job scores a share, and one job merges them."""
 
 import sys
 import time
@@ -79,7 +79,8 @@ def score_frames(
 
 def merge_scores(shards: Sequence[Sequence[Scores]]) -> Measurements:
     """The shards come in the frames' order, so the figures are those that one job would give."""
-    if len({tuple(each.check.test for each in shard) for shard in shards}) > 1:
+    backends_by_job = {tuple(each.check.test for each in shard) for shard in shards}
+    if len(backends_by_job) > 1:
         raise StagecastError("the jobs of this evaluation ran other backends. Give every node the same installation.")
     result = Measurements()
     for parts in zip(*shards, strict=True):

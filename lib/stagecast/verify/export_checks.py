@@ -31,17 +31,20 @@ class _DefinedOutputs(GraphOutputs):
 
 class ExportVerifier:
     def __init__(self, stage: GraphStage, graph: Path, signature: Signature, profile: Profile) -> None:
-        self._stage, self._signature, self._profile = stage, signature, profile
+        self._stage = stage
+        self._signature = signature
+        self._profile = profile
         self._module = TorchRunner(stage, "cpu")
         self._runner = cache(lambda: OnnxRunner(stage.name, graph, signature, "cpu"))
         self._result = Measurements()
         self.failing_frames: Sequence[Frame] = ()
 
     def measure(self, frames: Sequence[Frame]) -> Measurements:
-        """It stops at the first inputs that show a fault."""
+        """Compare on these frames, then on made-up ones. It stops at the first fault, and sets `failing_frames`."""
         if Backend.ONNX in self._stage.torch_fallback_backends:
             return Measurements(not_run=["the export against PyTorch: ONNX Runtime cannot run this graph"])
-        self._result.checks.append(check := self._new_check())
+        check = self._new_check()
+        self._result.checks.append(check)
         with recording_errors(check):
             check.executed_by = {self._stage.name: self._runner().executed_by}
             self._compare_all(check, frames)
@@ -49,7 +52,8 @@ class ExportVerifier:
 
     def holds_on(self, frame: Frame) -> bool:
         task = _DefinedOutputs(self._stage, self._signature)
-        return self._holds(Comparison(self._new_check(), Reference(self._module), task, strict=0), [frame])
+        comparison = Comparison(self._new_check(), Reference(self._module), task, strict=0)
+        return self._holds(comparison, [frame])
 
     def _new_check(self) -> Check:
         return Check(subject=self._stage.name, role=Role.EXPORT, ref="pytorch/cpu", test="the export")
@@ -63,7 +67,7 @@ class ExportVerifier:
             if reason := refusal(reference, frame):
                 self._result.not_run.append(f"the export on {reason}")
                 continue
-            # Each on its own, since ties let the reference move far, which must not excuse the others.
+            # Each frame is judged alone: rounding moves the reference far on ties, which must not excuse the others.
             tallies = {name: tally.continued() for name, tally in recorded.tallies.items()}
             task = _DefinedOutputs(self._stage, self._signature)
             comparison = Comparison(check.model_copy(), reference, task, strict=0, tallies=tallies)

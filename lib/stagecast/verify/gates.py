@@ -17,8 +17,10 @@ from stagecast.verify.measurements import PIPELINE, Check, Difference, Figure, G
 SUGGESTED_MARGIN = 1.25
 # A task's figure beyond this multiple of its default gate is a fault, and no gate is suggested for it.
 FAULT_FACTOR = 4
-# With fewer frames a bootstrap says little, and only a drop of this many gates counts.
-FEWEST_METRIC_FRAMES, PLAIN_DROP_FACTOR = 8, 10
+# With fewer frames, a bootstrap says little about the metric.
+FEWEST_METRIC_FRAMES = 8
+# A drop in the metric that the bootstrap does not confirm fails only beyond this multiple of its gate.
+PLAIN_DROP_FACTOR = 10
 Status = Literal["held", "failed", "skipped"]
 
 
@@ -66,8 +68,15 @@ def _status(holds: bool) -> Status:
     return "held" if holds else "failed"
 
 
+def _has_raw_predictions(check: Check) -> bool:
+    """Whether the check's outputs are the model's predictions, with no task to say when those agree."""
+    return check.subject == PIPELINE and not check.has_task
+
+
 @dataclass(frozen=True)
 class Gates:
+    """The limits for one variant. `judge` turns a check's measurements into findings."""
+
     settings: Verification
     precision: str
     caveats: Mapping[str, str] = field(default_factory=dict)
@@ -80,7 +89,8 @@ class Gates:
         graphs = plan.graphs.values()
         caveats = plan.caveats | {name: why for graph in graphs for name, why in graph.caveats.items()}
         aliases = {key: output for graph in graphs for output, key in graph.output_fields.items()}
-        return cls(settings, precision, caveats, aliases, [each.unordered_by for each in graphs if each.unordered_by])
+        keys = [graph.unordered_by for graph in graphs if graph.unordered_by]
+        return cls(settings, precision, caveats, aliases, keys)
 
     def judge(self, check: Check) -> list[Finding]:
         findings = [each for name in check.outputs for each in self._judge_output(name, check)]
@@ -97,7 +107,8 @@ class Gates:
         names = [finding.output, self.aliases.get(finding.output, finding.output)]
         # No tolerance applies to the export: it must be the model.
         tolerance = None if check.role is Role.EXPORT else self.settings.tolerance_for(self.precision, *names)
-        if reason := next((self.caveats[each] for each in names if each in self.caveats), None):
+        reason = next((self.caveats[each] for each in names if each in self.caveats), None)
+        if reason:
             yield finding.model_copy(update={"detail": f"caveat: {reason}"})
         elif difference.fault:
             yield finding.model_copy(update={"status": "failed", "detail": difference.fault})
@@ -106,7 +117,8 @@ class Gates:
         elif difference.is_float:
             yield from self._judge_floats(name, difference, tolerance, check)
         else:
-            yield from self._judge_integers(name, difference, tolerance, check, any(map(holds_labels, names)))
+            are_labels = any(map(holds_labels, names))
+            yield from self._judge_integers(name, difference, tolerance, check, are_labels)
 
     def _judge_floats(
         self, name: str, difference: Difference, tolerance: Tolerance | None, check: Check
@@ -126,7 +138,8 @@ class Gates:
         if finding.share_of_rounding is not None and not is_export:
             finding.share_of_rounding = max(finding.share_of_rounding, difference.relative_error / SIGNAL_SHARE)
         if tolerance and tolerance.on_average is not None:
-            finding.kind, finding.gate = "on_average", tolerance.on_average
+            finding.kind = "on_average"
+            finding.gate = tolerance.on_average
             finding.observed = difference.sum_abs / difference.elements
         elif tolerance:
             finding.gate = tolerance.absolute + tolerance.relative * difference.scale
@@ -135,9 +148,8 @@ class Gates:
         finding.detail = _describe_floats(difference, is_fault=finding.is_fault)
         yield finding
 
-        # Without a task, the values are the predictions, and so their error is what must stay small.
-        are_the_predictions = check.subject == PIPELINE and not check.has_task
-        if are_the_predictions and not tolerance and difference.share_of_range > STRICT[check.precision]:
+        # With no task to judge the predictions, their relative error must be small even where it is rounding.
+        if _has_raw_predictions(check) and not tolerance and difference.share_of_range > STRICT[check.precision]:
             detail = "the root mean square difference over the standard deviation, in the worst channel"
             figure = Figure(name=name, gate=RELATIVE_ERROR, observed=difference.relative_error, detail=detail)
             if finding.status == "held":
@@ -159,27 +171,37 @@ class Gates:
             finding = Finding(name=name, kind="mismatch", status="failed", observed=share, detail=detail)
             finding.can_loosen = difference.is_rounding and not is_export
             # Without a tolerance, rounding excuses a graph's integers, but not those that are the predictions.
-            is_bare = check.subject == PIPELINE and not check.has_task
-            if tolerance or is_bare:
-                finding.gate = (tolerance.mismatch if tolerance else None) or 0
-            finding.status = _status(difference.is_rounding if finding.gate is None else share <= finding.gate)
+            if tolerance:
+                finding.gate = tolerance.mismatch or 0
+            elif _has_raw_predictions(check):
+                finding.gate = 0
+            holds = difference.is_rounding if finding.gate is None else share <= finding.gate
+            finding.status = _status(holds)
             if finding.is_fault:
                 finding.detail += f", first on {difference.where}: a fault, not rounding"
             yield finding
         if are_labels and not is_export:
             yield self._judge_figure(Figure(name=name, gate=FLIPS, observed=share, detail=detail))
-            worst, detail = difference.class_flips, difference.class_detail
-            yield self._judge_figure(Figure(name=f"{name} by class", gate=CLASS_FLIPS, observed=worst, detail=detail))
+            by_class = Figure(
+                name=f"{name} by class",
+                gate=CLASS_FLIPS,
+                observed=difference.class_flips,
+                detail=difference.class_detail,
+            )
+            yield self._judge_figure(by_class)
 
     def _judge_figure(self, figure: Figure) -> Finding:
         finding = Finding(name=figure.name, kind="agreement", status="skipped", detail=figure.detail)
         subject = figure.name.partition(".")[0]
         if subject in self.caveats:
-            finding.name, finding.detail = subject, f"caveat: {self.caveats[subject]}"
+            finding.name = subject
+            finding.detail = f"caveat: {self.caveats[subject]}"
         elif figure.observed is not None:
             default = self._default(figure.gate)
             gate = self.settings.agreement_for(self.precision).get(figure.gate.name, default)
-            finding.observed, finding.gate, finding.gate_name = figure.observed, gate, figure.gate.name
+            finding.observed = figure.observed
+            finding.gate = gate
+            finding.gate_name = figure.gate.name
             finding.status = _status(figure.observed <= gate)
             finding.can_loosen = figure.observed <= FAULT_FACTOR * default
         return finding
@@ -188,27 +210,34 @@ class Gates:
         return gate.quantized_limit if self.precision in QUANTIZED else gate.limit
 
     def _judge_expected(self, metric: MetricDrop, expected: float) -> Finding:
-        """A few frames can show a ruined import; only the whole set can show a sound one."""
-        found, gate = metric.reference.get(metric.name, 0), self.settings.max_metric_drop
+        """The reference's score against config's `expected_metric`.
+
+        A few frames are enough to show that weights were imported wrongly. Only the whole set shows that they were not.
+        """
+        found = metric.reference.get(metric.name, 0)
+        gate = self.settings.max_metric_drop
         finding = Finding(
             name=f"expected {metric.name}", kind="metric", status="skipped", observed=expected - found, gate=gate
         )
         finding.detail = f"the reference scores {found:.4f} on {metric.frames} frames, and should score {expected:g}"
         if self.is_whole_set or found < expected / 2:
-            finding.status = "held" if expected - found <= gate else "failed"
+            finding.status = _status(expected - found <= gate)
         else:
             finding.detail += "; the target `evaluate` judges that"
         return finding
 
     def _judge_metric(self, metric: MetricDrop) -> Finding:
-        (low, high), gate = metric.interval, self.settings.max_metric_drop
-        before, after = (side.get(metric.name, 0) for side in (metric.reference, metric.test))
+        gate = self.settings.max_metric_drop
+        low, high = metric.interval
+        before = metric.reference.get(metric.name, 0)
+        after = metric.test.get(metric.name, 0)
         detail = f"{before:.4f} to {after:.4f} on {metric.frames} frames; 95% interval {low:.2g} to {high:.2g}"
         finding = Finding(name=f"{metric.name} drop", kind="metric", status="skipped", observed=metric.drop, gate=gate)
         is_enough = metric.frames >= FEWEST_METRIC_FRAMES
         # The whole set is what the gate is about; a few of its frames only estimate that.
         is_sure = self.is_whole_set or (is_enough and low > 0)
-        if metric.drop > (gate if is_sure else PLAIN_DROP_FACTOR * gate):
+        failing_drop = gate if is_sure else PLAIN_DROP_FACTOR * gate
+        if metric.drop > failing_drop:
             finding.status = "failed"
         elif before == after == 0:
             detail += "; the reference scores 0, which proves nothing"

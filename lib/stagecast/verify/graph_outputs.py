@@ -12,31 +12,36 @@ from stagecast.verify.task import Matched, Predictions, Task
 class GraphOutputs(Task):
     def __init__(self, stage: GraphStage | GraphPlan, signature: Signature) -> None:
         super().__init__()
-        self._capacities, self._key, self._signature = stage.capacities, stage.unordered_by, signature
+        self._capacities = stage.capacities
+        self._key = stage.unordered_by
+        self._signature = signature
 
     def match(self, sample: Predictions, reference: Predictions, test: Predictions) -> Matched:
         reference, test = self.unpadded(reference, sample), self.unpadded(test, sample)
         if self._key is None or any(reference[name].shape != test[name].shape for name in reference):
             return Matched(reference, test)
         key = self._key
-        keys = [to_numpy(side[key]).ravel() for side in (reference, test)]
-        _, reference_places, test_places = np.intersect1d(keys[0], keys[1], return_indices=True)
-        # In place of the key itself stands whether each of the reference's entries was selected.
+        reference_keys = to_numpy(reference[key]).ravel()
+        test_keys = to_numpy(test[key]).ravel()
+        _, reference_places, test_places = np.intersect1d(reference_keys, test_keys, return_indices=True)
+        # The key is compared as flags: which of the reference's entries the test selected too.
         xp = library_of(reference[key])
-        selected = xp.asarray(np.isin(keys[0], keys[1]))
+        selected = xp.asarray(np.isin(reference_keys, test_keys))
         return Matched(
             _entries(reference, reference_places) | {key: xp.ones_like(selected)},
             _entries(test, test_places) | {key: selected},
         )
 
     def unpadded(self, outputs: Predictions, inputs: Predictions) -> dict[str, Array]:
+        """The outputs with each padded axis cut to its true size, which is among `inputs`."""
         counts: dict[int | str, int] = {
             axis: int(inputs[str(each.count)].item()) for axis, each in self._capacities.items() if each.count in inputs
         }
-        return {
-            name: tensor[tuple(slice(counts.get(axis)) for axis in self._signature.outputs[name].shape[: tensor.ndim])]
-            for name, tensor in outputs.items()
-        }
+        trimmed = {}
+        for name, tensor in outputs.items():
+            axes = self._signature.outputs[name].shape[: tensor.ndim]
+            trimmed[name] = tensor[tuple(slice(counts.get(axis)) for axis in axes)]
+        return trimmed
 
 
 def _entries(outputs: Predictions, places: np.ndarray) -> dict[str, Array]:

@@ -1,4 +1,4 @@
-"""The first node at which a shipped graph leaves the fp32 graph that it came from.
+"""The first node at which a shipped graph's values depart from those of the fp32 graph that it came from.
 
 Both run with every tensor exposed. Such a copy can point at a fault, but it is not what ships.
 """
@@ -16,7 +16,8 @@ from stagecast.graph.precision.probe import FLOAT, HALF_TYPES
 
 # Rounding moves a tensor by about this share of its largest value; a departure is well above it.
 ROUNDING = {"fp32": 1e-4, "fp16": 1e-3, "bf16": 8e-3, "int8": 8e-3, "fp8": 2e-2}
-DEPARTURE_FACTOR, GROWTH_FACTOR = 10, 4
+DEPARTURE_FACTOR = 10  # times ROUNDING
+GROWTH_FACTOR = 4  # times the error of the node's inputs
 Arrays = Mapping[str, np.ndarray]
 
 
@@ -33,16 +34,14 @@ class Departure:
 
 
 def exposed(model: onnx.ModelProto) -> onnx.ModelProto:
+    """A copy of the model in which every float tensor of a known shape is an output."""
     graph = import_graph(model)
     known = {tensor.name for tensor in graph.outputs}
-    graph.outputs += [
-        tensor
-        for node in graph.nodes
-        for tensor in node.outputs
-        if element_type(tensor) in (FLOAT, *HALF_TYPES.values())
-        and tensor.shape is not None
-        and tensor.name not in known
-    ]
+    for node in graph.nodes:
+        for tensor in node.outputs:
+            is_float = element_type(tensor) in (FLOAT, *HALF_TYPES.values())
+            if is_float and tensor.shape is not None and tensor.name not in known:
+                graph.outputs.append(tensor)
     return export_graph(graph)
 
 
@@ -55,13 +54,14 @@ def first_departure(
     for node in import_graph(shipped).nodes:
         before = max((errors.get(tensor.name, 0.0) for tensor in node.inputs), default=0.0)
         for tensor in node.outputs:
-            errors[tensor.name] = error = _error(tensor, expected, actual, otherwise=before)
+            error = _error(tensor, expected, actual, otherwise=before)
+            errors[tensor.name] = error
             steps.append(Departure(node.name, node.op, error, before))
     floor = DEPARTURE_FACTOR * ROUNDING[precision]
     departures = (step for step in steps if step.error > max(floor, GROWTH_FACTOR * step.error_before))
-    return next(departures, None), max(
-        steps, key=lambda step: np.nan_to_num(step.error - step.error_before), default=None
-    )
+    first = next(departures, None)
+    largest = max(steps, key=lambda step: np.nan_to_num(step.error - step.error_before), default=None)
+    return first, largest
 
 
 def _error(tensor: gs.Tensor, expected: Arrays, actual: Arrays, otherwise: float) -> float:
@@ -73,4 +73,6 @@ def _error(tensor: gs.Tensor, expected: Arrays, actual: Arrays, otherwise: float
     finite = np.isfinite(reference)
     if not np.isfinite(test[finite]).all():
         return np.inf
-    return float(np.abs(test - reference)[finite].max(initial=0) / np.abs(reference[finite]).max(initial=1e-30))
+    largest_gap = np.abs(test - reference)[finite].max(initial=0)
+    magnitude = np.abs(reference[finite]).max(initial=1e-30)
+    return float(largest_gap / magnitude)

@@ -1,4 +1,4 @@
-"""The innermost module whose own export already leaves PyTorch.
+"""The innermost module whose own export already differs from PyTorch.
 
 Each candidate is exported alone, on the inputs that it really got. Comparing tensors inside one graph would
 blame every layer that a rewrite has folded into its neighbour.
@@ -47,19 +47,24 @@ class _Call(torch.nn.Module):
 def locate_in_export(stage: GraphStage, frame: Frame, options: Onnx) -> str:
     """`frame` is one on which the stage's export differs from its module."""
     inputs = {name: frame.read()[name] for name in stage.inputs}
-    if not _differs(
-        dataclasses.replace(stage, onnx_transforms=(), onnx_dynamic_axes={}, capacities={}), inputs, options
-    ):
+    plain = dataclasses.replace(stage, onnx_transforms=(), onnx_dynamic_axes={}, capacities={})
+    if not _differs(plain, inputs, options):
         if stage.onnx_transforms:
             return "in its onnx_transforms, or at a baked-in size: a plain export of these shapes is right"
         return "at a size that was baked in: an export of just these shapes is right. Look for a branch on a size"
     whole_model = getattr(stage.module, "whole_model", stage.module)
     paths = {module: path for path, module in whole_model.named_modules()}
-    call = _Call(stage.module, tuple(inputs.values()), {})
-    while inner := next((each for each in _inner_calls(call) if _call_differs(each, options)), None):
-        call = inner
-    path, module = paths.get(call.called), call.called if call.called in paths else whole_model
-    return f"in module '{path}' ({type(module).__name__})" if path else f"in {type(module).__name__}.forward itself"
+    call = _innermost_differing(_Call(stage.module, tuple(inputs.values()), {}), options)
+    if path := paths.get(call.called):
+        return f"in module '{path}' ({type(call.called).__name__})"
+    return f"in {type(whole_model).__name__}.forward itself"
+
+
+def _innermost_differing(call: _Call, options: Onnx) -> _Call:
+    for inner in _inner_calls(call):
+        if _call_differs(inner, options):
+            return _innermost_differing(inner, options)
+    return call
 
 
 def _inner_calls(call: _Call) -> Iterator[_Call]:
@@ -90,7 +95,8 @@ def _inner_calls(call: _Call) -> Iterator[_Call]:
 
 def _call_differs(call: _Call, options: Onnx) -> bool:
     with suppress(StagecastError):  # what does not export alone cannot be blamed
-        outputs = [f"output_{place}" for place in range(len(call(*copied(call.inputs).values())))]
+        results = call(*copied(call.inputs).values())
+        outputs = [f"output_{place}" for place in range(len(results))]
         return _differs(GraphStage("part", call, list(call.inputs), outputs), call.inputs, options)
     return False
 
@@ -99,5 +105,7 @@ def _differs(stage: GraphStage, inputs: dict[str, torch.Tensor], options: Onnx) 
     model, _ = export_stage(stage, inputs, options)
     with tempfile.TemporaryDirectory() as folder:
         signature = Signature.of(model)
-        save_model(model, path := Path(folder, "part.onnx"))
-        return not ExportVerifier(stage, path, signature, {}).holds_on(Frame("these inputs", lambda: copied(inputs)))
+        path = Path(folder, "part.onnx")
+        save_model(model, path)
+        frame = Frame("these inputs", lambda: copied(inputs))
+        return not ExportVerifier(stage, path, signature, {}).holds_on(frame)

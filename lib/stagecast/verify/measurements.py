@@ -35,7 +35,16 @@ class Difference(BaseModel):
 
 
 class Gate(BaseModel, frozen=True):
-    """The default limit of a figure. Config's `agreement` overrides it by `name`."""
+    """The default limit of a `Figure`, which holds while it is at most the limit. Give the fields by keyword.
+
+    Args:
+        name: The key under which config's `verification.agreement` sets another limit.
+        limit: For fp32, fp16 and bf16.
+        quantized_limit: For int8, fp8 and auto.
+
+    Raises:
+        pydantic.ValidationError: A field is missing or has the wrong type.
+    """
 
     name: str
     limit: float
@@ -43,7 +52,18 @@ class Gate(BaseModel, frozen=True):
 
 
 class Figure(BaseModel):
-    """Something that a task measured over all frames. `observed` is None if there was nothing to measure."""
+    """A number that a task measured over all frames, for which lower is better. Give the fields by keyword.
+
+    Args:
+        name: As the report shows it, such as `depth.metres`. If the part before the first dot names a prediction
+            that has a caveat, the figure is not judged.
+        gate: Its limit, which is one of the task's `gates`.
+        observed: None if there was nothing to measure. The verdict is then `partial` at best.
+        detail: Words that the report shows beside the number.
+
+    Raises:
+        pydantic.ValidationError: A field is missing or has the wrong type.
+    """
 
     name: str
     gate: Gate
@@ -67,8 +87,8 @@ class MetricDrop(BaseModel):
 
 class Role(StrEnum):
     BACKEND = "backend"  # an artifact that ships; only this can earn a pass
-    PROBE = "probe"
-    ACCELERATED = "accelerated"
+    PROBE = "probe"  # the range probe, which simulates a graph's precision on the CPU
+    ACCELERATED = "accelerated"  # a stage's hand-tuned module
     EXPORT = "export"  # the fp32 graph against its module
     REPEAT = "repeat"  # the reference against itself
     IMPORT = "import"  # forward() against what the training framework predicted
@@ -76,6 +96,8 @@ class Role(StrEnum):
 
 
 class Check(BaseModel):
+    """What was measured when the side named `test` was compared with the side named `ref`."""
+
     subject: str  # a stage, or PIPELINE
     role: Role
     ref: str

@@ -14,16 +14,22 @@ FrameScore = Callable[[Any, Any], float]
 
 
 class Metric(Protocol):
-    """It keeps a few numbers a frame. `scorer` gives its main figure when each frame counts as a weight says.
+    """Scores one side's predictions against labels. For its main figure, called `name`, higher is better.
 
-    If it keeps them in a list `frames`, one entry a frame, an evaluation can be split into jobs.
+    It should keep only a few numbers for each frame. If it keeps them in a list `frames`, one entry a frame, an
+    evaluation can be split into jobs.
     """
 
     name: str
 
-    def add(self, predictions: Any, labels: Any) -> None: ...
-    def values(self) -> dict[str, float]: ...
-    def scorer(self) -> Callable[[np.ndarray], float]: ...
+    def add(self, predictions: Any, labels: Any) -> None:
+        """Score one more frame."""
+
+    def values(self) -> dict[str, float]:
+        """The figures over all frames so far, by name. The main one is among them."""
+
+    def scorer(self) -> Callable[[np.ndarray], float]:
+        """A function from a weight for each frame to the main figure. The bootstrap calls it many times."""
 
 
 def frame_numbers(parts: Sequence[Sized]) -> np.ndarray:
@@ -35,11 +41,13 @@ class MeanMetric:
     """The mean of a user's `function(predictions, labels)`, for which higher is better."""
 
     def __init__(self, function: FrameScore) -> None:
-        self.name, self._function = getattr(function, "func", function).__name__, function
+        self.name = getattr(function, "func", function).__name__  # `func` is that of a functools.partial
+        self._function = function
         self.frames: list[float] = []
 
     def add(self, predictions: Any, labels: Any) -> None:
-        if not math.isfinite(score := float(self._function(predictions, labels))):
+        score = float(self._function(predictions, labels))
+        if not math.isfinite(score):
             raise DataError(f"the metric {self.name} gave {score} for a frame; expected a finite number.")
         self.frames.append(score)
 
@@ -63,7 +71,8 @@ class PairedMetric:
         if labels is None or self.unusable:
             return
         if not self.sides:
-            self.sides = [metric for _ in range(2) if (metric := self._choose(expected, labels))]
+            chosen = [self._choose(expected, labels) for _ in range(2)]
+            self.sides = [metric for metric in chosen if metric]
         if not self.sides:
             self.unusable = "the metric: the task cannot read these labels, and verification.metric is not set"
             return

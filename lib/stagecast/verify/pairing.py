@@ -21,11 +21,13 @@ def paired_tensors(reference: Mapping[str, Any], test: Mapping[str, Any]) -> Ite
 
 
 def _paired(reference: Any, test: Any, name: str) -> Iterator[tuple[str, Pair | str]]:
-    expected, found = _form(reference, name), _form(test, name)
+    expected = _form(reference, name)
+    found = _form(test, name)
     if expected != found:
         yield name, f"{found}, but the reference has {expected}"
     elif isinstance(reference, Mapping | list | tuple):
-        for key in reference if isinstance(reference, Mapping) else range(len(reference)):
+        keys = reference.keys() if isinstance(reference, Mapping) else range(len(reference))
+        for key in keys:
             yield from _paired(reference[key], test[key], f"{name}[{key}]")
     elif _is_numeric(reference):
         yield name, _checked(*_in_one_library(reference, test), name)
@@ -34,6 +36,7 @@ def _paired(reference: Any, test: Any, name: str) -> Iterator[tuple[str, Pair | 
 
 
 def _form(value: Any, name: str) -> str:
+    """A description that is equal for two values exactly when they can be paired. Text must be the same."""
     if value is None or isinstance(value, str):
         return repr(value)
     if isinstance(value, Mapping):

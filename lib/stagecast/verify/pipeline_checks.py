@@ -62,7 +62,7 @@ def pipeline_check(role: Role, ref: object, test: object, precision: str, task: 
 
 
 class PipelineVerifier:
-    """`frames` go by their places in their source."""
+    """Runs every check of the whole pipeline. `frames` are keyed by their numbers in their source."""
 
     def __init__(
         self,
@@ -72,7 +72,11 @@ class PipelineVerifier:
         task: Task,
         metric: Factory | None = None,
     ) -> None:
-        self._pipelines, self._frames, self._names, self._task, self._metric = pipelines, frames, names, task, metric
+        self._pipelines = pipelines
+        self._frames = frames
+        self._names = names
+        self._task = task
+        self._metric = metric
         self._pytorch = reference_endpoint(pipelines.manifest.target)
         self._precision = coarsest([graph.graph.precision for graph in pipelines.manifest.graphs.values()])
         self._reference = cache(lambda endpoint: Reference(reference_predictor(pipelines, endpoint, names)))
@@ -82,8 +86,9 @@ class PipelineVerifier:
 
     def measure(self, configured: Sequence[Scenario] | None) -> Measurements:
         scenarios, self._result.not_run = pipeline_scenarios(self._pipelines.manifest, configured)
-        pytorch, frames = self._pytorch, list(self._frames.values())
-        self._check_repeat(frames[: BLAME_FRAMES if self._is_sequence else 1])
+        pytorch = self._pytorch
+        frames = list(self._frames.values())
+        self._check_repeat(frames[:BLAME_FRAMES] if self._is_sequence else frames[:1])
         self._check_backend(Role.STAGES, pytorch, pytorch, frames[:BLAME_FRAMES])
         for scenario in scenarios:
             self._check_backend(Role.BACKEND, scenario.ref, scenario.test, frames)
@@ -95,13 +100,16 @@ class PipelineVerifier:
         return self._result
 
     def check_import(self, saved_file: Path) -> Check:
-        # The other framework may have run in half precision.
+        """The model against the predictions that its training framework saved."""
         on_cpu = Endpoint(backend=Backend.PYTORCH, device="cpu")
+        # The other framework may have run in half precision.
         check = pipeline_check(Role.IMPORT, saved_file, on_cpu, "fp16", self._task)
         with recording_errors(check):
             content = _load_saved(saved_file)
             by_place = content if isinstance(content, Mapping) else dict(enumerate(content))
-            saved = {f: named(by_place[place], self._names) for place, f in self._frames.items() if place in by_place}
+            saved = {
+                frame: named(by_place[place], self._names) for place, frame in self._frames.items() if place in by_place
+            }
             if not saved:
                 places = list(self._frames)
                 raise DataError(f"{saved_file} has predictions for none of the verification frames, {places}.")
@@ -112,8 +120,9 @@ class PipelineVerifier:
             def predict(sample: dict[str, torch.Tensor]) -> dict[str, Any]:
                 return {name: value for name, value in forward(sample).items() if name in wanted}
 
-            # This model is the reference, so that its last bits can show what another order of summing explains.
-            comparison, in_turn = Comparison(check, Reference(predict), self._task), iter(saved.values())
+            # Our model is the reference here, since only it can be run again to measure what rounding does.
+            comparison = Comparison(check, Reference(predict), self._task)
+            in_turn = iter(saved.values())
             comparison.run(saved, lambda _: next(in_turn))
             comparison.explain(list(saved), rounded_references(predict, "fp32"))
         return check
@@ -127,13 +136,15 @@ class PipelineVerifier:
         return rounded_references(self._reference(self._pytorch).predict, precision)
 
     def _new_check(self, role: Role, ref: object, test: object, precision: str) -> Check:
-        self._result.checks.append(check := pipeline_check(role, ref, test, precision, self._task))
+        check = pipeline_check(role, ref, test, precision, self._task)
+        self._result.checks.append(check)
         return check
 
     def _check_repeat(self, frames: list[Frame]) -> None:
         check = self._new_check(Role.REPEAT, self._pytorch, self._pytorch, self._precision)
         with recording_errors(check):
-            again, repeats = self._new_reference(), 1 if self._is_sequence else 2
+            again = self._new_reference()
+            repeats = 1 if self._is_sequence else 2
             Comparison(check, self._reference(self._pytorch), self._task).run(frames, again, repeats)
 
     def _check_backend(self, role: Role, ref: Endpoint, test: Endpoint, frames: list[Frame]) -> None:
@@ -143,8 +154,10 @@ class PipelineVerifier:
         if self._is_sequence:
             frames = frames * 2  # the second time shows that `reset` forgets the first
         elif test.backend is Backend.TENSORRT:
-            # Twice in a row records a CUDA graph; going back shows what a frame leaves behind.
-            frames = [*(frame for frame in frames for _ in range(2)), *reversed(frames)]
+            # A frame that comes twice in a row is recorded as a CUDA graph. Running them all again, in reverse, shows
+            # whether one frame leaves anything in the buffers for the next.
+            doubled = [frame for frame in frames for _ in range(2)]
+            frames = [*doubled, *reversed(frames)]
         self._compare(check, ref, open_test, frames)
         if test.backend is Backend.TENSORRT and not check.error:
             check.notes.append(_capture_note(open_test()))
@@ -155,13 +168,15 @@ class PipelineVerifier:
         self, check: Check, ref: Endpoint, open_test: Callable[[], StagedPipeline], frames: list[Frame]
     ) -> None:
         with recording_errors(check):
-            pipeline, ships = open_test(), check.role is Role.BACKEND
+            pipeline = open_test()
+            ships = check.role is Role.BACKEND
             check.executed_by = {name: runner.executed_by for name, runner in pipeline.runners.items()}
             metric = paired_metric(self._metric, self._pipelines.project, self._task) if ships else None
             comparison = Comparison(check, self._reference(ref), self._task, metric, draws_pictures=ships)
             predict: Callable[[Sample], Any] = pipeline
             if self._is_sequence:
-                predict, comparison.errors = restarting(pipeline, len(set(frames))), []
+                predict = restarting(pipeline, len(set(frames)))
+                comparison.errors = []
             comparison.run(frames, naming(predict, self._names))
             if comparison.errors and check.role is not Role.STAGES:
                 check.notes.append(growth_note(check.test, comparison.errors))
@@ -171,7 +186,8 @@ class PipelineVerifier:
                 self._result.not_run.append(metric.unusable)
 
     def _probe_pipeline(self) -> StagedPipeline:
-        plain, manifest = self._pipelines.open(Backend.PYTORCH, torch.device("cpu")), self._pipelines.manifest
+        plain = self._pipelines.open(Backend.PYTORCH, torch.device("cpu"))
+        manifest = self._pipelines.manifest
         probes = {
             graph.name: ProbeRunner.of(self._pipelines.runner_factory, graph.name, manifest.graphs[graph.name])
             for graph in graph_stages(plain.stages)

@@ -29,9 +29,8 @@ class ProbeRunner(GraphRunner):
         return cls(f"{factory.model}/{stage}", factory.paths.onnx(stage), deployed.graph.signature)
 
     def execute(self, inputs: Tensors) -> Tensors:
-        reading = self._probe.run(
-            {name: (t.float() if t.is_floating_point() else t).numpy() for name, t in inputs.items()}
-        )
+        widened = {name: tensor.float() if tensor.is_floating_point() else tensor for name, tensor in inputs.items()}
+        reading = self._probe.run({name: tensor.numpy() for name, tensor in widened.items()})
         overflows = (name for name, peak in reading.peaks.items() if not math.isfinite(peak))
         self.first_overflow = self.first_overflow or next(overflows, None)
         return {

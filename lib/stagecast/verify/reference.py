@@ -34,7 +34,7 @@ def naming(predict: Callable[[Tensors], Any], names: Sequence[str]) -> Predictor
 
 
 def forward_predictor(model: torch.nn.Module, device: torch.device, names: Sequence[str]) -> Predictor:
-    """In true fp32, and without the model's stages, so that fast glue cannot agree with itself."""
+    """`forward` in true fp32. It does not use the model's stages, so a fault in their glue is not on both sides."""
 
     def forward(sample: Tensors) -> Any:
         with torch.no_grad(), true_fp32():

@@ -1,6 +1,7 @@
 """What rounding alone does to the PyTorch model. A difference of that size is no fault of a deployment.
 
-Both modes work on the untouched model, so that a fault in a graph cannot explain itself.
+A *draw* is one run of the model with simulated rounding errors. For fp32 the results' last bits are moved, and for
+a lower precision the operands are rounded. Both work on the untouched model, so a graph's fault cannot excuse itself.
 """
 
 import random
@@ -63,14 +64,16 @@ class _Nudge:
     """Moves each value by up to `size` of itself. Whole numbers stay, since they are exact everywhere."""
 
     def __init__(self, seed: int, size: float) -> None:
-        self._random, self._size = random.Random(seed), size
+        self._random = random.Random(seed)
+        self._size = size
         # Drawing a number for each value would take longer than the model does.
         self._noise = torch.rand(100_003, generator=torch.Generator().manual_seed(seed)) * 2 - 1
 
     def noise_like(self, tensor: torch.Tensor) -> torch.Tensor:
         start = self._random.randrange(len(self._noise))
-        noise = self._noise.to(tensor.device).repeat((start + tensor.numel()) // len(self._noise) + 1)
-        return noise[start : start + tensor.numel()].view(tensor.shape).to(tensor.dtype).mul_(self._size)
+        end = start + tensor.numel()
+        noise = self._noise.to(tensor.device).repeat(end // len(self._noise) + 1)
+        return noise[start:end].view(tensor.shape).to(tensor.dtype).mul_(self._size)
 
     def __call__(self, value: Any) -> Any:
         if not _is_float(value):
@@ -113,25 +116,25 @@ class _RoundedOperands(TorchFunctionMode):
     def __init__(self, precision: str, draw: int) -> None:
         super().__init__()
         self._precision = precision
-        self._shift = 1 - 0.11 * draw  # another grid to round to, and so other errors
-        self._learned = WeakTensorKeyDictionary()
+        self._shift = 1 - 0.11 * draw  # values are scaled by this before rounding, so each draw has other errors
+        self._from_layers = WeakTensorKeyDictionary()  # used as a set: the tensors computed from a layer's result
 
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         name = getattr(func, "__name__", "")
         is_layer = name in _WEIGHTED | _OTHER_LAYERS or (name in _PRODUCTS and not _is_geometry(args))
-        follows_a_layer = any(_is_float(each) and each in self._learned for each in tree_leaves(args))
+        follows_a_layer = any(_is_float(each) and each in self._from_layers for each in tree_leaves(args))
         if name in _WEIGHTED and len(args) > 1 and self._is_quantized(args[1]):
             args = (self._quantized(args[0], per_row=False), self._quantized(args[1], per_row=True), *args[2:])
         elif is_layer or (follows_a_layer and name in _ARITHMETIC and self._precision != "tf32"):
             # What is written in place must stay the caller's tensor.
-            kept = int(name in ("addmm_", "add_", "__iadd__"))
+            kept = 1 if name in ("addmm_", "add_", "__iadd__") else 0
             args = (*args[:kept], *(self._rounded(each, is_layer) for each in args[kept:]))
             kwargs = {
                 key: self._rounded(each, is_layer) if key != "out" else each for key, each in (kwargs or {}).items()
             }
         result = func(*args, **(kwargs or {}))
         if is_layer or follows_a_layer:
-            self._learned.update((each, True) for each in tree_leaves(result) if _is_float(each))
+            self._from_layers.update((each, True) for each in tree_leaves(result) if _is_float(each))
         return result
 
     def _is_quantized(self, weight: torch.Tensor) -> bool:
@@ -140,7 +143,8 @@ class _RoundedOperands(TorchFunctionMode):
     def _quantized(self, tensor: torch.Tensor, per_row: bool) -> torch.Tensor:
         if self._precision == "fp8" or not tensor.numel():
             return self._to_bits(tensor, MANTISSA_BITS["fp8"])
-        peak = tensor.abs().amax(list(range(int(per_row), tensor.ndim)), keepdim=True)
+        first_axis = 1 if per_row else 0
+        peak = tensor.abs().amax(list(range(first_axis, tensor.ndim)), keepdim=True)
         step = (peak / INT8_LEVELS / self._shift).clamp(min=1e-30)
         return (tensor / step).round_().mul_(step)
 
@@ -150,7 +154,7 @@ class _RoundedOperands(TorchFunctionMode):
         if not _is_float(value) or not value.numel():
             return value
         # A deployment keeps coordinates and large offsets in fp32.
-        is_signal = value in self._learned or (is_for_a_layer and value.ndim >= 2)
+        is_signal = value in self._from_layers or (is_for_a_layer and value.ndim >= 2)
         if not is_signal and value.abs().max() >= COORDINATE_MAGNITUDE:
             return value
         is_eight_bits = self._precision in ("int8", "fp8")

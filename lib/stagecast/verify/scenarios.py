@@ -16,7 +16,8 @@ def choose_scenarios(
     configured: Sequence[Scenario] | None, target: Target, precisions: Sequence[str], engines_built: bool
 ) -> tuple[list[Scenario], list[str]]:
     """The scenarios to run, and what goes unchecked. `precisions` are those of the graphs concerned."""
-    scenarios, not_run = list(configured or []), []
+    scenarios = list(configured or [])
+    not_run = []
     if configured is None:
         if "bf16" in precisions:
             not_run.append("ONNX Runtime: its CPU provider has no bf16 kernels")
@@ -48,10 +49,8 @@ def reference_endpoint(target: Target) -> Endpoint:
 
 def runnable_endpoints(manifest: Manifest) -> list[Endpoint]:
     """The reference, then every backend that can run the whole variant here."""
-    return [
-        reference_endpoint(manifest.target),
-        *(each.test for each in pipeline_scenarios(manifest, None)[0]),
-    ]
+    scenarios, _ = pipeline_scenarios(manifest, None)
+    return [reference_endpoint(manifest.target), *(each.test for each in scenarios)]
 
 
 def _onnx_runtime_has_cuda() -> bool:

@@ -22,12 +22,12 @@ class SegmentationMetric:
 
     def scorer(self) -> Callable[[np.ndarray], float]:
         counts = self._counts()
-        return lambda weights: float(np.mean(list(_overlaps(np.tensordot(weights, counts, 1)).values()) or [0]))
+        return lambda weights: _mean(_overlaps(np.tensordot(weights, counts, 1)))
 
     def values(self) -> dict[str, float]:
         overlaps = _overlaps(self._counts().sum(axis=0))
         by_class = {f"IoU {self._names.get(label, label)}": value for label, value in overlaps.items()}
-        return {self.name: float(np.mean(list(overlaps.values()) or [0])), **by_class}
+        return {self.name: _mean(overlaps), **by_class}
 
     def _counts(self) -> np.ndarray:
         """[frames, (correct, labelled, predicted), classes]."""
@@ -35,5 +35,10 @@ class SegmentationMetric:
         return np.array([np.pad(frame, ((0, 0), (0, classes - frame.shape[1]))) for frame in self.frames])
 
 
+def _mean(overlaps: Mapping[int, float]) -> float:
+    return float(np.mean(list(overlaps.values()))) if overlaps else 0.0
+
+
 def _overlaps(counts: np.ndarray) -> dict[int, float]:
+    """The intersection over union of each class that has labels."""
     return {label: float(both / (truth + found - both)) for label, (both, truth, found) in enumerate(counts.T) if truth}

@@ -1,4 +1,4 @@
-"""Which modules of a graph must stay in fp32 for its outputs to keep their digits. Every answer is tried first."""
+"""Which modules of a graph must stay in fp32 for its outputs to be accurate. Each answer is measured, not estimated."""
 
 import math
 import tempfile
@@ -24,7 +24,8 @@ class ProbedError:
     """The largest relative error among a converted graph's outputs, in the range probe and against the export."""
 
     def __init__(self, export: onnx.ModelProto, planned: GraphPlan, frames: Sequence[Frame]) -> None:
-        self._reference, self._frames = Reference(_probe(export)), frames
+        self._reference = Reference(_probe(export))
+        self._frames = frames
         self._task = GraphOutputs(planned, Signature.of(export, []))
 
     def __call__(self, converted: onnx.ModelProto) -> float:
@@ -36,7 +37,7 @@ class ProbedError:
 def layer_groups(model: onnx.ModelProto, in_fp32: set[str]) -> list[str]:
     """Patterns for `keep_fp32` that divide the half-precision layers among them, as finely as `MOST_GROUPS` allows."""
     layers = [node.name for node in model.graph.node if node.op_type in LAYER_OPS and node.name not in in_fp32]
-    paths = [modules_of(name)[0].split(".") if modules_of(name)[0] else [name] for name in layers]
+    paths = [_path_of(name) for name in layers]
     groups: list[str] = []
     for depth in range(1, max(map(len, paths), default=0) + 1):
         finer = list(dict.fromkeys(".".join(path[:depth]) for path in paths))
@@ -44,6 +45,12 @@ def layer_groups(model: onnx.ModelProto, in_fp32: set[str]) -> list[str]:
             break
         groups = finer
     return groups
+
+
+def _path_of(node: str) -> list[str]:
+    """The parts of its module's path; or the node's name, if it belongs to no module."""
+    module = modules_of(node)[0]
+    return module.split(".") if module else [node]
 
 
 def fewest_to_keep(
@@ -54,12 +61,14 @@ def fewest_to_keep(
     worst_first = sorted(groups, key=error_alone.__getitem__, reverse=True)
     for count in range(1, len(groups) + 1):
         kept = [group for group in groups if group in worst_first[:count]]
-        if (error := error_with(kept)) <= limit:
+        error = error_with(kept)
+        if error <= limit:
             return kept, error
     return None
 
 
 def _probe(model: onnx.ModelProto) -> ProbeRunner:
     with tempfile.TemporaryDirectory() as folder:
-        save_model(model, path := Path(folder) / "trial.onnx")
+        path = Path(folder) / "trial.onnx"
+        save_model(model, path)
         return ProbeRunner("debug", path, Signature.of(model, []))

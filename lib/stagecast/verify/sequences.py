@@ -1,4 +1,4 @@
-"""What checking a model with state takes: each side runs the frames in their order, from its start."""
+"""Checking a model that keeps state: each side runs the frames in their order, from its start."""
 
 import itertools
 import statistics
@@ -16,7 +16,7 @@ FEWEST_FRAMES = 4
 
 
 def restarting(pipeline: StagedPipeline, length: int) -> Callable[[Sample], Any]:
-    """It is reset before the first frame, and after each `length` frames."""
+    """The pipeline as a function that resets it before the first frame, and after each `length` frames."""
     calls = itertools.count()
 
     def predict(sample: Sample) -> Any:
@@ -37,7 +37,8 @@ def rounded_sequences(new_reference: Callable[[], Predictor], precision: str) ->
     def predict(draw: int, sample: Sample) -> dict[str, Any]:
         return run_of(draw)(sample)
 
-    return [Reference(partial(predict, draw)) for draw, _ in enumerate(rounded_runs(dict, precision))]
+    draws = len(list(rounded_runs(dict, precision)))  # only counted, so any callable serves as the model
+    return [Reference(partial(predict, draw)) for draw in range(draws)]
 
 
 def growth_note(side: str, errors: Sequence[float]) -> str:
@@ -48,5 +49,6 @@ def growth_note(side: str, errors: Sequence[float]) -> str:
         trend = "it GROWS, so verify on as many frames as a sequence will have"
     else:
         trend = "it does not grow"
-    shown = ", ".join(f"{error:.2g}" for error in errors[:: max(len(errors) // 8, 1)])
+    stride = max(len(errors) // 8, 1)
+    shown = ", ".join(f"{error:.2g}" for error in errors[::stride])
     return f"along the sequence of {len(errors)} frames, the error of {side} is {shown}: {trend}"

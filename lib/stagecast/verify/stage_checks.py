@@ -21,7 +21,10 @@ from stagecast.verify.scenarios import choose_scenarios, computed_precision, ref
 
 class StageVerifier:
     def __init__(self, stage: GraphStage, deployed: DeployedGraph, factory: RunnerFactory, frames: list[Frame]) -> None:
-        self._stage, self._deployed, self._factory, self._frames = stage, deployed, factory, frames
+        self._stage = stage
+        self._deployed = deployed
+        self._factory = factory
+        self._frames = frames
         self._pytorch = reference_endpoint(factory.target)
         self._reference = cache(lambda endpoint: Reference(self._open(endpoint)))
         self._rounded = cache(lambda precision: rounded_references(self._open(self._pytorch), precision))
@@ -29,9 +32,12 @@ class StageVerifier:
         self.engine: TensorRTRunner | None = None  # once it has run
 
     def measure(self, configured: Sequence[Scenario] | None) -> Measurements:
-        stage, deployed, pytorch = self._stage, self._deployed, self._pytorch
+        stage = self._stage
+        deployed = self._deployed
+        pytorch = self._pytorch
         self._result = Measurements()
-        precision, built = deployed.graph.precision, deployed.build.status == "built"
+        precision = deployed.graph.precision
+        built = deployed.build.status == "built"
         scenarios, self._result.not_run = choose_scenarios(configured, self._factory.target, [precision], built)
         frames = [*self._frames, *self._ends_of_profile()]
         self._check(Role.REPEAT, pytorch, str(pytorch), partial(self._open, pytorch), frames[:1], precision)
@@ -75,7 +81,10 @@ class StageVerifier:
                 check.hint = f"the first tensor that is not finite is '{runner.first_overflow}'"
 
     def _inspect(self, engine: TensorRTRunner, check: Check) -> None:
-        self.engine, layers, graph = engine, engine.engine.layers(), self._deployed.graph
+        """Note in which precision each layer ran, and how many attention layers were fused."""
+        layers = engine.engine.layers()
+        self.engine = engine
+        graph = self._deployed.graph
         self._result.ran_in = executed_precisions(layers, {layer.name for layer in graph.layers})
         if written := graph.rewrites.get("fuse_export_attention"):
             fused = min(sum("mha" in layer.name.lower() for layer in layers), written)
@@ -83,12 +92,14 @@ class StageVerifier:
             check.notes.append(f"{self._stage.name}: TensorRT fused {fused} of {written} attention layers{outcome}")
 
     def _ends_of_profile(self) -> Iterator[Frame]:
-        # A cut can leave an index out of range, which is an error on the CPU but a crash on a GPU.
+        """The fullest frame at the smallest and the largest shape, if the module takes those."""
+        # Cutting a frame can leave an index out of range. That crashes a GPU, so the CPU tries it first.
         on_cpu = Reference(TorchRunner(self._stage, "cpu"), remember=False)
         frames = list(at_other_sizes(fullest(self._frames), self._stage.inputs, self._deployed.build.profile))
         for frame in frames:
             is_cut_for_a_gpu = frame is frames[0] and self._pytorch.device != "cpu"
-            if reason := refusal(on_cpu if is_cut_for_a_gpu else self._expected, frame):
+            reference = on_cpu if is_cut_for_a_gpu else self._expected
+            if reason := refusal(reference, frame):
                 self._result.not_run.append(reason)
             else:
                 yield frame

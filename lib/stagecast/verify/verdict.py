@@ -5,7 +5,7 @@ from collections.abc import Iterator, Mapping, Sequence
 from stagecast.model.config import Verification
 from stagecast.model.stages import Backend
 from stagecast.runtime.records import Manifest, PlacedLayer, Plan, quantized_share
-from stagecast.verify.gates import Gates
+from stagecast.verify.gates import Gates, Status
 from stagecast.verify.measurements import PIPELINE, REFERENCE_IS_NAN, Check, Measurements, Role
 from stagecast.verify.reports import JudgedCheck, Report, StageSummary, Verdict
 from stagecast.verify.suggestions import suggest_yaml
@@ -20,6 +20,10 @@ _BLAME = {
     "or assemble_predictions()",
 }
 _MODEL_IS_NAN = "the model itself gives NaN or infinity in PyTorch. Check its weights and the frames"
+_IMPORT_NOT_CHECKED = (
+    "import not checked: a wrongly converted checkpoint agrees with itself on every backend. "
+    "Set verification.saved_predictions, or expected_metric with labelled frames"
+)
 _SHIPPED = (Role.BACKEND, Role.PROBE)
 
 
@@ -36,16 +40,15 @@ def judge(plan: Plan, manifest: Manifest, measured: Mapping[str, Measurements], 
     if PIPELINE in measured and shipped and all(check.status == "skipped" for check in shipped):
         failures.append("nothing was compared: every output is empty or has a caveat")
     not_checked = _not_checked(manifest, measured, checks, executed)
-    has_expectation = any(each.name.startswith("expected ") for check in checks for each in check.findings)
+    findings = [finding for check in checks for finding in check.findings]
+    has_expectation = any(finding.name.startswith("expected ") for finding in findings)
     if plan.is_converted and not settings.saved_predictions and not has_expectation:
-        not_checked.insert(
-            0,
-            "import not checked: a wrongly converted checkpoint agrees with itself on every backend. "
-            "Set verification.saved_predictions, or expected_metric with labelled frames",
-        )
+        not_checked.insert(0, _IMPORT_NOT_CHECKED)
+
     unexecuted = [
         name for name, graph in manifest.graphs.items() if graph.build.status != "fallback" and name not in executed
     ]
+    # A pass needs the pipeline and at least one graph to have run on engines; all graphs may be fallbacks.
     is_executed = not unexecuted and PIPELINE in executed and len(executed) > 1
     if not is_executed and not failures and not _may_go_unexecuted(manifest, measured, unexecuted):
         failures.append(f"{', '.join(unexecuted) or PIPELINE}: not executed on {manifest.target.gpu}")
@@ -53,8 +56,9 @@ def judge(plan: Plan, manifest: Manifest, measured: Mapping[str, Measurements], 
     verdict: Verdict = "passed" if is_executed and all(map(_showed_something, on_engines)) else "partial"
 
     is_model_at_fault = any(check.role in _BLAME and check.status == "failed" for check in checks)
-    findings = [finding for check in checks for finding in check.findings]
-    frames = plan.frames | ({"quantize": plan.quantization_frames} if plan.quantization_frames else {})
+    frames = dict(plan.frames)
+    if plan.quantization_frames:
+        frames["quantize"] = plan.quantization_frames
     return Report(
         verdict="failed" if failures else verdict,
         model=manifest.model,
@@ -80,6 +84,7 @@ def judge(plan: Plan, manifest: Manifest, measured: Mapping[str, Measurements], 
 
 
 def _may_go_unexecuted(manifest: Manifest, measured: Mapping[str, Measurements], unexecuted: Sequence[str]) -> bool:
+    """Whether there is a good reason that no engines ran the whole pipeline. The verdict is then `partial`."""
     statuses = {graph.build.status for graph in manifest.graphs.values()}
     is_a_bundle = PIPELINE not in measured and not unexecuted
     return manifest.target.is_portable or "needs_plugin" in statuses or statuses == {"fallback"} or is_a_bundle
@@ -95,9 +100,16 @@ def _showed_something(check: JudgedCheck) -> bool:
 def judge_check(check: Check, gates: Gates) -> JudgedCheck:
     findings = gates.judge(check)
     statuses = {finding.status for finding in findings}
+    status: Status
+    if check.error or "failed" in statuses:
+        status = "failed"
+    elif "held" in statuses:
+        status = "held"
+    else:
+        status = "skipped"
     return JudgedCheck(
         **check.model_dump(include={"subject", "role", "ref", "test", "executed_by", "frames", "error", "metric"}),
-        status="failed" if check.error or "failed" in statuses else "held" if "held" in statuses else "skipped",
+        status=status,
         findings=findings,
     )
 
@@ -107,11 +119,14 @@ def _ran_engines(check: JudgedCheck) -> bool:
 
 
 def _failures(checks: list[tuple[Check, JudgedCheck]], manifest: Manifest) -> list[str]:
+    """The report's failures, with those that are the model's own fault first."""
     blamed, others = [], []
-    for raw, check in (each for each in checks if each[1].status == "failed"):
+    for raw, check in checks:
+        if check.status != "failed":
+            continue
         problems = [check.error] if check.error else [str(each) for each in check.findings if each.status == "failed"]
         detail = "; ".join(filter(None, [*problems, raw.hint]))
-        # These two differ from everything, and saying so of each backend would mislead.
+        # A model that gives NaN, or does not repeat itself, differs from every backend. Listing them would mislead.
         if REFERENCE_IS_NAN in detail:
             return [f"{check.subject}: {_MODEL_IS_NAN}. {detail}"]
         if check.role is Role.REPEAT and not check.error:
@@ -135,7 +150,8 @@ def _not_checked(
     for name, graph in manifest.graphs.items():
         if graph.build.status == "needs_plugin":
             items.append(f"{name}: no engine was built. {graph.build.reason}")
-        if graph.accelerated and not any(c.subject == name and c.role is Role.ACCELERATED for c in checks):
+        ran_accelerated = any(check.subject == name and check.role is Role.ACCELERATED for check in checks)
+        if graph.accelerated and not ran_accelerated:
             items.append(f"{name}: its accelerated module was not executed")
     if PIPELINE not in measured:
         items.append("the whole pipeline on this machine, which needs the model's code")
@@ -143,22 +159,25 @@ def _not_checked(
     for subject, measurements in measured.items():
         items += [text if text in everywhere else f"{subject}: {text}" for text in measurements.not_run]
     for check in checks:
-        items += [
-            f"{check.subject}{f', {check.test}' * (each.kind == 'metric')}: {each}"
-            for each in check.findings
-            if each.status == "skipped" and each.name == each.output
-        ]
+        for finding in check.findings:
+            is_whole_output = finding.name == finding.output
+            if finding.status == "skipped" and is_whole_output:
+                subject = f"{check.subject}, {check.test}" if finding.kind == "metric" else check.subject
+                items.append(f"{subject}: {finding}")
     return list(dict.fromkeys(items))
 
 
 def _notes(plan: Plan, manifest: Manifest, measured: Mapping[str, Measurements]) -> list[str]:
     notes = [*plan.notes, *plan.glue]
     for each in measured.values():
-        notes += [*(note for check in each.checks for note in check.notes), *each.notes]
+        for check in each.checks:
+            notes += check.notes
+        notes += each.notes
     for name, graph in manifest.graphs.items():
         audit = _audit(graph.graph.layers, measured.get(name, Measurements()).ran_in)
         notes += [f"{name}: {note}" for note in (*graph.graph.notes, *audit)]
-        notes += filter(None, [graph.build.support_warning])
+        if graph.build.support_warning:
+            notes.append(graph.build.support_warning)
         has_fp32 = graph.graph.precision == "fp32" or graph.graph.islands
         if has_fp32 and graph.build.status == "built" and manifest.target.uses_tf32:
             notes.append("TensorRT-RTX may compute fp32 layers in TF32. Products on coordinates are kept out of it")
@@ -166,6 +185,7 @@ def _notes(plan: Plan, manifest: Manifest, measured: Mapping[str, Measurements])
 
 
 def _audit(layers: Sequence[PlacedLayer], ran_in: Mapping[str, str]) -> Iterator[str]:
+    """Notes on how much of a graph is quantized, and on the layers that TensorRT ran in another precision."""
     quantized = [layer for layer in layers if not layer.reason]
     if layers:
         share = quantized_share(layers)

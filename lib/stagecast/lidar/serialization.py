@@ -27,7 +27,7 @@ from stagecast.lidar.sparse.tables import Geometry, neighbour_table
 def serialize(points: torch.Tensor, grid: VoxelGrid, scheme: Scheme, eager: bool = False) -> Serialized:
     """Every level has at least one voxel: a cloud with no point in the grid gets one that no point belongs to.
 
-    With `eager`, a GPU runs this defining form too, and not its kernels.
+    The PyTorch code here defines the result. A GPU runs Triton kernels instead, unless `eager` is set.
     """
     if max(grid.shape) >= 1 << AXIS_BITS:
         raise ConfigError(f"the grid is {list(grid.shape)} voxels; an axis must have fewer than {1 << AXIS_BITS:,}.")
@@ -41,40 +41,46 @@ def serialize(points: torch.Tensor, grid: VoxelGrid, scheme: Scheme, eager: bool
     codes, order = codes.sort(stable=True)
 
     is_first, numbers = number_voxels(codes, scheme.depth)
+    # One entry for each voxel of each level: where its first point is in the flattened [levels, points].
     heads = is_first.flatten().nonzero()[:, 0]
     if not len(heads):
         middle = [(low + high) / 2 for low, high in zip(grid.origin, grid.point_range[3:], strict=True)]
         stand_in = functional.pad(points.new_tensor([middle]), (0, points.shape[1] - 3))
         return serialize(stand_in, grid, scheme, eager=True)._replace(point_voxels=torch.full_like(order, -1))
+    # The voxels of all levels are numbered in one sequence. These are each level's bounds in it.
     ends = (numbers[:, -1] + 1).tolist()
     starts = [0, *ends[:-1]]
 
-    level_of, sources = heads // len(points), order[heads % len(points)]
+    level_of = heads // len(points)
+    sources = order[heads % len(points)]
     indices = functional.pad(cells[sources] >> level_of[:, None], (1, 0)).int()
-    along = [codes[heads % len(points)]]
-    along.append(_swap_x_and_y(along[0]))
+
+    curve_codes = [codes[heads % len(points)]]
+    curve_codes.append(_swap_x_and_y(curve_codes[0]))
     if scheme.curves > 2:
-        along += hilbert_codes(torch.stack(along), scheme.hilbert_bits(cells))
+        curve_codes += hilbert_codes(torch.stack(curve_codes), scheme.hilbert_bits(cells))
     rows = torch.arange(len(heads), device=device)
-    curves = torch.stack([rows, *(((each >> 3 * level_of) + level_of * OUTSIDE).argsort() for each in along[1:])])
+    # The rows are in the first curve's order already. With the level above the code, one sort orders all levels.
+    sort_keys = ((each >> 3 * level_of) + level_of * OUTSIDE for each in curve_codes[1:])
+    curves = torch.stack([rows, *(keys.argsort() for keys in sort_keys)])
     positions = torch.empty_like(curves).scatter_(1, curves, rows.expand_as(curves)).int()
     curves = curves.int()
+
+    # A voxel's first point lies in its parent one level up, and in its first child one level down.
     parents = numbers.flatten()[heads[: starts[-1]] + len(points)].int()
-    eldest = numbers.flatten()[heads[ends[0] :] - len(points)]
-    youngest = torch.cat([eldest[1:], eldest.new_full((1,), starts[-1])])[: len(eldest)] - 1
-    children = torch.minimum(eldest[:, None] + multiples(CHILDREN, 1, device), youngest[:, None]).int()
+    first_child = numbers.flatten()[heads[ends[0] :] - len(points)]
+    last_child = torch.cat([first_child[1:], first_child.new_full((1,), starts[-1])])[: len(first_child)] - 1
+    children = torch.minimum(first_child[:, None] + multiples(CHILDREN, 1, device), last_child[:, None]).int()
 
     levels = []
     for number, (start, end) in enumerate(zip(starts, ends, strict=True)):
         shape = tuple(-(-size >> number) for size in grid.shape)
-        levels.append(
-            Level(
-                _neighbours(indices[start:end], shape, 3),
-                *_windows(curves[:, start:end] - start, positions[:, start:end] - start, scheme.window),
-                children[max(start - ends[0], 0) : end - ends[0]] - starts[number - 1],
-                parents[start:end] - end,
-            )
-        )
+        neighbours = _neighbours(indices[start:end], shape, 3)
+        windows, places = _windows(curves[:, start:end] - start, positions[:, start:end] - start, scheme.window)
+        # Level 0 has no rows in `children`. Each table counts from the start of the level that it points into.
+        own_children = children[max(start - ends[0], 0) : end - ends[0]] - starts[number - 1]
+        own_parents = parents[start:end] - end
+        levels.append(Level(neighbours, windows, places, own_children, own_parents))
     if scheme.stem_kernel > 1:
         levels[0] = levels[0]._replace(stem_neighbours=_neighbours(indices[: ends[0]], grid.shape, scheme.stem_kernel))
     point_voxels = torch.empty_like(order).scatter_(0, order, torch.where(codes < OUTSIDE, numbers[0], -1).long())
@@ -111,4 +117,5 @@ def _windows(curves: torch.Tensor, positions: torch.Tensor, window: int) -> tupl
     size = min(window, count)
     before_last = (count - 1) // size * size
     windows = torch.cat([curves[:, :before_last], curves[:, -size:]], dim=1).view(len(curves), -1, size)
-    return windows, positions.add(positions >= before_last, alpha=-count % size)
+    overlap = -count % size  # the last window starts with so many voxels of the one before it
+    return windows, positions.add(positions >= before_last, alpha=overlap)

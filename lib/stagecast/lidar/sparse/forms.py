@@ -14,11 +14,12 @@ from stagecast.runtime.backends.cuda_graphs import SideStream
 
 
 class GivenTables(Form):
-    """Exports as Gather and Gemm."""
+    """Reads each layer's table from `given`, and exports as Gather and Gemm."""
 
     def __init__(self, layout: Layout, given: Mapping[str, torch.Tensor]) -> None:
         super().__init__()
-        self._layout, self._given = layout, given
+        self._layout = layout
+        self._given = given
 
     def begin(self, x: SparseTensor) -> None:
         """The indices were checked when the tables were built."""
@@ -31,10 +32,10 @@ class GivenTables(Form):
 
 
 class TritonTables(GivenTables):
-    """An implicit GEMM that stops at each level's true count. Rows past it hold anything.
+    """An implicit GEMM that stops at each level's true count. Rows past it are left unwritten.
 
     The tables of submanifold 3 x 3 x 3 convolutions are grouped into tiles, which lets the product skip absent
-    neighbours. Several layers share each of them, and so repay the grouping.
+    neighbours. The grouping is worth its time because several layers share each table.
     """
 
     def __init__(self, layout: Layout, given: Mapping[str, torch.Tensor]) -> None:

@@ -29,13 +29,16 @@ def _implicit_gemm(
     INPUTS: tl.constexpr, OUTPUTS: tl.constexpr, RELU: tl.constexpr, ROWS: tl.constexpr, COLUMNS: tl.constexpr,
     DEPTH: tl.constexpr, UNROLL: tl.constexpr,
 ) -> None:  # fmt: skip
+    """`tiles` has the fields of Tiles: 0 order, 1 sources, 2 offsets and 3 lengths."""
     STEPS: tl.constexpr = INPUTS // DEPTH
     PARTS: tl.constexpr = (OUTPUTS + COLUMNS - 1) // COLUMNS
     rows = output_rows if count is None else tl.minimum(tl.load(count), output_rows)
     # The programs of one tile run together, so that its gathers hit the cache.
-    tile, part = tl.program_id(0) // PARTS, tl.program_id(0) % PARTS
+    tile = tl.program_id(0) // PARTS
+    part = tl.program_id(0) % PARTS
     if tile * ROWS < rows:
-        own, column = tile * ROWS + tl.arange(0, ROWS), (part * COLUMNS + tl.arange(0, COLUMNS))[None, :]
+        own = tile * ROWS + tl.arange(0, ROWS)
+        column = (part * COLUMNS + tl.arange(0, COLUMNS))[None, :]
         length = VOLUME if tiles is None else tl.load(tiles[3] + tile)
         total = tl.zeros((ROWS, COLUMNS), tl.float32)
         # One flat loop with one index a row is the form whose gathers Triton can pipeline.
@@ -75,7 +78,8 @@ def implicit_gemm(
     out: torch.Tensor | None = None,
 ) -> torch.Tensor:
     """Without a table, each row is its own only neighbour. Rows past `count` are left unwritten."""
-    dtype, outputs = autocast_dtype(features.device), conv.weight.shape[0]
+    dtype = autocast_dtype(features.device)
+    outputs = conv.weight.shape[0]
     weight = _aligned_weight(conv, dtype)
     inputs = weight.shape[-1]
     if inputs > features.shape[1]:
@@ -85,18 +89,22 @@ def implicit_gemm(
     features = features.to(dtype)
     columns, depth, warps, stages, unroll = _tiling(inputs, outputs, isinstance(table, Tiles), dtype, features.device)
     rows = TILE_ROWS
-    neighbours: tuple[torch.Tensor | None, tuple[torch.Tensor, ...] | None]
+    neighbours: tuple[torch.Tensor | None, tuple[torch.Tensor, ...] | None]  # the kernel's `table` and `tiles`
     if isinstance(table, Tiles):
-        total, neighbours = len(table.order), (None, tuple(table))
+        total = len(table.order)
+        neighbours = (None, tuple(table))
     elif table is not None:
-        total, neighbours = len(table), (table.contiguous(), None)
+        total = len(table)
+        neighbours = (table.contiguous(), None)
         if columns == 128 and total < FEW_ROWS:
             rows //= 2
     else:
-        total, neighbours = len(features), (None, None)
+        total = len(features)
+        neighbours = (None, None)
         stages = min(stages, 2)  # with no indices to wait for, every stage would hold a tile
     result = features.new_empty(total, outputs) if out is None else out
-    _implicit_gemm[(-(-total // rows) * -(-outputs // columns),)](
+    programs = -(-total // rows) * -(-outputs // columns)  # both quotients are rounded up
+    _implicit_gemm[(programs,)](
         features.contiguous(), weight, conv.bias, None if residual is None else residual.contiguous(), *neighbours,
         count, result, features.shape[0], total, conv.geometry.volume, inputs, outputs, relu, rows, columns,
         depth, unroll, num_warps=warps, num_stages=stages,
@@ -110,17 +118,25 @@ def shared_memory(device: torch.device) -> int:
 
 @cache
 def _tiling(inputs: int, outputs: int, has_tiles: bool, dtype: torch.dtype, device: torch.device) -> tuple[int, ...]:
+    """A tile's output channels, the input channels of one step, warps, pipeline stages and unrolling."""
     is_roomy = dtype.itemsize == 2 and shared_memory(device) >= DEEP_PIPELINE_BYTES
     widest = 256 if is_roomy and not has_tiles and outputs % 256 == 0 else 128
     columns = min(max(triton.next_power_of_2(outputs), 16), widest)
     warps, stages, unroll = (FOR_TILES if has_tiles else FOR_TABLES)[columns]
     depth = math.gcd(inputs, DEPTH_BYTES // dtype.itemsize)
-    return columns, depth, warps, stages if is_roomy else min(stages, 3), unroll
+    if not is_roomy:
+        stages = min(stages, 3)
+    return columns, depth, warps, stages, unroll
 
 
 def _aligned_weight(conv: SparseConv3d, dtype: torch.dtype) -> torch.Tensor:
-    """The weight with its input channels padded to the 16 that a product needs. Deployed copies never change."""
-    known, key = vars(conv).setdefault("_aligned", {}), (dtype, conv.weight.device)
+    """The weight with its input channels padded to the multiple of 16 that a product needs.
+
+    It is cached on the layer, which is a deployed copy whose weight never changes.
+    """
+    known = vars(conv).setdefault("_aligned", {})
+    key = (dtype, conv.weight.device)
     if key not in known:
-        known[key] = functional.pad(conv.weight.detach(), (0, -conv.weight.shape[-1] % 16)).to(dtype).contiguous()
+        missing = -conv.weight.shape[-1] % 16
+        known[key] = functional.pad(conv.weight.detach(), (0, missing)).to(dtype).contiguous()
     return known[key]

@@ -1,7 +1,8 @@
 """Grouping a neighbour table's rows into tiles that lack the same neighbours.
 
-A LiDAR sees surfaces, so a voxel has a quarter of its 27 neighbours. A product can skip an offset only if no row of
-its tile has it, which is rare in the table's own order, and true of more than half once like rows are together.
+A LiDAR sees surfaces, so a voxel has about a quarter of its 27 neighbours. A product can skip an offset only if no
+row of its tile has a neighbour there. In the table's own order that is rare. Once similar rows share a tile, it holds
+for more than half of the offsets.
 """
 
 from __future__ import annotations
@@ -13,7 +14,8 @@ import torch
 import triton
 import triton.language as tl
 
-VOLUME, PADDED_VOLUME = tl.constexpr(27), tl.constexpr(32)
+VOLUME = tl.constexpr(27)
+PADDED_VOLUME = tl.constexpr(32)  # Triton's ranges are powers of two
 TILE_ROWS = 128
 
 
@@ -42,7 +44,8 @@ def _sort_keys(
 ) -> None:
     """The fullest rows come first, so that the product's slowest tiles start first."""
     rows = total if count is None else tl.minimum(tl.load(count), total)
-    row, offset = tl.program_id(0) * ROWS + tl.arange(0, ROWS), tl.arange(0, PADDED_VOLUME)[None, :]
+    row = tl.program_id(0) * ROWS + tl.arange(0, ROWS)
+    offset = tl.arange(0, PADDED_VOLUME)[None, :]
     source = tl.load(table + row[:, None] * VOLUME + offset, (row < rows)[:, None] & (offset < VOLUME), other=-1)
     present = tl.sum((source >= 0).to(tl.int32) << offset, 1)
     key = tl.zeros((ROWS,), tl.int32)
@@ -56,8 +59,11 @@ def _pack(
     table: tl.tensor, count: tl.tensor, order: tl.tensor, sources: tl.tensor, offsets: tl.tensor, lengths: tl.tensor,
     total: tl.tensor, ROWS: tl.constexpr,
 ) -> None:  # fmt: skip
+    """Fill one tile's `sources`, `offsets` and `lengths`, as Tiles describes them."""
     rows = total if count is None else tl.minimum(tl.load(count), total)
-    tile, slot, offset = tl.program_id(0), tl.arange(0, ROWS)[:, None], tl.arange(0, PADDED_VOLUME)
+    tile = tl.program_id(0)
+    slot = tl.arange(0, ROWS)[:, None]
+    offset = tl.arange(0, PADDED_VOLUME)
     if tile * ROWS < rows:
         is_real = tile * ROWS + slot < rows
         row = tl.load(order + tile * ROWS + slot, is_real, other=0)
@@ -71,11 +77,17 @@ def _pack(
 
 def group_into_tiles(table: torch.Tensor, count: torch.Tensor | None) -> Tiles:
     """For a table of 27 columns. Its rows past `count` stay last, since they look empty and the sort is stable."""
-    table, total = table.contiguous(), table.shape[0]
+    table = table.contiguous()
+    total = table.shape[0]
     tiles = triton.cdiv(total, TILE_ROWS)
     keys = table.new_empty(total, dtype=torch.int16)
     _sort_keys[(tiles,)](table, count, keys, total, PARTS, TILE_ROWS)
     order = keys.argsort(stable=True)
-    packed = Tiles(order, *map(table.new_empty, ((tiles, VOLUME.value, TILE_ROWS), (tiles, VOLUME.value), tiles)))
+    packed = Tiles(
+        order,
+        sources=table.new_empty(tiles, VOLUME.value, TILE_ROWS),
+        offsets=table.new_empty(tiles, VOLUME.value),
+        lengths=table.new_empty(tiles),
+    )
     _pack[(tiles,)](table, count, *packed, total, TILE_ROWS)
     return packed

@@ -23,7 +23,8 @@ if TYPE_CHECKING:
 NODE = "Autoware's BEVFusion node"
 GRAPH = "bevfusion_lidar"
 MOST_VOXELS = 256_000  # for which the plugin has room
-INPUTS, OUTPUTS = ("voxels", "coors", "num_points_per_voxel"), Proposals._fields[:3]
+INPUTS = ("voxels", "coors", "num_points_per_voxel")
+OUTPUTS = Proposals._fields[:3]
 
 
 class _WholeNetwork(nn.Module):
@@ -33,7 +34,9 @@ class _WholeNetwork(nn.Module):
 
     def forward(self, voxels: torch.Tensor, coors: torch.Tensor, sizes: torch.Tensor) -> tuple[torch.Tensor, ...]:
         indices = torch.cat([torch.zeros_like(coors[:, :1]), coors[:, 1:], coors[:, :1]], dim=1)  # from (z, y, x)
-        return tuple(self.dense(self.sparse(voxels.sum(dim=1) / sizes[:, None], indices))[: len(OUTPUTS)])
+        means = voxels.sum(dim=1) / sizes[:, None]
+        proposals = self.dense(self.sparse(means, indices))
+        return tuple(proposals[: len(OUTPUTS)])
 
 
 def node_stages(model: BEVFusion, sparse: GraphStage, dense: GraphStage) -> list[Stage]:
@@ -43,7 +46,7 @@ def node_stages(model: BEVFusion, sparse: GraphStage, dense: GraphStage) -> list
         points = model.features_of(context["points"])
         padded, sizes, keys = first_points(points, model.grid, model.points_per_voxel)
         width, height, depth = model.grid.shape
-        coors = indices_of(keys, (height, width, depth))[:, [3, 1, 2]]
+        coors = indices_of(keys, (height, width, depth))[:, [3, 1, 2]]  # from (frame, y, x, z) to (z, y, x)
         return {
             **dict(zip(INPUTS, (padded, coors, sizes.int()), strict=True)),
             "voxel_count": sizes.new_full((), len(keys)),
@@ -84,7 +87,8 @@ def node_tasks(model: BEVFusion) -> dict[str, Factory]:
 
 def node_parameters(model: BEVFusion) -> dict[str, str]:
     """Planning asks for these, so that is when a model that the node cannot run is refused."""
-    grid, voxels = model.grid, _voxel_capacity(model)
+    grid = model.grid
+    voxels = _voxel_capacity(model)
     if max(model.max_voxels) > MOST_VOXELS:
         raise ConfigError(
             f"layout: autoware: the plugin of {NODE} holds {MOST_VOXELS:,} voxels a layer, but max_voxels has "

@@ -57,7 +57,10 @@ class QueryCoder:
         }
 
     def nms_centers(self, candidates: Mapping[str, torch.Tensor]) -> torch.Tensor:
-        """[2, K]. A box of a class that is not suppressed gets a place of its own."""
+        """The centres as [2, K], moved apart along x so that one suppression serves all classes.
+
+        Each suppressed class gets an offset of its own, and so does each single box of the other classes.
+        """
         labels = candidates["labels"]
         alone = torch.arange(self.nms_classes, self.nms_classes + len(labels), device=labels.device)
         x, y = candidates["boxes"][:, :2].t()
@@ -81,16 +84,16 @@ class QueryCoder:
             boxes = queries.boxes[frame].t()
             distance = torch.cdist(boxes[:, :2].detach(), target[:, :2], p=1)
             cost = CENTER_COST * distance - CLASS_COST * queries.logits[frame, classes].detach().sigmoid().t()
-            rows, columns = (
-                torch.from_numpy(each).to(cost.device) for each in linear_sum_assignment(cost.nan_to_num().cpu())
-            )
+            assignment = linear_sum_assignment(cost.nan_to_num().cpu())
+            rows, columns = (torch.from_numpy(each).to(cost.device) for each in assignment)
             wanted[frame, classes[columns], rows] = 1
             heatmaps.append(heatmap)
             predicted.append(boxes[rows])
             targets.append(target[columns])
 
-        missed = (queries.logits.sigmoid() - wanted).square() * torch.where(wanted == 1, FOCAL_ALPHA, 1 - FOCAL_ALPHA)
+        squared_error = (queries.logits.sigmoid() - wanted).square()
+        focal_weight = squared_error * torch.where(wanted == 1, FOCAL_ALPHA, 1 - FOCAL_ALPHA)
         entropy = functional.binary_cross_entropy_with_logits(queries.logits, wanted, reduction="none")
-        class_term = (missed * entropy).sum() / wanted.sum().clamp(min=1)
+        class_term = (focal_weight * entropy).sum() / wanted.sum().clamp(min=1)
         box_term = box_loss(torch.cat(predicted), torch.cat(targets))
         return focal_loss(queries.dense_heatmap, torch.stack(heatmaps)) + class_term + BOX_LOSS_WEIGHT * box_term

@@ -22,15 +22,20 @@ def _norm(channels: int) -> nn.BatchNorm1d:
 class ResidualBlock(SparseModule):
     def __init__(self, channels: int, indice_key: str) -> None:
         super().__init__()
-        self.conv1, self.bn1 = SubMConv3d(channels, channels, 3, bias=False, indice_key=indice_key), _norm(channels)
-        self.conv2, self.bn2 = SubMConv3d(channels, channels, 3, bias=False, indice_key=indice_key), _norm(channels)
+        self.conv1 = SubMConv3d(channels, channels, 3, bias=False, indice_key=indice_key)
+        self.bn1 = _norm(channels)
+        self.conv2 = SubMConv3d(channels, channels, 3, bias=False, indice_key=indice_key)
+        self.bn2 = _norm(channels)
 
     def forward(self, x: SparseTensor) -> SparseTensor:
         return self.conv2(self.conv1(x, self.bn1, relu=True), self.bn2, residual=x.features, relu=True)
 
 
 class SparseEncoder(nn.Module):
-    """`lowest` and `highest` bound each point feature, for the sine and cosine encoding. 0 `octaves` is none."""
+    """Encodes the voxels' means as sines and cosines, and convolves them down to a dense map.
+
+    `lowest` and `highest` bound each point feature for that encoding. With 0 `octaves` the means go in as they are.
+    """
 
     lowest: torch.Tensor
     frequencies: torch.Tensor
@@ -46,7 +51,8 @@ class SparseEncoder(nn.Module):
         octaves: int,
     ) -> None:
         super().__init__()
-        self.shape, self.encodes = tuple(shape), octaves > 0
+        self.shape = tuple(shape)
+        self.encodes = octaves > 0
         self.bounds = list(lowest), list(highest)
         low, high = torch.tensor([lowest, highest], dtype=torch.float32)[:, :, None]
         self.register_buffer("lowest", low, persistent=False)
@@ -56,7 +62,8 @@ class SparseEncoder(nn.Module):
         def activated(conv: SparseConv3d) -> list[nn.Module]:
             return [conv, _norm(len(conv.weight)), nn.ReLU()]
 
-        stem = SubMConv3d((2 * octaves or 1) * len(lowest), channels[0], 3, bias=False, indice_key="subm1")
+        channels_per_feature = 2 * octaves if octaves else 1
+        stem = SubMConv3d(channels_per_feature * len(lowest), channels[0], 3, bias=False, indice_key="subm1")
         self.conv_input = SparseSequential(*activated(stem))
         levels = OrderedDict[str, nn.Module]()
         for number, width in enumerate(channels, start=1):
@@ -70,9 +77,11 @@ class SparseEncoder(nn.Module):
             *activated(SparseConv3d(channels[-1], channels[-1], (1, 1, 3), (1, 1, 2), bias=False))
         )
 
-        for conv in (module for module in self.modules() if isinstance(module, SparseConv3d)):
-            shape = conv.geometry.output_shape(shape)
-        self.out_channels, self.map_shape = channels[-1] * shape[2], (shape[0], shape[1])
+        for module in self.modules():
+            if isinstance(module, SparseConv3d):
+                shape = module.geometry.output_shape(shape)
+        self.out_channels = channels[-1] * shape[2]
+        self.map_shape = (shape[0], shape[1])
 
     def encoded(self, means: torch.Tensor) -> torch.Tensor:
         if not self.encodes:

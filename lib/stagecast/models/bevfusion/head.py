@@ -33,7 +33,7 @@ def _pointwise(in_channels: int, hidden: int, out_channels: int) -> nn.Sequentia
 
 
 class DecoderLayer(nn.Module):
-    """mmdetection3d's. Post-norm, on [batch, tokens, channels]; each attention adds positions to all its inputs."""
+    """mmdetection3d's layer: post-norm, on [batch, tokens, channels]. Each attention adds positions to its inputs."""
 
     def __init__(self, channels: int, heads: int, feedforward: int) -> None:
         super().__init__()
@@ -64,7 +64,7 @@ class DecoderLayer(nn.Module):
 
 
 class PlacedOnceLayer(DecoderLayer):
-    """autoware-ml's. Positions are added once, and so are part of the residual too."""
+    """autoware-ml's layer. Positions are added once, and so are part of the residual too."""
 
     @staticmethod
     def position_encoding(channels: int) -> nn.Module:
@@ -95,8 +95,8 @@ class TransFusionHead(nn.Module):
     """`filtered` says for each class whether only 3x3 maxima may be proposals."""
 
     cell_centers: torch.Tensor
-    exempt: torch.Tensor
-    barred: torch.Tensor | None
+    exempt: torch.Tensor  # [classes, y, x], the cells that may be proposals without being maxima
+    barred: torch.Tensor | None  # the cells that may never be proposals
 
     def __init__(
         self,
@@ -115,7 +115,9 @@ class TransFusionHead(nn.Module):
         predicts_top: bool,
     ) -> None:
         super().__init__()
-        classes, self.proposals, self.predicts_top = len(filtered), proposals, predicts_top
+        classes = len(filtered)
+        self.proposals = proposals
+        self.predicts_top = predicts_top
         # mmdetection3d's weights need the bare convolution: a ReLU would cut off half of its signed output.
         self.shared_conv = nn.Conv2d(in_channels, channels, 3, padding=1, bias=not shared_conv_norm_act)
         self.shared_norm = nn.BatchNorm2d(channels, eps=NORM_EPSILON) if shared_conv_norm_act else None
@@ -133,16 +135,19 @@ class TransFusionHead(nn.Module):
         self.register_buffer("exempt", exempt, persistent=False)
         barred = exempt & torch.tensor(filtered)[:, None, None]
         self.register_buffer("barred", None if border_peaks else barred, persistent=False)
-        for norm in (each for each in self.modules() if isinstance(each, nn.BatchNorm1d | nn.BatchNorm2d)):
-            norm.eps = norm_epsilon
+        for module in self.modules():
+            if isinstance(module, nn.BatchNorm1d | nn.BatchNorm2d):
+                module.eps = norm_epsilon
 
     def forward(self, x: torch.Tensor) -> Queries:
         features = self.shared_conv(x)
-        features = self.shared_norm(features).relu() if self.shared_norm else features
+        if self.shared_norm:
+            features = self.shared_norm(features).relu()
         dense_heatmap = self.heatmap_head(features)
         heat = dense_heatmap.detach().sigmoid()
         peaks = torch.where(self.exempt | (heat >= functional.max_pool2d(heat, 3, 1, 1)), heat, 0)
-        peaks = peaks if self.barred is None else peaks.masked_fill(self.barred, 0)
+        if self.barred is not None:
+            peaks = peaks.masked_fill(self.barred, 0)
         peak_scores, proposals = peaks.flatten(1).topk(self.proposals)
 
         cell_count = self.cell_centers.shape[2]
@@ -150,6 +155,7 @@ class TransFusionHead(nn.Module):
         cells = proposals - labels * cell_count
         tokens = features.flatten(2).transpose(1, 2)
         query = tokens.gather(1, cells[:, :, None].expand(-1, -1, tokens.shape[2]))
+        # This is `class_encoding` of the one-hot labels, as a look-up.
         query = query + functional.embedding(labels, self.class_encoding.weight[:, :, 0].t()) + self.class_encoding.bias
         places = self.cell_centers[0].t()[cells].transpose(1, 2)
         query = self.decoder[0](query, tokens, places, self.cell_centers)

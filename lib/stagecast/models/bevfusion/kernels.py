@@ -20,8 +20,10 @@ def _encode_means(
     means: tl.tensor, lowest: tl.tensor, frequencies: tl.tensor, phases: tl.tensor, result: tl.tensor, total: tl.tensor,
     FEATURES: tl.constexpr, OCTAVES: tl.constexpr, WIDTH: tl.constexpr, COLUMNS: tl.constexpr, BLOCK: tl.constexpr,
 ) -> None:  # fmt: skip
-    row, column = (tl.program_id(0) * BLOCK + tl.arange(0, BLOCK))[:, None], tl.arange(0, COLUMNS)[None, :]
-    wave, is_used = column % (FEATURES * OCTAVES), column < 2 * FEATURES * OCTAVES
+    row = (tl.program_id(0) * BLOCK + tl.arange(0, BLOCK))[:, None]
+    column = tl.arange(0, COLUMNS)[None, :]
+    wave = column % (FEATURES * OCTAVES)
+    is_used = column < 2 * FEATURES * OCTAVES
     feature = wave // OCTAVES
     offset = tl.load(means + row * FEATURES + feature, row < total, other=0.0) - tl.load(lowest + feature)
     angle = tl.load(phases + column // (FEATURES * OCTAVES), is_used, other=0.0) + offset * tl.load(frequencies + wave)
@@ -32,13 +34,18 @@ def encode_means(
     means: torch.Tensor, lowest: torch.Tensor, frequencies: torch.Tensor, phases: torch.Tensor, dtype: torch.dtype
 ) -> torch.Tensor:
     """SparseEncoder.encoded, with zeros up to the multiple of 16 channels that a product needs."""
-    total, width = len(means), triton.cdiv(2 * frequencies.numel(), 16) * 16
+    total = len(means)
+    width = triton.cdiv(2 * frequencies.numel(), 16) * 16
     result = means.new_empty(total, width, dtype=dtype)
     _encode_means[(triton.cdiv(total, VOXEL_BLOCK),)](
         means.contiguous(), lowest.contiguous(), frequencies.contiguous(), phases, result, total, *frequencies.shape,
         width, triton.next_power_of_2(width), VOXEL_BLOCK,
     )  # fmt: skip
     return result
+
+
+# In the kernels below, `proposals` has the fields of Proposals: 0 bbox_pred, 1 score, 2 label_pred, 3 peak_score and
+# 4 proposal. `geometry` is the map's origin in x and y, then its cell size in x and y.
 
 
 @triton.jit
@@ -61,9 +68,12 @@ def _sort_proposals(
     geometry: tl.tuple, threshold: tl.tensor, SUPPRESSED: tl.constexpr, TOTAL: tl.constexpr, TILE: tl.constexpr,
     BLOCK: tl.constexpr,
 ) -> None:  # fmt: skip
-    index, every = tl.program_id(0) * BLOCK + tl.arange(0, BLOCK), tl.arange(0, TILE)[None, :]
+    """Rank each proposal by counting the better ones. Writes QueryCoder.nms_centers in that order."""
+    index = tl.program_id(0) * BLOCK + tl.arange(0, BLOCK)
+    every = tl.arange(0, TILE)[None, :]
     real = index < TOTAL
-    score, rivals = _score(proposals, index, TOTAL)[:, None], _score(proposals, every, TOTAL)
+    score = _score(proposals, index, TOTAL)[:, None]
+    rivals = _score(proposals, every, TOTAL)
     rank = tl.sum(((rivals > score) | ((rivals == score) & (every < index[:, None]))).to(tl.int32), 1)
     if tl.program_id(0) == 0:
         tl.store(passing, tl.where(tl.load(points_seen) > 0, tl.sum((rivals > threshold).to(tl.int32)), 0))
@@ -79,6 +89,7 @@ def _decode_kept(
     proposals: tl.tuple, ranked: tl.tensor, kept: tl.tensor, boxes: tl.tensor, scores: tl.tensor, labels: tl.tensor,
     indices: tl.tensor, margins: tl.tensor, geometry: tl.tuple, TOTAL: tl.constexpr, TILE: tl.constexpr,
 ) -> None:  # fmt: skip
+    """QueryCoder.candidates, for the proposals that suppression kept."""
     slot = tl.arange(0, TILE)
     real = slot < TOTAL
     index = tl.load(ranked + tl.load(kept + slot, real, other=0))
@@ -100,10 +111,13 @@ def decode_boxes(
     coder: QueryCoder, proposals: Proposals, points_seen: torch.Tensor
 ) -> tuple[dict[str, torch.Tensor], torch.Tensor]:
     """A row for each proposal, and how many of the rows are boxes: none, if `points_seen` is 0."""
-    total, given = len(proposals.score), tuple(each.contiguous() for each in proposals)
-    tile, geometry = triton.next_power_of_2(total), tuple(map(float, (*coder.origin, *coder.cell_size)))
+    total = len(proposals.score)
+    given = tuple(each.contiguous() for each in proposals)
+    tile = triton.next_power_of_2(total)
+    geometry = tuple(map(float, (*coder.origin, *coder.cell_size)))
     centers = proposals.score.new_empty(2, total, dtype=torch.float32)
-    ranked, passing = (centers.new_empty(size, dtype=torch.int32) for size in (total, 1))
+    ranked = centers.new_empty(total, dtype=torch.int32)
+    passing = centers.new_empty(1, dtype=torch.int32)  # how many scores are above the threshold
     boxes = {
         "boxes": centers.new_empty(total, 9),
         "scores": centers.new_empty(total),

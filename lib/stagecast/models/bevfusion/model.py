@@ -27,14 +27,49 @@ PREDICTIONS = ("boxes", "scores", "labels", "proposals", "margins")
 class DenseNetwork(nn.Module):
     def __init__(self, model: "BEVFusion") -> None:
         super().__init__()
-        self.pts_backbone, self.pts_neck, self.bbox_head = model.pts_backbone, model.pts_neck, model.bbox_head
+        self.pts_backbone = model.pts_backbone
+        self.pts_neck = model.pts_neck
+        self.bbox_head = model.bbox_head
 
     def forward(self, lidar_bev: torch.Tensor) -> Proposals:
         return Proposals.of(self.bbox_head(self.pts_neck(self.pts_backbone(lidar_bev))))
 
 
 class BEVFusion(nn.Module):
-    """LiDAR only. The defaults are the nuScenes model. docs/bevfusion.md explains the arguments."""
+    """BEVFusion's LiDAR branch with the TransFusion head. The defaults are the nuScenes model.
+
+    docs/bevfusion.md lists the arguments that other frameworks' weights need.
+
+    Args:
+        classes: Their names, in the order of the labels.
+        point_range: The minima of x, y and z in metres, then the maxima.
+        voxel_size: Along x, y and z, in metres.
+        max_time_lag, max_intensity: The upper bounds of those two features, which scale their encoding.
+        use_intensity: Whether intensity is a feature.
+        points_per_voxel: A voxel is the mean of its first points, up to so many.
+        encode_means, octaves: Whether the means are encoded as sines and cosines, and at how many frequencies.
+        max_voxels: The capacities at the input and after each strided convolution.
+        sparse_channels, sparse_blocks: The width of each sparse level, and the residual blocks in each.
+        sparse_form, do_sort, fuse_bias: The `form`, `do_sort` and `fuse_bias` of `sparse_stages`.
+        backbone_channels, backbone_depths, neck_channels: The sizes of the dense network's two levels.
+        head_channels, attention_heads, feedforward_channels, branch_channels: The sizes of the head.
+        shared_conv_norm_act: Whether BatchNorm and ReLU follow the head's first convolution, in place of a bias.
+        head_norm_epsilon: Of the head's BatchNorm layers.
+        decoder: `mmdet3d` adds positions at each attention, and `autoware_ml` once, before the layer.
+        predicts_top: Whether the head has learned the z of a box's top. The boxes still have the centre's.
+        proposals: How many of the heatmap's best cells become queries.
+        peak_classes: The classes whose proposals must be 3 x 3 maxima. By default, all.
+        border_peaks: Whether a cell on the map's border may be a proposal for `peak_classes`: always (True), never
+            (False), or if it is a maximum (`filtered`).
+        score_threshold: A box's score must be above it.
+        nms_radius, nms_classes: In each of the first `nms_classes` classes, a box within so many metres of a better
+            one is dropped. A radius of 0 turns that off.
+        layout: `stages` gives two graphs. `autoware` gives the one graph of Autoware's node, in the plugin form.
+
+    Raises:
+        ConfigError: `layout`, `decoder` or `border_peaks` has none of these values, `octaves` is below 1, or the range
+            and the voxel size do not make a grid.
+    """
 
     input_padding = NAN_PADDING
 
@@ -76,7 +111,9 @@ class BEVFusion(nn.Module):
     ) -> None:
         super().__init__()
         self.grid = VoxelGrid(tuple(point_range), tuple(voxel_size))
-        self.classes, self.points_per_voxel, self.max_voxels = tuple(classes), points_per_voxel, tuple(max_voxels)
+        self.classes = tuple(classes)
+        self.points_per_voxel = points_per_voxel
+        self.max_voxels = tuple(max_voxels)
         if layout not in LAYOUTS:
             raise ConfigError(f"BEVFusion has no layout '{layout}'. {choices(layout, LAYOUTS)}")
         if decoder not in DECODERS:
@@ -85,11 +122,14 @@ class BEVFusion(nn.Module):
             raise ConfigError(f"border_peaks is '{border_peaks}'; it must be true, false or filtered.")
         if octaves < 1:
             raise ConfigError(f"octaves is {octaves}. For no sines and cosines, write encode_means: false.")
-        self.layout, self.sparse_form, self.do_sort = layout, "plugin" if layout == "autoware" else sparse_form, do_sort
+        self.layout = layout
+        self.sparse_form = "plugin" if layout == "autoware" else sparse_form
+        self.do_sort = do_sort
         self.fuse_bias = fuse_bias
         width, height, depth = self.grid.shape
         highest = [*point_range[3:], max_intensity, max_time_lag] if use_intensity else [*point_range[3:], max_time_lag]
-        self.use_intensity, self.point_features = use_intensity, len(highest)
+        self.use_intensity = use_intensity
+        self.point_features = len(highest)
         lowest = [*point_range[:3], *[0.0] * (len(highest) - 3)]
         # One more cell in z, so that 40 cells come down to 2.
         self.pts_middle_encoder = encoder = SparseEncoder(
@@ -98,17 +138,20 @@ class BEVFusion(nn.Module):
         self.pts_backbone = SecondBackbone(encoder.out_channels, backbone_channels, backbone_depths, (1, 2))
         self.pts_neck = SecondNeck(backbone_channels, neck_channels, (1, 2))
         filtered = [peak_classes is None or name in peak_classes for name in classes]
-        sizes = (proposals, head_channels, attention_heads, feedforward_channels, branch_channels)
         self.bbox_head = TransFusionHead(
-            self.pts_neck.out_channels,
-            encoder.map_shape,
-            filtered,
-            *sizes,
-            shared_conv_norm_act,
-            border_peaks,
-            head_norm_epsilon,
-            decoder,
-            predicts_top,
+            in_channels=self.pts_neck.out_channels,
+            map_shape=encoder.map_shape,
+            filtered=filtered,
+            proposals=proposals,
+            channels=head_channels,
+            heads=attention_heads,
+            feedforward=feedforward_channels,
+            branch_channels=branch_channels,
+            shared_conv_norm_act=shared_conv_norm_act,
+            border_peaks=border_peaks,
+            norm_epsilon=head_norm_epsilon,
+            decoder=decoder,
+            predicts_top=predicts_top,
         )
 
         stride = 2 ** (len(sparse_channels) - 1)
@@ -125,7 +168,8 @@ class BEVFusion(nn.Module):
         for number, (_, indices) in enumerate(frames):
             indices[:, 0] = number
         means, indices = (torch.cat(each) for each in zip(*frames, strict=True))
-        return self.bbox_head(self.pts_neck(self.pts_backbone(self.pts_middle_encoder(means, indices, len(clouds)))))
+        lidar_bev = self.pts_middle_encoder(means, indices, len(clouds))
+        return self.bbox_head(self.pts_neck(self.pts_backbone(lidar_bev)))
 
     def forward(self, points: torch.Tensor) -> dict[str, torch.Tensor]:
         boxes = self.coder.decode(Proposals.of(self.queries([points])))
@@ -192,5 +236,5 @@ class BEVFusion(nn.Module):
             boxes, count = decode_boxes(self.coder, proposals, context["voxel_count"])
         else:
             boxes = self.coder.decode(proposals)
-            count = len(boxes["scores"]) * (context["voxel_count"] > 0)
+            count = len(boxes["scores"]) * (context["voxel_count"] > 0)  # a tensor, and 0 for an empty frame
         return {**boxes, "box_count": count}

@@ -28,7 +28,7 @@ class _BlockWeights(NamedTuple):
 
 
 class FusedLayers(Layers):
-    """It converts a layer's weights on first use, so they must not change afterwards."""
+    """Runs the layers as Triton kernels. It converts their weights on first use, so those must not change later."""
 
     def __init__(self) -> None:
         self._converted: dict[tuple[nn.Module, torch.dtype], Any] = {}
@@ -40,16 +40,18 @@ class FusedLayers(Layers):
 
         if not stem.is_sparse:
             return stem(x, level)
-        return functional.gelu(implicit_gemm(self._weights(stem, x, _stem_weights), x, level.stem_neighbours, None))
+        conv = self._weights(stem, x, _stem_weights)
+        return functional.gelu(implicit_gemm(conv, x, level.stem_neighbours, None))
 
     def blocks(self, blocks: Blocks, x: torch.Tensor, level: Level, skip: torch.Tensor | None) -> torch.Tensor:
         """It may overwrite `x`, and its result is valid until these blocks run again."""
         x = x.to(autocast_dtype(x.device)).contiguous()
         work = partial(self._in_place, blocks)
-        # A single window is as long as its level, so no size would come twice.
+        # A level of one window has a window size of its own in every frame, so no graph would be used twice.
         is_one_window = level.windows.shape[1] == 1
         if not x.is_cuda or is_one_window or torch.cuda.is_current_stream_capturing():
-            work(x, level, level.places.new_full((1,), rows_in_use(x, level)), skip)
+            count = level.places.new_full((1,), rows_in_use(x, level))
+            work(x, level, count, skip)
             return x
         if blocks not in self._replayed or not self._replayed[blocks].fits(x, level):
             self._pool = self._pool or GraphPool(x.device)
@@ -64,12 +66,15 @@ class FusedLayers(Layers):
         from stagecast.models.ptv3.kernels import window_attention
         from stagecast.models.ptv3.narrow_kernels import after_attention, before_attention, is_narrow
 
-        before, after = (before_attention, after_attention) if is_narrow(x) else (_before_attention, _after_attention)
+        if is_narrow(x):
+            before, after = before_attention, after_attention
+        else:
+            before, after = _before_attention, _after_attention
         tiles = group_into_tiles(level.neighbours, count)
         for block, curve in blocks.with_curves():
             weights: _BlockWeights = self._weights(block, x, _block_weights)
             encoding = implicit_gemm(weights.conv, x if skip is None else skip, tiles, count)
-            skip = None
+            skip = None  # only the first block reads it
             qkv = before(x, encoding, block.conv_norm, block.norm1, weights.qkv)
             attended = window_attention(qkv, level.windows[curve], block.head_size, count)
             places = level.places[curve].contiguous()
@@ -123,6 +128,7 @@ def _after_attention(
     fc1: Affine,
     fc2: Affine,
 ) -> None:
+    """narrow_kernels.after_attention for wide rows."""
     from stagecast.models.ptv3.kernels import add_and_normalize
 
     # The last bias is added early, so that the last product can accumulate into the stream.
@@ -133,8 +139,8 @@ def _after_attention(
 def _linear_gelu(x: torch.Tensor, weight: torch.Tensor, bias: torch.Tensor) -> torch.Tensor:
     if x.dtype == torch.float32:
         return functional.gelu(functional.linear(x, weight, bias))
-    # cuBLAS applies the tanh form as it writes. That is within 0.0005 of GELU, less than half precision rounds.
-    # torch has no public name for this product.
+    # Private, but no public function has cuBLAS apply GELU as it writes the product, which saves a kernel.
+    # It is GELU's tanh form, which is within 0.0005 of the exact one: less than half precision rounds.
     return torch._addmm_activation(bias, x, weight.t(), use_gelu=True)
 
 
@@ -148,7 +154,9 @@ def _scale_and_shift(norm: Any) -> Affine:
 
 
 def _block_weights(block: Block, dtype: torch.dtype) -> _BlockWeights:
-    conv, projection = copy.deepcopy(block.conv), block.conv_projection
+    """The Linear layer that follows the convolution is folded into it."""
+    conv = copy.deepcopy(block.conv)
+    projection = block.conv_projection
     conv.weight = nn.Parameter(torch.tensordot(projection.weight, conv.weight, dims=1).to(dtype))
     conv.bias = nn.Parameter(projection(conv.bias))
     layers = (_cast(layer, dtype) for layer in (block.qkv, block.projection, block.fc1, block.fc2))
@@ -158,7 +166,8 @@ def _block_weights(block: Block, dtype: torch.dtype) -> _BlockWeights:
 def _stem_weights(stem: Stem, dtype: torch.dtype) -> SparseConv3d:
     conv: Any = copy.deepcopy(stem[0])
     scale, shift = _scale_and_shift(stem[1])
-    conv.weight, conv.bias = nn.Parameter((conv.weight * scale.view(-1, 1, 1, 1, 1)).to(dtype)), nn.Parameter(shift)
+    conv.weight = nn.Parameter((conv.weight * scale.view(-1, 1, 1, 1, 1)).to(dtype))
+    conv.bias = nn.Parameter(shift)
     return conv
 
 

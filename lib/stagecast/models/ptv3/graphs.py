@@ -27,15 +27,19 @@ def classify(logits: torch.Tensor) -> tuple[torch.Tensor, torch.Tensor]:
 
 
 class _OnTables(nn.Module):
-    """Takes its features, and then `tables`."""
+    """A network with flat inputs: its feature tensors, then one tensor for each of `tables`."""
 
     def __init__(self, network: nn.Module, tables: Sequence[Table], depth: int, run: Layers) -> None:
         super().__init__()
-        self.network, self.tables, self.depth, self.run = network, tables, depth, run
+        self.network = network
+        self.tables = tables
+        self.depth = depth
+        self.run = run
 
     def forward(self, *inputs: torch.Tensor) -> Any:
         count = len(inputs) - len(self.tables)
         given: dict[Table, Any] = dict(zip(self.tables, inputs[count:], strict=True))
+        # A table that this graph does not read is None.
         levels = [Level._make(given.get((field, number)) for field in Level._fields) for number in range(self.depth)]
         if isinstance(self.network, Encoder):
             return self.network(inputs[0], levels, self.run)
@@ -53,7 +57,7 @@ def declare_graphs(encoder: Encoder, head: SegmentationHead, window: int) -> lis
         outputs: dict[str, int],
         links: list[Table],
     ) -> GraphStage:
-        """`inputs` and `outputs` give each feature tensor's level."""
+        """`inputs` and `outputs` give each feature tensor's level. `links` are the tables that no block reads."""
         attending = [number for number, blocks in enumerate(network.blocks) if len(blocks)]  # type: ignore[arg-type]
         tables = [*links, *((field, number) for number in attending for field in _BLOCK_TABLES)]
         axes = {tensor: {0: f"voxels_{number}"} for tensor, number in (inputs | outputs).items()}
@@ -68,7 +72,8 @@ def declare_graphs(encoder: Encoder, head: SegmentationHead, window: int) -> lis
             accelerated=_OnTables(network, tables, depth, FusedLayers()),
         )
 
-    children, parents = [("children", n) for n in range(1, depth)], [("parents", n) for n in range(depth - 1)]
+    children = [("children", number) for number in range(1, depth)]
+    parents = [("parents", number) for number in range(depth - 1)]
     stem = [("stem_neighbours", 0)] if encoder.stem.is_sparse else []
     return [
         stage("encoder", encoder, {FEATURES: 0}, skips, [*stem, *children]),
@@ -79,4 +84,5 @@ def declare_graphs(encoder: Encoder, head: SegmentationHead, window: int) -> lis
 def _axes(field: str, number: int) -> dict[int, str]:
     if field == "windows":
         return {1: f"window_count_{number}", 2: f"window_size_{number}"}
-    return {int(field == "places"): f"voxels_{number}"}
+    voxel_axis = 1 if field == "places" else 0
+    return {voxel_axis: f"voxels_{number}"}

@@ -20,6 +20,7 @@ ATTENTION_TILE = (64, 64, 4, 5)
 def normalized(
     x: tl.tensor, norm: tl.tuple, column: tl.tensor, CHANNELS: tl.constexpr, EPSILON: tl.constexpr
 ) -> tl.tensor:
+    """LayerNorm of each row. `norm` is its weight and bias."""
     centered = tl.where(column < CHANNELS, x - tl.sum(x, 1)[:, None] / CHANNELS, 0.0)
     unit = centered * tl.rsqrt(tl.sum(centered * centered, 1) / CHANNELS + EPSILON)[:, None]
     return unit * tl.load(norm[0] + column, column < CHANNELS, 0.0) + tl.load(norm[1] + column, column < CHANNELS, 0.0)
@@ -27,7 +28,8 @@ def normalized(
 
 @triton.jit
 def _tile(rows: tl.tensor, CHANNELS: tl.constexpr, ROWS: tl.constexpr, COLUMNS: tl.constexpr) -> tl.tuple:
-    row, column = (tl.program_id(0) * ROWS + tl.arange(0, ROWS))[:, None], tl.arange(0, COLUMNS)[None, :]
+    row = (tl.program_id(0) * ROWS + tl.arange(0, ROWS))[:, None]
+    column = tl.arange(0, COLUMNS)[None, :]
     return row, column, (row < rows) & (column < CHANNELS)
 
 
@@ -42,7 +44,9 @@ def gelu(x: tl.tensor) -> tl.tensor:
 
 
 def _by_rows(kernel: Any, shape: Sequence[int], *arguments: Any) -> None:
+    """Launch a kernel whose last arguments are `rows, CHANNELS, ROWS, COLUMNS`, on tiles of whole rows."""
     rows, channels = shape
+    # triton.next_power_of_2 and triton.cdiv would cost the host more time at every launch.
     columns = 1 << (channels - 1).bit_length()
     tile = max(TILE // columns, 1)
     kernel[(-(-rows // tile),)](*arguments, rows, channels, tile, columns)
@@ -140,11 +144,13 @@ def _window_attention(
     first = tl.program_id(2) * size
     if first >= tl.load(voxels):
         return
-    column, is_column = (tl.program_id(1) * HEAD + tl.arange(0, WIDTH))[None, :], (tl.arange(0, WIDTH) < HEAD)[None, :]
+    column = (tl.program_id(1) * HEAD + tl.arange(0, WIDTH))[None, :]
+    is_column = (tl.arange(0, WIDTH) < HEAD)[None, :]
     slot = (tl.program_id(0) * QUERIES + tl.arange(0, QUERIES))[:, None]
     own = tl.minimum(tl.load(windows + first + slot, slot < size, other=0), last)
     query = tl.load(qkv + own * (3 * CHANNELS) + column, is_column, other=0.0)
-    peak, mass = tl.full((QUERIES,), -float("inf"), tl.float32), tl.zeros((QUERIES,), tl.float32)
+    running_max = tl.full((QUERIES,), -float("inf"), tl.float32)
+    denominator = tl.zeros((QUERIES,), tl.float32)
     total = tl.zeros((QUERIES, WIDTH), tl.float32)
     for start in tl.range(0, size if RAGGED else FULL_SIZE, KEYS):
         other = start + tl.arange(0, KEYS)
@@ -153,24 +159,28 @@ def _window_attention(
         logits = tl.dot(query, tl.trans(tl.load(place + CHANNELS, is_column, other=0.0)), input_precision="tf32x3")
         if RAGGED:
             logits = tl.where((other < size)[None, :], logits, -float("inf"))
-        higher = tl.maximum(peak, tl.max(logits, 1) * SCALE)
-        shares, fade = tl.exp2(logits * SCALE - higher[:, None]), tl.exp2(peak - higher)
+        new_max = tl.maximum(running_max, tl.max(logits, 1) * SCALE)
+        weights = tl.exp2(logits * SCALE - new_max[:, None])
+        rescale = tl.exp2(running_max - new_max)  # of what was summed under the old maximum
         value = tl.load(place + 2 * CHANNELS, is_column, other=0.0)
-        total = tl.dot(shares.to(value.dtype), value, total * fade[:, None], input_precision="tf32x3")
-        peak, mass = higher, mass * fade + tl.sum(shares, 1)
-    tl.store(result + (first + slot) * CHANNELS + column, total / mass[:, None], (slot < size) & is_column)
+        total = tl.dot(weights.to(value.dtype), value, total * rescale[:, None], input_precision="tf32x3")
+        running_max = new_max
+        denominator = denominator * rescale + tl.sum(weights, 1)
+    tl.store(result + (first + slot) * CHANNELS + column, total / denominator[:, None], (slot < size) & is_column)
 
 
 def window_attention(qkv: torch.Tensor, windows: torch.Tensor, head_size: int, voxels: torch.Tensor) -> torch.Tensor:
     """The result for each slot of one curve's `windows`. Those that start past `voxels` are left unwritten."""
-    (count, size), channels = windows.shape, qkv.shape[1] // 3
+    count, size = windows.shape
+    channels = qkv.shape[1] // 3
     queries, keys, warps, stages = ATTENTION_TILE
     result = qkv.new_empty(count * size, channels)
     # A single window is as long as its level. One kernel serves all those lengths, so that none waits for the compiler.
     full_size = size if count > 1 and size % keys == 0 else None
+    scale = math.log2(math.e) / head_size**0.5  # attention's own, times the factor from exp to exp2
+    width = max(triton.next_power_of_2(head_size), 16)
     _window_attention[(-(-size // queries), channels // head_size, count)](
-        qkv, windows.contiguous(), voxels, result, size, qkv.shape[0] - 1, math.log2(math.e) / head_size**0.5,
-        channels, head_size, max(triton.next_power_of_2(head_size), 16), queries, keys, full_size,
-        num_warps=warps, num_stages=stages,
+        qkv, windows.contiguous(), voxels, result, size, qkv.shape[0] - 1, scale, channels, head_size, width, queries,
+        keys, full_size, num_warps=warps, num_stages=stages,
     )  # fmt: skip
     return result

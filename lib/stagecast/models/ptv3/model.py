@@ -31,7 +31,32 @@ CLASSES = (
 
 
 class PTv3(nn.Module):
-    """The defaults are the nuScenes model. docs/ptv3.md explains the arguments."""
+    """Point Transformer V3, which labels each point of a cloud. The defaults are the nuScenes model.
+
+    docs/ptv3.md lists the arguments that other frameworks' weights need.
+
+    Args:
+        classes: Their names, in the order of the labels.
+        point_range: The minima of x, y and z in metres, then the maxima. A point outside it gets the label -1.
+        voxel_size: The side of the finest voxels, in metres. Each further level doubles it.
+        feature_scales: The factors of a point's first columns, which are its features.
+        encoder_channels, encoder_depths: The width and the number of blocks of each level, the finest first.
+        decoder_channels, decoder_depths: The same, without the coarsest level. A depth may be 0.
+        head_size: The channels of one attention head.
+        window: How many consecutive voxels along a curve attend to each other.
+        stem_kernel: With 1 the first layer is a Linear layer, and with 3 or 5 a sparse convolution of that size.
+        convolve_skip: Whether a decoder level's first convolution reads only what comes from the encoder, and not its
+            sum with the coarser level.
+        origin: Where voxels are counted from: the minimum of the range (`range`), or whole multiples of `voxel_size`
+            from the sensor, starting at the range's minimum (`aligned`) or at each frame's lowest voxel (`frame`).
+        curves: 2 for z-order, plain and with x and y swapped; 4 for Hilbert's curve in the same two ways as well.
+        hilbert_margin: 0 or 1, the cells beyond the frame that Hilbert's curve must cover.
+        probabilities: Whether the predictions have `probabilities` `[N, classes]` beside `labels` `[N]`.
+
+    Raises:
+        ConfigError: The levels' lists do not fit each other, a width is no multiple of `head_size`, the range does not
+            make a grid, or an argument has none of the values above.
+    """
 
     feature_scales: torch.Tensor
 
@@ -84,7 +109,7 @@ class PTv3(nn.Module):
         return cloud.first_points[:, : len(self.feature_scales)] * self.feature_scales, cloud
 
     def logits(self, points: torch.Tensor) -> tuple[torch.Tensor, torch.Tensor]:
-        """Of each voxel; and each point's voxel."""
+        """Each voxel's logits, and each point's voxel."""
         features, cloud = self.serialize(points, eager=True)
         return self.seg3d_head(self.encoder(features, cloud.levels), cloud.levels), cloud.point_voxels
 
@@ -101,7 +126,8 @@ class PTv3(nn.Module):
             counted = (point_voxels >= 0) & (truth >= 0)
             logits.append(of_voxels[point_voxels[counted]])
             labels.append(truth[counted].long())
-        scores, wanted = torch.cat(logits), functional.one_hot(torch.cat(labels), len(self.classes)).float()
+        scores = torch.cat(logits)
+        wanted = functional.one_hot(torch.cat(labels), len(self.classes)).float()
         shares = scores.softmax(dim=1)
         both = (shares * wanted).sum(dim=0)
         overlap = (both + 1) / (shares.sum(dim=0) + wanted.sum(dim=0) - both + 1)
@@ -153,7 +179,7 @@ def _point_labels(labels: torch.Tensor, point_voxels: torch.Tensor) -> torch.Ten
 
 
 def per_point(labels: torch.Tensor, shares: torch.Tensor, point_voxels: torch.Tensor) -> dict[str, torch.Tensor]:
-    """A point outside the grid reads the last row, which holds no label and no probability."""
+    """From voxels to points. A point outside the grid has the voxel -1, and so reads the padded last row."""
     return {
         "labels": _point_labels(labels, point_voxels),
         "probabilities": functional.pad(shares, (0, 0, 0, 1))[point_voxels],

@@ -1,6 +1,6 @@
 """A block's Linear layers and norms as two kernels, one before the attention and one after.
 
-With few channels those layers wait for memory, and here a row stays in registers from one to the next.
+With few channels, memory traffic limits those layers' speed. Here a row stays in registers from one to the next.
 """
 
 from __future__ import annotations
@@ -40,7 +40,8 @@ def _before_attention(
     norm: tl.tuple, qkv: tl.tuple, rows: tl.tensor, EPSILON: tl.constexpr, CHANNELS: tl.constexpr, ROWS: tl.constexpr,
     CHUNK: tl.constexpr,
 ) -> None:  # fmt: skip
-    row, column = (tl.program_id(0) * ROWS + tl.arange(0, ROWS))[:, None], tl.arange(0, CHANNELS)[None, :]
+    row = (tl.program_id(0) * ROWS + tl.arange(0, ROWS))[:, None]
+    column = tl.arange(0, CHANNELS)[None, :]
     place = row * CHANNELS + column
     total = tl.load(encoding + place, row < rows, other=0.0).to(tl.float32)
     total = normalized(total, encoding_norm, column, CHANNELS, EPSILON)
@@ -59,7 +60,8 @@ def _after_attention(
     CHANNELS: tl.constexpr, ROWS: tl.constexpr, CHUNK: tl.constexpr,
 ) -> None:  # fmt: skip
     dtype = stream.dtype.element_ty
-    row, column = (tl.program_id(0) * ROWS + tl.arange(0, ROWS))[:, None], tl.arange(0, CHANNELS)[None, :]
+    row = (tl.program_id(0) * ROWS + tl.arange(0, ROWS))[:, None]
+    column = tl.arange(0, CHANNELS)[None, :]
     source = tl.minimum(tl.load(places + row, row < rows, other=0), last)
     total = _linear(tl.load(attended + source * CHANNELS + column), projection, column, CHANNELS)
     total += tl.load(stream + row * CHANNELS + column, row < rows, other=0.0).to(tl.float32)

@@ -60,10 +60,15 @@ class Block(nn.Module):
         if channels % head_size:
             raise ConfigError(f"PTv3: {channels} channels are not a whole number of heads of size {head_size}.")
         self.head_size = head_size
-        self.conv, self.conv_projection = NeighbourConv(channels, channels, 3), nn.Linear(channels, channels)
-        self.conv_norm, self.norm1, self.norm2 = (nn.LayerNorm(channels) for _ in range(3))
-        self.qkv, self.projection = nn.Linear(channels, 3 * channels), nn.Linear(channels, channels)
-        self.fc1, self.fc2 = nn.Linear(channels, MLP_RATIO * channels), nn.Linear(MLP_RATIO * channels, channels)
+        self.conv = NeighbourConv(channels, channels, 3)
+        self.conv_projection = nn.Linear(channels, channels)
+        self.conv_norm = nn.LayerNorm(channels)
+        self.norm1 = nn.LayerNorm(channels)
+        self.norm2 = nn.LayerNorm(channels)
+        self.qkv = nn.Linear(channels, 3 * channels)
+        self.projection = nn.Linear(channels, channels)
+        self.fc1 = nn.Linear(channels, MLP_RATIO * channels)
+        self.fc2 = nn.Linear(MLP_RATIO * channels, channels)
 
     def forward(self, x: torch.Tensor, level: Level, curve: int, skip: torch.Tensor | None = None) -> torch.Tensor:
         """Given `skip`, the convolution reads that in place of `x`."""
@@ -84,7 +89,8 @@ class Block(nn.Module):
 class Pooling(nn.Module):
     def __init__(self, in_channels: int, out_channels: int) -> None:
         super().__init__()
-        self.projection, self.norm = nn.Linear(in_channels, out_channels), nn.BatchNorm1d(out_channels, NORM_EPSILON)
+        self.projection = nn.Linear(in_channels, out_channels)
+        self.norm = nn.BatchNorm1d(out_channels, NORM_EPSILON)
 
     def forward(self, x: torch.Tensor, children: torch.Tensor) -> torch.Tensor:
         return functional.gelu(self.norm(rows_of(self.projection(x), children).amax(dim=1)))
@@ -99,7 +105,8 @@ class Layers:
     def blocks(self, blocks: "Blocks", x: torch.Tensor, level: Level, skip: torch.Tensor | None) -> torch.Tensor:
         """`skip` is for the first block."""
         for block, curve in blocks.with_curves():
-            x, skip = self.block(block, x, level, curve, skip), None
+            x = self.block(block, x, level, curve, skip)
+            skip = None
         return x
 
     def block(self, block: Block, x: torch.Tensor, level: Level, curve: int, skip: torch.Tensor | None) -> torch.Tensor:
@@ -118,15 +125,16 @@ class Layers:
         keeps_skip: bool,
     ) -> tuple[torch.Tensor, torch.Tensor | None]:
         """The sum of both paths; and with `keeps_skip`, the skip's own term."""
-        raised, skipped = rows_of(up(coarse), parents), skip(fine)
-        return raised + skipped, skipped if keeps_skip else None
+        raised = rows_of(up(coarse), parents)
+        skipped = skip(fine)
+        return raised + skipped, (skipped if keeps_skip else None)
 
 
 PLAIN = Layers()
 
 
 class Blocks(nn.ModuleList):
-    """They take the curves in turn. Training starts at a random one."""
+    """One level's blocks, which take the curves in turn. Training starts at a random curve."""
 
     def __init__(self, channels: int, depth: int, head_size: int, curves: int) -> None:
         super().__init__(Block(channels, head_size) for _ in range(depth))
@@ -155,7 +163,8 @@ class Encoder(nn.Module):
         features = []
         poolings: list[Any] = [None, *self.down]
         for pooling, blocks, level in zip(poolings, self.blocks, levels, strict=True):
-            x = blocks(run.pool(pooling, x, level.children) if pooling else run.stem(self.stem, x, level), level, run)
+            x = run.pool(pooling, x, level.children) if pooling else run.stem(self.stem, x, level)
+            x = blocks(x, level, run)
             features.append(x)
         return features
 
@@ -183,7 +192,8 @@ class SegmentationHead(nn.Module):
     def forward(self, features: Sequence[torch.Tensor], levels: Sequence[Level], run: Layers = PLAIN) -> torch.Tensor:
         x = features[-1]
         for number in reversed(range(len(self.blocks))):
-            level, fine = levels[number], features[number]
+            level = levels[number]
+            fine = features[number]
             x, skip = run.unpool(self.up[number], x, level.parents, self.skip[number], fine, self.convolve_skip)
             x = self.blocks[number](x, level, run, skip)
         return self.classifier(x)

@@ -20,13 +20,13 @@ RECORDED_SIZES = (1.6, 1.25, 1.1, 1, 0.9, 0.75, 0.5, 0.25)
 
 
 def rows_in_use(x: torch.Tensor, level: Level) -> int:
-    """The voxels; or more, if a caller gives more windows than they fill."""
+    """The row count for the kernels: the voxels, or enough to reach the last window if a frame has spare windows."""
     _, windows, size = level.windows.shape
     return max(len(x), (windows - 1) * size + 1)
 
 
 class ReplayedLevel:
-    """Graphs of several sizes, on shared buffers. Rows past a frame's own hold anything, and no real row reads them.
+    """Graphs of several sizes, on shared buffers. Rows past a frame's own are stale, and no real row reads them.
 
     All are recorded at once, so that no later frame waits for a recording unless it outgrows the buffers.
     """
@@ -67,7 +67,7 @@ class ReplayedLevel:
         return result
 
     def _arguments(self, level: Level, windows: int) -> tuple[torch.Tensor, Level, torch.Tensor, torch.Tensor | None]:
-        """Those of `Work`: the buffers, cut to this many windows."""
+        """The arguments of `Work`: the buffers, cut to this many windows."""
         end = windows * self._window
         tables = level._replace(
             neighbours=self._neighbours[:end], windows=self._windows[:, :windows], places=self._places[:, :end]

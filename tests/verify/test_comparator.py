@@ -7,7 +7,7 @@ import torch
 from stagecast import Capacity
 from stagecast.errors import DeclarationError
 from stagecast.model.trees import tree_map_only
-from stagecast.runtime.backends.signature import Border, Signature
+from stagecast.runtime.backends.signature import Signature, TensorSpec
 from stagecast.verify.graph_outputs import GraphOutputs
 from tests.support import compared
 
@@ -53,8 +53,8 @@ def test_it_recurses_through_lists_and_tuples():
 @pytest.mark.parametrize("count", [2, [2]])
 def test_a_graphs_padding_is_cut_and_its_entries_are_lined_up(kind, count):
     stage = SimpleNamespace(capacities={"rows": Capacity(3, "count")}, unordered_by="key")
-    borders = {name: Border(dtype="int64", shape=["rows"]) for name in ("key", "value")}
-    task = GraphOutputs(stage, Signature(inputs={}, outputs=borders))
+    specs = {name: TensorSpec(dtype="int64", shape=["rows"]) for name in ("key", "value")}
+    task = GraphOutputs(stage, Signature(inputs={}, outputs=specs))
     reference, test = {"key": [5, 7, 0], "value": [1, 2, 0]}, {"key": [7, 5, 9], "value": [2, 1, 9]}
     matched = task.match({"count": kind(count)}, *({k: kind(v) for k, v in each.items()} for each in (reference, test)))
     assert {name: each.tolist() for name, each in matched.test.items()} == {"key": [True, True], "value": [1, 2]}

@@ -22,14 +22,14 @@ class _WithinProfile(TorchRunner):
     def __init__(self, label: str, stage: GraphStage, deployed: DeployedGraph, device: torch.device) -> None:
         super().__init__(stage, device)
         self._label = label
-        self._borders = deployed.graph.signature.inputs
+        self._specs = deployed.graph.signature.inputs
         self._profile = deployed.build.profile
 
     def __call__(self, inputs: Mapping[str, torch.Tensor]) -> Tensors:
         for name, limits in self._profile.items():
             # An empty input is padded for an engine, and a module takes it as it is.
-            if name in self._borders and inputs[name].numel():
-                check_range(self._label, name, self._borders[name], inputs[name], limits)
+            if name in self._specs and inputs[name].numel():
+                check_range(self._label, name, self._specs[name], inputs[name], limits)
         return super().__call__(inputs)
 
 

@@ -9,7 +9,7 @@ import numpy as np
 
 from stagecast.runtime.backends.cuda_driver import new_stream, use_first_device
 from stagecast.runtime.backends.gpus import visible_gpus
-from stagecast.runtime.backends.signature import Border, Signature
+from stagecast.runtime.backends.signature import Signature, TensorSpec
 from stagecast.runtime.backends.target import Target
 from stagecast.runtime.backends.tensorrt_engine import Engine
 
@@ -30,13 +30,13 @@ class ArrayRunner(ABC):
 
     def __call__(self, inputs: Mapping[str, np.ndarray]) -> Arrays:
         feeds = {}
-        for name, border in self.signature.inputs.items():
-            stored = inputs[name].transpose(border.stored_order(range(len(border.shape))))
-            feeds[name] = stored.astype(_numpy_type(border), order="C")
+        for name, spec in self.signature.inputs.items():
+            stored = inputs[name].transpose(spec.stored_order(range(len(spec.shape))))
+            feeds[name] = stored.astype(_numpy_type(spec), order="C")
         outputs = self.execute(feeds)
         return {
-            name: outputs[name].transpose(border.module_order(range(len(border.shape))))
-            for name, border in self.signature.outputs.items()
+            name: outputs[name].transpose(spec.module_order(range(len(spec.shape))))
+            for name, spec in self.signature.outputs.items()
         }
 
 
@@ -52,9 +52,9 @@ class TensorRTArrayRunner(ArrayRunner):
 
     def execute(self, inputs: Arrays) -> Arrays:
         context = self._context
-        borders = self.signature.outputs
-        shapes = context.resize({name: array.shape for name, array in inputs.items()}, borders)
-        outputs = {name: np.empty(shape, _numpy_type(borders[name])) for name, shape in shapes.items()}
+        specs = self.signature.outputs
+        shapes = context.resize({name: array.shape for name, array in inputs.items()}, specs)
+        outputs = {name: np.empty(shape, _numpy_type(specs[name])) for name, shape in shapes.items()}
         with new_stream() as stream:
             addresses = {name: stream.upload(array) for name, array in inputs.items()}
             addresses |= {name: stream.allocate(array.nbytes) for name, array in outputs.items()}
@@ -68,5 +68,5 @@ class TensorRTArrayRunner(ArrayRunner):
         return outputs
 
 
-def _numpy_type(border: Border) -> np.dtype:
-    return np.dtype(getattr(ml_dtypes, border.dtype, border.dtype))
+def _numpy_type(spec: TensorSpec) -> np.dtype:
+    return np.dtype(getattr(ml_dtypes, spec.dtype, spec.dtype))

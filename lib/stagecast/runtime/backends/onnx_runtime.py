@@ -56,8 +56,8 @@ class OnnxRunner(GraphRunner):
             shapes = {name: list(tensor.shape) for name, tensor in inputs.items()}
             raise BackendError(f"{self.label}: ONNX Runtime failed on inputs {shapes}: {error}") from error
         return {
-            name: torch.from_dlpack(value).to(getattr(torch, border.dtype), copy=True)
-            for (name, border), value in zip(self.signature.outputs.items(), binding.get_outputs(), strict=True)
+            name: torch.from_dlpack(value).to(getattr(torch, spec.dtype), copy=True)
+            for (name, spec), value in zip(self.signature.outputs.items(), binding.get_outputs(), strict=True)
         }
 
 

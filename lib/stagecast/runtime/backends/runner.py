@@ -9,7 +9,7 @@ from stagecast.errors import BackendError, InputError
 from stagecast.model.config import ShapeRange
 from stagecast.model.project import config_file
 from stagecast.runtime.arrays import kind_of
-from stagecast.runtime.backends.signature import Border, Profile, Signature
+from stagecast.runtime.backends.signature import Profile, Signature, TensorSpec
 
 Tensors = dict[str, torch.Tensor]
 
@@ -63,34 +63,34 @@ class GraphRunner(Runner):
         empty = {axis for axis, size in sizes.items() if size == 0 and self._passes_through(axis)}
         outputs = {}
         for name, tensor in self.execute(self.prepare(inputs, empty)).items():
-            border = self.signature.outputs[name]
-            if border.channels_last:
+            spec = self.signature.outputs[name]
+            if spec.channels_last:
                 tensor = tensor.movedim(-1, 1)
             if empty:
-                tensor = tensor[tuple(slice(0 if axis in empty else None) for axis in border.shape)]
+                tensor = tensor[tuple(slice(0 if axis in empty else None) for axis in spec.shape)]
             outputs[name] = tensor
         return outputs
 
     def prepare(self, inputs: Mapping[str, torch.Tensor], empty: Set[str] = frozenset()) -> Tensors:
         """The inputs as `execute` takes them. Axes named in `empty` are padded to their minimum."""
-        return {name: self._feed(name, border, inputs[name], empty) for name, border in self.signature.inputs.items()}
+        return {name: self._feed(name, spec, inputs[name], empty) for name, spec in self.signature.inputs.items()}
 
     def _axis_sizes(self, inputs: Mapping[str, torch.Tensor]) -> dict[str, int]:
         """The size of each dynamic axis. Raises InputError if the inputs do not have the graph's shapes."""
         sizes: dict[str, int] = {}
-        for name, border in self.signature.inputs.items():
+        for name, spec in self.signature.inputs.items():
             tensor = inputs.get(name)
             if not isinstance(tensor, torch.Tensor):
                 raise InputError(f"{self.label}: input {name} is a {type(tensor).__name__}; expected a tensor.")
             expected = [
                 sizes.setdefault(axis, size) if isinstance(axis, str) else axis
-                for axis, size in zip(border.shape, tensor.shape, strict=False)
+                for axis, size in zip(spec.shape, tensor.shape, strict=False)
             ]
-            if tensor.ndim != len(border.shape) or list(tensor.shape) != expected:
+            if tensor.ndim != len(spec.shape) or list(tensor.shape) != expected:
                 stage = self.label.rpartition("/")[2]
                 known_sizes = f" with {sizes}" if sizes else ""
                 raise InputError(
-                    f"{self.label}: {name} has shape {list(tensor.shape)}; the graph takes {border.shape}"
+                    f"{self.label}: {name} has shape {list(tensor.shape)}; the graph takes {spec.shape}"
                     f"{known_sizes}. An axis that varies belongs in onnx_dynamic_axes, "
                     f"or in config's stages.{stage}.dynamic_axes."
                 )
@@ -98,20 +98,20 @@ class GraphRunner(Runner):
 
     def _passes_through(self, axis: str) -> bool:
         """Whether every output has the axis, so that rows added to it can be cut off again."""
-        return all(axis in border.shape for border in self.signature.outputs.values())
+        return all(axis in spec.shape for spec in self.signature.outputs.values())
 
-    def _feed(self, name: str, border: Border, tensor: torch.Tensor, empty: Set[str]) -> torch.Tensor:
+    def _feed(self, name: str, spec: TensorSpec, tensor: torch.Tensor, empty: Set[str]) -> torch.Tensor:
         limits = self.profile.get(name)
-        if not empty.isdisjoint(border.shape):
+        if not empty.isdisjoint(spec.shape):
             least = limits.min if limits else [1] * tensor.ndim
-            axes = zip(border.shape, tensor.shape, least, strict=True)
+            axes = zip(spec.shape, tensor.shape, least, strict=True)
             tensor = tensor.new_zeros([max(low, 1) if axis in empty else size for axis, size, low in axes])
         if limits:
-            check_range(self.label, name, border, tensor, limits)
-        dtype = getattr(torch, border.dtype)
+            check_range(self.label, name, spec, tensor, limits)
+        dtype = getattr(torch, spec.dtype)
         if tensor.dtype != dtype:
             self._check_conversion(name, tensor, dtype)
-        if border.channels_last:
+        if spec.channels_last:
             tensor = tensor.movedim(1, -1)
         return tensor.to(self.device, dtype, memory_format=torch.contiguous_format).contiguous()
 
@@ -127,7 +127,7 @@ class GraphRunner(Runner):
                 )
 
 
-def check_range(label: str, name: str, border: Border, tensor: torch.Tensor, limits: ShapeRange) -> None:
+def check_range(label: str, name: str, spec: TensorSpec, tensor: torch.Tensor, limits: ShapeRange) -> None:
     """Only the shapes of the profile were verified, so no backend takes others."""
     for axis, (size, low, high) in enumerate(zip(tensor.shape, limits.min, limits.max, strict=False)):
         if not low <= size <= high:
@@ -135,6 +135,6 @@ def check_range(label: str, name: str, border: Border, tensor: torch.Tensor, lim
             key = f"stages.{stage}.input_shapes.{name}"
             mend = f"Raise {key}.max" if size > high else f"Lower {key}.min"
             raise InputError(
-                f"{label}: {name} has {size:,} on axis {axis} ('{border.shape[axis]}'); the engine "
+                f"{label}: {name} has {size:,} on axis {axis} ('{spec.shape[axis]}'); the engine "
                 f"takes {low:,} to {high:,}. {mend} in {config_file(model)}."
             )

@@ -22,7 +22,7 @@ HEADROOM = 2
 HOST_CONTROLLED_OPS = {"GRU", "LSTM", "RNN", "Loop", "Scan", "If", "NonZero"}
 
 
-class Border(BaseModel):
+class TensorSpec(BaseModel):
     """A graph's input or output. `shape` is in the module's axis order, with names for dynamic axes."""
 
     dtype: str
@@ -39,8 +39,8 @@ class Border(BaseModel):
 
 
 class Signature(BaseModel):
-    inputs: dict[str, Border]
-    outputs: dict[str, Border]
+    inputs: dict[str, TensorSpec]
+    outputs: dict[str, TensorSpec]
     is_quantized: bool = False
     waits_for_host: bool = False  # its engine cannot then be part of a CUDA graph
 
@@ -48,20 +48,20 @@ class Signature(BaseModel):
     def of(cls, model: onnx.ModelProto, channels_last: Collection[str] = ()) -> Signature:
         from onnx.helper import tensor_dtype_to_np_dtype
 
-        def border(value: onnx.ValueInfoProto) -> Border:
+        def spec_of(value: onnx.ValueInfoProto) -> TensorSpec:
             tensor = value.type.tensor_type
             stored = [
                 dim.dim_value if dim.HasField("dim_value") else dim.dim_param or f"{value.name}_{axis}"
                 for axis, dim in enumerate(tensor.shape.dim)
             ]
             dtype = tensor_dtype_to_np_dtype(tensor.elem_type).name
-            result = Border(dtype=dtype, shape=[], channels_last=value.name in channels_last)
+            result = TensorSpec(dtype=dtype, shape=[], channels_last=value.name in channels_last)
             result.shape = result.module_order(stored)
             return result
 
         return cls(
-            inputs={value.name: border(value) for value in model.graph.input},
-            outputs={value.name: border(value) for value in model.graph.output},
+            inputs={value.name: spec_of(value) for value in model.graph.input},
+            outputs={value.name: spec_of(value) for value in model.graph.output},
             is_quantized=any(node.op_type == "DequantizeLinear" for node in model.graph.node),
             # A plugin may read a count on the host, as a strided sparse convolution does.
             waits_for_host=any(node.domain or node.op_type in HOST_CONTROLLED_OPS for node in model.graph.node),

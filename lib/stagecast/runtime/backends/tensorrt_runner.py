@@ -103,10 +103,10 @@ class TensorRTRunner(GraphRunner):
 
     def _resize(self, bound: _Bound, inputs: Tensors) -> None:
         context = bound.context
-        borders = self.signature.outputs
-        output_shapes = context.resize({name: tensor.shape for name, tensor in inputs.items()}, borders)
+        specs = self.signature.outputs
+        output_shapes = context.resize({name: tensor.shape for name, tensor in inputs.items()}, specs)
         for name, shape in output_shapes.items():
-            bound.outputs[name] = torch.empty(shape, dtype=getattr(torch, borders[name].dtype), device=self.device)
+            bound.outputs[name] = torch.empty(shape, dtype=getattr(torch, specs[name].dtype), device=self.device)
         # Contexts of one runner never run at once, so they share the largest scratch memory so far.
         needed = context.scratch_size()
         if needed > len(self._scratch):

@@ -38,6 +38,7 @@ class Standing(NamedTuple):
 
 
 def is_about(result: Path, manifest: Manifest) -> bool:
+    """Whether the result exists, and was measured on the files that the manifest lists now."""
     return result.exists() and _Result.read(result).is_about(manifest)
 
 
@@ -46,7 +47,10 @@ def has_failed(result: Path) -> bool:
 
 
 def standing(paths: VariantPaths, manifest: Manifest) -> Standing:
+    """The report's verdict, unless a later evaluation or `stagecast verify` of the same files has failed."""
     for later in (paths.evaluation, paths.recheck):
         if is_about(later, manifest) and has_failed(later):
             return Standing("failed", later)
-    return Standing(_Result.read(paths.report).verdict if is_about(paths.report, manifest) else None, paths.report)
+    if not is_about(paths.report, manifest):
+        return Standing(None, paths.report)
+    return Standing(_Result.read(paths.report).verdict, paths.report)

@@ -30,7 +30,8 @@ OUTPUTS = Proposals._fields[:3]
 class _WholeNetwork(nn.Module):
     def __init__(self, sparse: nn.Module, dense: nn.Module) -> None:
         super().__init__()
-        self.sparse, self.dense = sparse, dense
+        self.sparse = sparse
+        self.dense = dense
 
     def forward(self, voxels: torch.Tensor, coors: torch.Tensor, sizes: torch.Tensor) -> tuple[torch.Tensor, ...]:
         indices = torch.cat([torch.zeros_like(coors[:, :1]), coors[:, 1:], coors[:, :1]], dim=1)  # from (z, y, x)

@@ -29,7 +29,8 @@ def call(function: str, *arguments: object) -> None:
     library = driver()
     if not library:
         raise BackendError("this machine has no CUDA driver: libcuda.so.1 does not load.")
-    if status := getattr(library, function)(*arguments):
+    status = getattr(library, function)(*arguments)
+    if status != 0:
         name = ctypes.c_char_p()
         library.cuGetErrorName(status, ctypes.byref(name))
         raise BackendError(f"the CUDA driver failed {function}: {name.value.decode() if name.value else status}.")
@@ -37,7 +38,8 @@ def call(function: str, *arguments: object) -> None:
 
 def use_first_device() -> None:
     """Make its primary context current, which is the one that TensorRT works in."""
-    device, context = ctypes.c_int(), ctypes.c_void_p()
+    device = ctypes.c_int()
+    context = ctypes.c_void_p()
     call("cuInit", 0)
     call("cuDeviceGet", ctypes.byref(device), 0)
     call("cuDevicePrimaryCtxRetain", ctypes.byref(context), device)

@@ -6,91 +6,21 @@ import copy
 import math
 import re
 from collections import Counter
-from collections.abc import Iterator, Mapping
 from typing import Any
 
 import numpy as np
 
-from stagecast.errors import DeclarationError
-from stagecast.runtime.arrays import Array, is_array, is_tensor, kind_of, library_of
+from stagecast.runtime.arrays import Array, is_tensor, kind_of, library_of
 from stagecast.verify.channels import Axis, Gaps, Variation, choose_axis, likely_axes
 from stagecast.verify.limits import holds_labels
 from stagecast.verify.measurements import REFERENCE_IS_NAN, Difference
+from stagecast.verify.pairing import Pair
 
 # A few steps of float32 at a channel's magnitude, which no two libraries agree on.
 LAST_BITS = 4 * 2.0**-23
 # The largest of many errors varies more from one rounding to the next than their mean does.
 LARGEST_LEEWAY = 2
 CONFIDENCE = 3  # standard deviations
-Pair = tuple[Array, Array]
-
-
-def paired_tensors(reference: Mapping[str, Any], test: Mapping[str, Any]) -> Iterator[tuple[str, Pair | str]]:
-    """Each tensor of both sides, named `name`, `name[0]` and so on; or else why they cannot be paired."""
-    for name in {**reference, **test}:
-        if name in reference and name in test:
-            yield from _paired(reference[name], test[name], name)
-        else:
-            yield name, "missing" if name in reference else "not in the reference"
-
-
-def _paired(reference: Any, test: Any, name: str) -> Iterator[tuple[str, Pair | str]]:
-    expected, found = _form(reference, name), _form(test, name)
-    if expected != found:
-        yield name, f"{found}, but the reference has {expected}"
-    elif isinstance(reference, Mapping | list | tuple):
-        for key in reference if isinstance(reference, Mapping) else range(len(reference)):
-            yield from _paired(reference[key], test[key], f"{name}[{key}]")
-    elif _is_numeric(reference):
-        yield name, _checked(*_in_one_library(reference, test), name)
-    elif reference is not None:
-        yield name, (np.array(True), np.array(True))  # the same text
-
-
-def _form(value: Any, name: str) -> str:
-    if value is None or isinstance(value, str):
-        return repr(value)
-    if isinstance(value, Mapping):
-        return f"the entries {', '.join(sorted(map(str, value)))}"
-    if isinstance(value, list | tuple):
-        return f"{len(value)} items"
-    if _is_numeric(value):
-        return "one tensor"
-    raise DeclarationError(
-        f"'{name}' is a {type(value).__name__}, which cannot be compared. Return tensors, numbers and text, "
-        "in lists and dicts."
-    )
-
-
-def _is_numeric(value: Any) -> bool:
-    return is_array(value) or isinstance(value, np.generic | int | float)
-
-
-def _in_one_library(reference: Any, test: Any) -> Pair:
-    xp = library_of(reference, test)
-    if xp is np:
-        return np.asarray(reference), np.asarray(test)
-    reference = xp.as_tensor(reference).detach()
-    return reference, xp.as_tensor(test).detach().to(reference.device)
-
-
-def _widened(reference: Array, test: Array) -> Pair:
-    """NumPy sums along most axes one value at a time, for which float32 is too coarse."""
-    if not is_tensor(reference):
-        return reference.astype(float), test.astype(float)
-    torch = library_of(reference)
-    dtype = torch.promote_types(reference.dtype, torch.float32)
-    return reference.to(dtype), test.to(dtype)
-
-
-def _checked(reference: Array, test: Array, name: str) -> Pair | str:
-    if kind_of(reference.dtype) == "complex":
-        raise DeclarationError(f"'{name}' is complex, which cannot be compared. Use torch.view_as_real.")
-    if reference.shape != test.shape:
-        return f"shape {list(test.shape)}, but the reference has {list(reference.shape)}"
-    if kind_of(reference.dtype) != kind_of(test.dtype):
-        return f"type {test.dtype}, but the reference has {reference.dtype}"
-    return reference, test
 
 
 class Tally:
@@ -103,15 +33,17 @@ class Tally:
         self._rank = 0
         self._variations: dict[Axis, Variation] = {}
         self._gaps: dict[Axis, Gaps] = {}
-        self._moved: dict[Axis, tuple[np.ndarray, np.ndarray]] = {}  # by rounding: the largest and the mean
-        self._moved_share: float | None = None  # of the integers
-        self._classes: Counter[tuple[str, int]] = Counter()
-        self._top: Counter[bool] = Counter()
+        # What rounding does to the reference: each channel's largest and mean change, and the share of integers.
+        self._moved: dict[Axis, tuple[np.ndarray, np.ndarray]] = {}
+        self._moved_share: float | None = None
+        self._classes: Counter[tuple[str, int]] = Counter()  # by "reference", "test", "lost" or "gained", and label
+        self._top: Counter[bool] = Counter()  # of scores: by whether both sides' largest channel is the same
 
     def continued(self) -> Tally:
-        """For further frames that are judged on their own, by what these have shown of the output."""
+        """A new tally with no differences, which keeps what this one knows of the output's range and rounding."""
         result = Tally(self._name)
-        result._variations, result._moved = dict(self._variations), dict(self._moved)
+        result._variations = dict(self._variations)
+        result._moved = dict(self._moved)
         return result
 
     @property
@@ -123,20 +55,21 @@ class Tally:
 
     def add(self, reference: Array, test: Array, frame: str) -> None:
         result = self._result
-        result.is_float, size = kind_of(reference.dtype) == "float", math.prod(reference.shape)
+        result.is_float = kind_of(reference.dtype) == "float"
+        size = math.prod(reference.shape)
         result.elements += size
         if not size:
             return
         if not reference.ndim:
             reference, test = reference[None], test[None]
         if result.is_float:
-            with np.errstate(invalid="ignore"):  # infinities are dealt with
+            with np.errstate(invalid="ignore"):  # inf - inf is NaN, which `_finite_gaps` handles
                 self._add_floats(*_widened(reference, test), frame)
         else:
             self._add_integers(reference, test, frame)
 
     def add_rounding(self, moved: Tally) -> None:
-        """`moved` holds the reference, under one draw of rounding, against itself."""
+        """`moved` compares the reference under one draw of rounding with the reference itself."""
         share = moved._result.unequal / max(moved._result.elements, 1)
         self._moved_share = max(self._moved_share or 0, share)
         for axis, gaps in moved._gaps.items():
@@ -158,21 +91,26 @@ class Tally:
         return result
 
     def _add_floats(self, reference: Array, test: Array, frame: str) -> None:
-        xp, gaps = library_of(reference), test - reference
+        xp = library_of(reference)
+        gaps = test - reference
         xp.abs(gaps, out=gaps)
         if not xp.isfinite(gaps.max()):
             gaps = self._finite_gaps(reference, test, gaps, frame)
-        is_first, self._rank = not self._variations, reference.ndim
-        for axis in likely_axes(reference.ndim) if is_first else list(self._variations):
+        self._rank = reference.ndim
+        is_first = not self._variations
+        axes = likely_axes(reference.ndim) if is_first else list(self._variations)
+        for axis in axes:
             if not is_first and not self._fits(axis, reference):
                 del self._variations[axis]
                 self._gaps.pop(axis, None)
             elif axis is None or reference.shape[axis] > 1:
                 _join(self._variations, axis, Variation.of(reference, axis))
                 _join(self._gaps, axis, Gaps.of(gaps, axis))
-        result, largest = self._result, float(self._gaps[None].largest[0])
+        result = self._result
+        largest = float(self._gaps[None].largest[0])
         if largest > result.max_abs:
-            result.max_abs, self._worst_frame = largest, frame
+            result.max_abs = largest
+            self._worst_frame = frame
         result.sum_abs = float(self._gaps[None].total[0])
         result.scale = float(self._variations[None].magnitude[0])
         if self._holds_scores(reference):
@@ -181,7 +119,9 @@ class Tally:
             self._top += Counter({True: int(same.sum()), False: int((~same).sum())})
 
     def _finite_gaps(self, reference: Array, test: Array, gaps: Array, frame: str) -> Array:
-        xp, size = library_of(reference), math.prod(reference.shape)
+        """The gaps with 0 where they are not finite. Such a value is a fault, unless both sides have it."""
+        xp = library_of(reference)
+        size = math.prod(reference.shape)
         agree = (reference == test) | (xp.isnan(reference) & xp.isnan(test))
         if xp.isnan(reference).all():
             self.add_fault(REFERENCE_IS_NAN, frame)
@@ -197,7 +137,8 @@ class Tally:
         whole = self._variations[None]
         is_named_so = re.search("logit|score|prob|heat", self._name)
         is_a_share = whole.low[0] >= 0 and whole.high[0] <= 1
-        return likely_axes(tensor.ndim)[0] in self._variations and tensor.ndim > 1 and bool(is_named_so or is_a_share)
+        has_channels = tensor.ndim > 1 and likely_axes(tensor.ndim)[0] in self._variations
+        return has_channels and bool(is_named_so or is_a_share)
 
     def _add_integers(self, reference: Array, test: Array, frame: str) -> None:
         differs = reference != test
@@ -208,17 +149,19 @@ class Tally:
             parts = {"reference": reference, "test": test, "lost": reference[differs], "gained": test[differs]}
             for part, labels in parts.items():
                 found, counts = library_of(labels).unique(labels, return_counts=True)
-                self._classes.update(
-                    {(part, int(label)): n for label, n in zip(found.tolist(), counts.tolist(), strict=True)}
-                )
+                for label, count in zip(found.tolist(), counts.tolist(), strict=True):
+                    self._classes[part, int(label)] += count
 
     def _describe_floats(self, result: Difference, strict: float, factor: float) -> None:
         axis = choose_axis(self._variations, self._rank)
-        variation, gaps = self._variations[axis], self._gaps[axis]
-        floor, ranges = LAST_BITS * variation.magnitude, variation.range
+        variation = self._variations[axis]
+        gaps = self._gaps[axis]
+        floor = LAST_BITS * variation.magnitude
+        ranges = variation.range
         shares = _ratio(gaps.largest - floor, ranges)
         worst = int(shares.argmax())
-        result.share_of_range, result.spread = float(shares[worst]), float(ranges[worst])
+        result.share_of_range = float(shares[worst])
+        result.spread = float(ranges[worst])
         result.relative_error = float(_ratio(gaps.root_mean_square - floor, variation.deviation).max())
         if self._top:
             result.top_agreement = self._top[True] / self._top.total()
@@ -226,9 +169,11 @@ class Tally:
         result.is_rounding = result.share_of_range <= strict
         if result.is_rounding:
             result.share_of_rounding = result.share_of_range / strict if strict else 0
-        if not result.is_rounding and axis in self._moved:
+        elif axis in self._moved:
             largest, mean = (variation.at_least_typical(moved) for moved in self._moved[axis])
-            times = np.maximum(_ratio(gaps.largest - floor, largest) / LARGEST_LEEWAY, _ratio(gaps.mean - floor, mean))
+            times_largest = _ratio(gaps.largest - floor, largest) / LARGEST_LEEWAY
+            times_mean = _ratio(gaps.mean - floor, mean)
+            times = np.maximum(times_largest, times_mean)
             times[shares <= strict] = 0
             result.times_rounding = float(times.max())
             result.is_rounding = result.times_rounding <= factor
@@ -244,8 +189,10 @@ class Tally:
         for (part, label), changed in self._classes.items():
             if part in ("lost", "gained"):
                 total = self._classes["reference" if part == "lost" else "test", label]
-                if (share := _least_share(changed, total)) > result.class_flips:
-                    result.class_flips, result.class_detail = share, f"class {label} {part} {changed:,} of {total:,}"
+                share = _least_share(changed, total)
+                if share > result.class_flips:
+                    result.class_flips = share
+                    result.class_detail = f"class {label} {part} {changed:,} of {total:,}"
 
 
 def _join(totals: dict[Axis, Any], axis: Axis, part: Any) -> None:
@@ -253,7 +200,7 @@ def _join(totals: dict[Axis, Any], axis: Axis, part: Any) -> None:
 
 
 def _ratio(excess: np.ndarray, unit: np.ndarray) -> np.ndarray:
-    """Finite, since it is stored as JSON."""
+    """`excess / unit`, not below 0. It is kept finite, since it is stored as JSON."""
     return (excess.clip(0) / unit.clip(1e-60)).clip(max=1e30)
 
 
@@ -262,3 +209,12 @@ def _least_share(changed: int, total: int) -> float:
     square = CONFIDENCE**2
     doubt = CONFIDENCE * np.sqrt(changed * (total - changed) / total + square / 4)
     return float((changed + square / 2 - doubt) / (total + square))
+
+
+def _widened(reference: Array, test: Array) -> Pair:
+    """In at least float32. NumPy gets float64, since it sums along most axes one value at a time and loses digits."""
+    if not is_tensor(reference):
+        return reference.astype(float), test.astype(float)
+    torch = library_of(reference)
+    dtype = torch.promote_types(reference.dtype, torch.float32)
+    return reference.to(dtype), test.to(dtype)

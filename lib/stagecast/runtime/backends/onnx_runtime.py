@@ -56,8 +56,8 @@ class OnnxRunner(GraphRunner):
             shapes = {name: list(tensor.shape) for name, tensor in inputs.items()}
             raise BackendError(f"{self.label}: ONNX Runtime failed on inputs {shapes}: {error}") from error
         return {
-            name: torch.from_dlpack(value).to(getattr(torch, border.dtype), copy=True)
-            for (name, border), value in zip(self.signature.outputs.items(), binding.get_outputs(), strict=True)
+            name: torch.from_dlpack(value).to(getattr(torch, spec.dtype), copy=True)
+            for (name, spec), value in zip(self.signature.outputs.items(), binding.get_outputs(), strict=True)
         }
 
 
@@ -83,7 +83,5 @@ def has_cuda_provider() -> bool:
     import onnx.parser
 
     model = onnx.parser.parse_model('<ir_version: 10, opset_import: ["": 19]> g (float x) => (float y) {y = Relu(x)}')
-    return (
-        CUDA_PROVIDER
-        in onnxruntime.InferenceSession(model.SerializeToString(), providers=[CUDA_PROVIDER]).get_providers()
-    )
+    session = onnxruntime.InferenceSession(model.SerializeToString(), providers=[CUDA_PROVIDER])
+    return CUDA_PROVIDER in session.get_providers()

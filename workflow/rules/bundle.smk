@@ -1,4 +1,4 @@
-from stagecast.runtime.standing import has_failed
+from stagecast.runtime.current_verdict import has_failed
 
 
 def gates_before_bundling(wildcards):

@@ -3,9 +3,9 @@
 from collections import defaultdict
 from collections.abc import Iterator
 
+from stagecast.runtime.current_verdict import current_verdict
 from stagecast.runtime.paths import INDEX_PAGE, SUMMARY
 from stagecast.runtime.records import Manifest
-from stagecast.runtime.standing import standing
 from stagecast.workflow.currency import NEVER_RAN, Causes
 from stagecast.workflow.deployment import Deployment, is_overview_whole
 
@@ -20,7 +20,7 @@ def status(select: str | None) -> Iterator[str]:
             variant = model.variant(precision)
             wildcards = model.wildcards(precision)
             causes = currency.causes("verdict", wildcards)
-            verdict = None if causes else standing(variant, Manifest.read(variant.manifest)).verdict
+            verdict = None if causes else current_verdict(variant, Manifest.read(variant.manifest)).verdict
             if verdict not in (None, "failed"):  # a failed verdict never passes the gate, yet it is up to date
                 causes = currency.causes("gate", wildcards)
             if not causes:

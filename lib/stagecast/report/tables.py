@@ -8,9 +8,9 @@ from typing import Any
 
 import pandas
 
+from stagecast.runtime.current_verdict import is_about
 from stagecast.runtime.paths import VariantPaths
 from stagecast.runtime.records import Manifest
-from stagecast.runtime.standing import is_about
 from stagecast.verify.measurements import Role
 from stagecast.verify.reports import EVALUATION, Evaluation, JudgedCheck, Report, Timing, Timings
 

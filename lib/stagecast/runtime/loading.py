@@ -19,12 +19,12 @@ from stagecast.model.stages import Backend, GraphStage, Stage, graph_stages
 from stagecast.runtime.backends.gpus import visible_gpus
 from stagecast.runtime.backends.runner import usable_device
 from stagecast.runtime.backends.target import gpu_slug, installed_version
+from stagecast.runtime.current_verdict import current_verdict
 from stagecast.runtime.found_pipelines import open_pipeline
 from stagecast.runtime.paths import KERNELS, MANIFEST, VariantPaths
 from stagecast.runtime.pipeline import StagedPipeline
 from stagecast.runtime.records import GraphPlan, Manifest
 from stagecast.runtime.runners import RunnerFactory
-from stagecast.runtime.standing import standing
 from stagecast.runtime.startup import start_up
 
 
@@ -198,7 +198,7 @@ def _check_files(cache: PipelineCache, backend: Backend) -> None:
 
 
 def _check_verdict(cache: PipelineCache, backend: Backend) -> None:
-    verdict, source = standing(cache.paths, cache.manifest)
+    verdict, source = current_verdict(cache.paths, cache.manifest)
     if verdict not in ("passed", "partial"):
         state = f"failed verification; see {source}" if verdict else "has not been verified"
         raise ArtifactError(f"{cache.paths.folder} {state}. To run it all the same, pass allow_failed=True.")

@@ -6,9 +6,9 @@ from typing import NamedTuple, Self
 
 from stagecast.errors import StagecastError
 from stagecast.hashing import file_hash
+from stagecast.runtime.current_verdict import current_verdict
 from stagecast.runtime.paths import VariantPaths
 from stagecast.runtime.records import Manifest
-from stagecast.runtime.standing import standing
 from stagecast.workflow.job import Job
 from stagecast.workflow.step import ConfiguredModel, Step, Wildcards
 
@@ -37,7 +37,7 @@ class WriteBundle(Step):
         from stagecast.workflow.bundling import fill_bundle
 
         variant = VariantPaths.of(job.model, job.wildcards["precision"], job.wildcards["target"])
-        verdict, source = standing(variant, Manifest.read(inputs.manifest))
+        verdict, source = current_verdict(variant, Manifest.read(inputs.manifest))
         if verdict not in ("passed", "partial"):
             raise StagecastError(f"a variant that failed verification is not bundled. See {source}.")
         if verdict == "partial" and not self.bundle_partial:

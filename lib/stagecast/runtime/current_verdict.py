@@ -32,7 +32,7 @@ class _Result(Record):
         return self.verdict == "failed" or any(check.status == "failed" for check in self.checks)
 
 
-class Standing(NamedTuple):
+class CurrentVerdict(NamedTuple):
     verdict: str | None  # None where nothing has verified these files
     source: Path  # the file that says so
 
@@ -46,11 +46,11 @@ def has_failed(result: Path) -> bool:
     return result.exists() and _Result.read(result).has_failed
 
 
-def standing(paths: VariantPaths, manifest: Manifest) -> Standing:
+def current_verdict(paths: VariantPaths, manifest: Manifest) -> CurrentVerdict:
     """The report's verdict, unless a later evaluation or `stagecast verify` of the same files has failed."""
     for later in (paths.evaluation, paths.recheck):
         if is_about(later, manifest) and has_failed(later):
-            return Standing("failed", later)
+            return CurrentVerdict("failed", later)
     if not is_about(paths.report, manifest):
-        return Standing(None, paths.report)
-    return Standing(_Result.read(paths.report).verdict, paths.report)
+        return CurrentVerdict(None, paths.report)
+    return CurrentVerdict(_Result.read(paths.report).verdict, paths.report)

@@ -10,7 +10,7 @@ from stagecast.lidar.sparse import tables
 from stagecast.lidar.sparse.layout import Layout
 from stagecast.lidar.sparse.modules import Form, SparseConv3d, SparseTensor, level_after
 from stagecast.lidar.sparse.tables import Geometry
-from stagecast.runtime.backends.cuda_graphs import SideStream
+from stagecast.runtime.backends.cuda_graphs import start_beside
 
 
 class GivenTables(Form):
@@ -43,11 +43,10 @@ class TritonTables(GivenTables):
 
         super().__init__(layout, given)
         self._tiles = {}
-        side_stream = SideStream(next(iter(given.values())).device)
         for (level, geometry), name in layout.convolutions.items():
             if geometry.submanifold and geometry.volume == VOLUME.value:
                 count = given[layout.count(level)]
-                self._tiles[level, geometry] = side_stream.start(partial(group_into_tiles, given[name], count))
+                self._tiles[level, geometry] = start_beside(partial(group_into_tiles, given[name], count), count.device)
 
     def neighbours(self, x: SparseTensor, geometry: Geometry) -> tuple[torch.Tensor, Any]:
         indices, table = super().neighbours(x, geometry)

@@ -34,7 +34,8 @@ class ReplayedLevel:
     def __init__(self, work: Work, x: torch.Tensor, level: Level, has_skip: bool, pool: GraphPool) -> None:
         curves, _, self._window = level.windows.shape
         needed = _windows_needed(x, level)
-        largest_first = sorted({math.ceil(needed * share) for share in RECORDED_SIZES}, reverse=True)
+        sizes = {math.ceil(needed * share) for share in RECORDED_SIZES}
+        largest_first = sorted(sizes - {1}, reverse=True)  # a single window is never replayed
         rows = largest_first[0] * self._window
         self._x = x.new_zeros(rows, x.shape[1])
         self._skip = torch.zeros_like(self._x) if has_skip else None

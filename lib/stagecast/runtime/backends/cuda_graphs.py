@@ -66,36 +66,28 @@ class GraphPool:
         return graph
 
 
-class SideStream:
-    """A branch of the CUDA graph that is being recorded, for small kernels that can run beside the main ones.
+def start_beside(work: Callable[[], T], device: torch.device) -> Callable[[], T]:
+    """Start `work` on a branch of the CUDA graph that is being recorded, so that its small kernels run beside others.
 
-    Outside a recording the host is the bottleneck, so the work simply runs in order.
+    Returns a function that makes the current stream wait for the work, and gives its result. Call it before the
+    recording ends: CUDA refuses a graph with a branch that never joins. Outside a recording the host is the
+    bottleneck, so the work simply runs at once.
     """
+    if device.type != "cuda" or not torch.cuda.is_current_stream_capturing():
+        result = work()
+        return lambda: result
+    main = torch.cuda.current_stream(device)
+    side = _stream_beside(main)
+    side.wait_stream(main)
+    with torch.cuda.stream(side):
+        result = work()
+    done = side.record_event()
 
-    def __init__(self, device: torch.device) -> None:
-        self._stream: torch.cuda.Stream | None = None
-        if device.type == "cuda" and torch.cuda.is_current_stream_capturing():
-            main = torch.cuda.current_stream(device)
-            self._stream = _stream_beside(main)
-            self._stream.wait_stream(main)
+    def wait() -> T:
+        done.wait()
+        return result
 
-    def start(self, work: Callable[[], T]) -> Callable[[], T]:
-        """Start `work`, and return a function that makes the current stream wait for it and gives its result.
-
-        Call that function before the recording ends: CUDA refuses a graph with a branch that never joins.
-        """
-        if self._stream is None:
-            result = work()
-            return lambda: result
-        with torch.cuda.stream(self._stream):
-            result = work()
-        done = self._stream.record_event()
-
-        def wait() -> T:
-            done.wait()
-            return result
-
-        return wait
+    return wait
 
 
 @cache

@@ -1,3 +1,8 @@
+def part_in_words(wildcards):
+    number, count = wildcards.shard.split("of")
+    return "" if count == "1" else f", part {number} of {count}"
+
+
 rule score_frames:
     input:
         when_stale("score_frames"),
@@ -20,8 +25,9 @@ rule score_frames:
         runtime=240,
     params:
         settings=deployment.settings("score_frames"),
+        part=part_in_words,
     message:
-        "{wildcards.model}/{wildcards.precision}: evaluating, part {wildcards.shard}"
+        "{wildcards.model}/{wildcards.precision}: evaluating{params.part}"
     script:
         "../scripts/score_frames.py"
 

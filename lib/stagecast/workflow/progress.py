@@ -19,7 +19,7 @@ from stagecast.report.display import display_for
 from stagecast.workflow.job_log import warnings_in
 
 NAME = "stagecast"
-# These only write down what others found, in an instant. The closing text explains their failures.
+# These take an instant, since they only write down what other jobs found. The closing text explains their failures.
 _UNLISTED_RULES = ("verdict", "gate", "judge_evaluation", "evaluation_gate", "page", "overview")
 # Whatever is not known to be routine is shown, such as what a cluster's executor says.
 _ROUTINE = (
@@ -48,7 +48,7 @@ class LogHandlerSettings(LogHandlerSettingsBase):
 
 
 def show_closing(text: str) -> None:
-    """It takes the way of Snakemake's messages, so that it comes after them."""
+    """Send the text through Snakemake's logger, so that it comes after the messages that are still queued there."""
     logger.info(text, extra={"closing": text})
 
 
@@ -95,21 +95,30 @@ class LogHandler(LogHandlerBase):
     def _start(self, job: dict[str, Any]) -> None:
         if job["rule_msg"] and job["rule_name"] not in _UNLISTED_RULES:
             self._running[job["jobid"]] = job
-            self._display.start(job["rule_msg"])
+            wildcards = job["wildcards"]
+            step = (job["rule_name"], wildcards.get("model"), wildcards.get("precision"))
+            self._display.start(job["rule_msg"], step)
 
-    def _end(self, number: int) -> dict[str, Any] | None:
-        if job := self._running.pop(number, None):
+    def _end(self, job_id: int) -> dict[str, Any] | None:
+        """Returns the job, if it was being shown."""
+        job = self._running.pop(job_id, None)
+        if job:
             self._display.end(job["rule_msg"])
-            for warning in (line for log in job["log"] for line in warnings_in(Path(log))):
-                if warning not in self._warnings:
-                    self._warnings.add(warning)
-                    self._display.say(warning)
+            for log in job["log"]:
+                self._show_new_warnings(Path(log))
         return job
+
+    def _show_new_warnings(self, log: Path) -> None:
+        for warning in warnings_in(log):
+            if warning not in self._warnings:
+                self._warnings.add(warning)
+                self._display.say(warning)
 
     def _fail(self, failure: dict[str, Any]) -> None:
         if job := self._end(failure["jobid"]):
             self._display.say(f"failed: {job['rule_msg']}")
-            if reason := failure["rule_msg"]:  # an executor's, for a job that may have left no record
+            # A cluster's executor gives a reason here, such as a time limit. Such a job may have left no record.
+            if reason := failure["rule_msg"]:
                 self._display.say(f"  {reason.strip()} See {', '.join(failure['log'])}")
 
     def _explain(self, message: str) -> None:
@@ -130,7 +139,10 @@ class LogHandler(LogHandlerBase):
 
 
 def _note_own_error(record: logging.LogRecord) -> bool:
-    """Snakemake wraps our errors in the Snakefile's lines. Only a filter runs while the exception can be seen."""
+    """Attach stagecast's own message to an error that Snakemake has wrapped in a traceback of the Snakefile.
+
+    This is a filter because handlers run on another thread, where the exception can no longer be seen.
+    """
     error = sys.exc_info()[1] if vars(record).get("event") == LogEvent.ERROR else None
     while error and not isinstance(error, StagecastError):
         error = error.__context__

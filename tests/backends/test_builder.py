@@ -67,6 +67,12 @@ def test_an_engine_with_other_types_than_its_signature_is_refused(tmp_path):
         built(model, tmp_path, signature=signature)
 
 
+def test_an_operator_that_tensorrt_lacks_is_refused_in_words_and_with_advice(tmp_path):
+    model = exported(Function(lambda _, x: torch.unique(x).sum()[None]), torch.randn(8), dynamo=False)
+    with pytest.raises(BackendError, match=r"\(Unique\): TensorRT does not support this operator\n.*TorchStage"):
+        built(model, tmp_path)
+
+
 def test_a_profile_that_contradicts_a_static_axis_is_refused_before_building(project):
     shapes = {"x": {"min": [1, 4], "opt": [2, 8], "max": [9, 8]}}
     with pytest.raises(Exception, match=r"net\.yaml: stages\.body\.input_shapes\.x: axis 1 is static"):
@@ -88,6 +94,7 @@ def test_an_unknown_operator_points_to_plugin_libraries_and_is_partial(project):
     report = project.use("with_plugin").deploy()
     assert report.verdict == "partial"
     assert any("FancyRelu" in item and "tensorrt.plugin_libraries" in item for item in report.not_checked)
+    assert not any("fp16" in item for item in report.not_checked)  # or it would be repeated for each precision
     assert report.fallbacks == ["body: PyTorch runs it in place of onnx"]
 
 

@@ -4,6 +4,7 @@ import io
 import os
 import pty
 import sys
+import time
 from contextlib import suppress
 from types import SimpleNamespace
 
@@ -14,7 +15,7 @@ from stagecast.errors import ExportError
 from stagecast.model.config import TensorRT
 from stagecast.report.display import display_for
 from stagecast.report.tables import model_tables
-from stagecast.report.terminal import timing_table
+from stagecast.report.terminal import timing_table, verdict_table
 from stagecast.runtime.backends.target import resolve_target
 from stagecast.runtime.backends.tensorrt_library import Library
 from stagecast.verify.reports import Timing
@@ -35,6 +36,26 @@ def show_two_steps(stream):
 def test_a_log_gets_a_line_a_step():
     show_two_steps(log := io.StringIO())
     assert [line.split()[1] for line in log.getvalue().splitlines()] == ["first", "second", "warning"]
+
+
+def test_a_log_lists_a_steps_later_job_only_after_a_long_silence(monkeypatch):
+    monkeypatch.setattr("stagecast.report.display._TICK_SECONDS", 0.005)
+    log = io.StringIO()
+    display = display_for(log)
+    for job in ("exporting a", "exporting b", "exporting c"):
+        display.start(job, step="export")
+    display.end("exporting b")
+    time.sleep(0.03)
+    assert log.getvalue().count("exporting") == 1
+    assert log.getvalue().count("only the first job of each step") == 1
+
+    monkeypatch.setattr("stagecast.report.display.LONG_SILENCE_SECONDS", 0)
+    deadline = time.monotonic() + 10
+    while "exporting c" not in log.getvalue() and time.monotonic() < deadline:
+        time.sleep(0.005)
+    time.sleep(0.03)
+    display.close()
+    assert [line.split()[-1] for line in log.getvalue().splitlines() if "exporting" in line] == ["a", "c"]
 
 
 def test_a_terminal_gets_one_line_that_never_wraps_and_is_erased_at_the_end(monkeypatch):
@@ -71,6 +92,22 @@ def test_a_size_that_depends_on_values_is_explained_in_plain_words_with_its_line
     module = Function(lambda _, x: x if len(x[x > 0]) > 2 else -x)
     with pytest.raises(ExportError, match=r"branches on, or takes a size from, a tensor's values.*\n  at .*terminal"):
         exported(module, torch.randn(8), dynamo=True)
+
+
+def test_outputs_with_one_caveat_share_a_line():
+    items = [
+        "head: box: caveat: unordered",
+        "head: no engine",
+        "head: score: caveat: unordered",
+        "head: id: caveat: new",
+    ]
+    empty = {name: [] for name in ("stages", "checks", "failures", "fallbacks", "notes")}
+    report = SimpleNamespace(model="net", precision="fp16", verdict="partial", target="t", not_checked=items, **empty)
+    assert verdict_table([report]).splitlines()[-3:] == [
+        "not run: head: no engine",
+        "not run: head: box, score: caveat: unordered",
+        "not run: head: id: caveat: new",
+    ]
 
 
 def test_pytorchs_timing_names_its_variant_and_says_that_it_ran_in_fp32():

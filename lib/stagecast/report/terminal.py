@@ -2,9 +2,10 @@
 
 from __future__ import annotations
 
+import re
 import shlex
 from collections import defaultdict
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from typing import TYPE_CHECKING
 
 from tabulate import tabulate
@@ -20,6 +21,7 @@ if TYPE_CHECKING:
 MOST_CAUSES = 2
 MOST_CAUSE_LINES = 3
 MOST_SUGGESTION_LINES = 5
+_CAVEAT = re.compile(r"(?P<subject>[^:]+): (?P<output>[^:]+): caveat: (?P<reason>.*)", re.DOTALL)
 
 
 def summary(reports: Sequence[Report]) -> str:
@@ -42,22 +44,36 @@ def verdict_table(reports: Sequence[Report]) -> str:
     headers = ["model", "precision", "verdict", "stage", "engine", "checked (largest difference)"]
     lines = [tabulate(rows, headers, disable_numparse=True)]
     lines += [f"target: {target}" for target in dict.fromkeys(report.target for report in reports)]
-    for title, field in (("not run", "not_checked"), ("fallback", "fallbacks"), ("note", "notes")):
-        lines += _notes(title, field, reports)
+    lines += _notes("not run", reports, lambda report: _join_caveats(report.not_checked))
+    lines += _notes("fallback", reports, lambda report: report.fallbacks)
+    lines += _notes("note", reports, lambda report: report.notes)
     return "\n".join(lines)
 
 
-def _notes(title: str, field: str, reports: Sequence[Report]) -> Iterator[str]:
-    """Each item of that field once. It names its models, unless it holds for all."""
+def _notes(title: str, reports: Sequence[Report], items_of: Callable[[Report], Sequence[str]]) -> Iterator[str]:
+    """A line for each distinct item. It names its models, unless it holds for all."""
     models_by_item = defaultdict(set)
     for report in reports:
         if not report.failures:
-            for item in getattr(report, field):
+            for item in items_of(report):
                 models_by_item[item].add(report.model)
     all_models = {report.model for report in reports}
     for item, models in models_by_item.items():
         scope = "" if models == all_models else f" ({', '.join(sorted(models))})"
         yield f"{title}{scope}: {item}"
+
+
+def _join_caveats(items: Sequence[str]) -> list[str]:
+    """Outputs of one graph that have the same caveat share a line, after the other items."""
+    others = []
+    outputs = defaultdict(list)
+    for item in items:
+        if caveat := _CAVEAT.fullmatch(item):
+            outputs[caveat["subject"], caveat["reason"]].append(caveat["output"])
+        else:
+            others.append(item)
+    caveats = [f"{subject}: {', '.join(names)}: caveat: {reason}" for (subject, reason), names in outputs.items()]
+    return others + caveats
 
 
 def evaluation_table(variants: Sequence[VariantResults]) -> str:

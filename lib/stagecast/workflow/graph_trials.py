@@ -23,7 +23,7 @@ from stagecast.errors import BackendError, ExportError, MissingPluginError, Stag
 from stagecast.hashing import file_hash
 from stagecast.model.config import Onnx, TensorRT, Verification
 from stagecast.runtime.backends.target import PORTABLE, RTX, installed_version, resolve_target
-from stagecast.runtime.backends.tensorrt_builder import parse_graph
+from stagecast.runtime.backends.tensorrt_builder import PARSE_ADVICE, parse_graph
 from stagecast.runtime.backends.tensorrt_library import library_for
 from stagecast.runtime.records import GraphRecord
 from stagecast.verify.gates import Gates
@@ -145,4 +145,5 @@ def _without_places(message: str, stage: str, graph: Path) -> str:
     message = message.replace(f"stage '{stage}' does", "it does").replace(f"stage '{stage}': ", "")
     message = message.replace(f"parse {graph}.\n ", "parse it:").replace(f"{graph}: ", "")
     # Advice on stages does not apply, since the call stays in PyTorch by itself.
+    message = message.removesuffix(f"\n  {PARSE_ADVICE}")
     return re.sub(r", or move the call to a TorchStage|\. [^.]*TorchStage[^.]*", "", message)

@@ -19,6 +19,9 @@ if TYPE_CHECKING:
 
 # TensorRT's names of types, where they are not NumPy's in capitals.
 NUMPY_NAMES = {"FLOAT": "float32", "HALF": "float16", "BF16": "bfloat16", "FP8": "float8_e4m3fn"}
+PARSE_ADVICE = "Move that call to a TorchStage, or write it with other operators."
+_PLUGIN_ADVICE = "If a plugin implements the operator, list its library in tensorrt.plugin_libraries."
+_UNKNOWN_OPERATOR = re.compile("plugin|no importer|op type .* not supported", re.IGNORECASE)
 
 
 def build_engine(
@@ -30,6 +33,7 @@ def build_engine(
     plugin_libraries: Sequence[Path] = (),
     timing_cache: Path | None = None,
 ) -> memoryview:
+    """Returns the serialized engine. Raises BackendError if this machine cannot build it, or as `parse_graph` does."""
     target.check_machine()
     builder, network, _parser = parse_graph(onnx_file, signature, target, plugin_libraries)
     library = library_for(target)
@@ -50,7 +54,8 @@ def build_engine(
         for name, limits in profile.items():
             if name in signature.inputs:
                 order = signature.inputs[name].stored_order
-                shapes.set_shape(name, *(trt.Dims(order(each)) for each in (limits.min, limits.opt, limits.max)))
+                dimensions = [trt.Dims(order(shape)) for shape in (limits.min, limits.opt, limits.max)]
+                shapes.set_shape(name, *dimensions)
         check(config.add_optimization_profile(shapes) >= 0, "accept the profile")
     # TensorRT-RTX times no kernels while it builds.
     timings = None if library.is_rtx or not timing_cache else _use_timings(library, config, timing_cache)
@@ -65,7 +70,12 @@ def build_engine(
 def parse_graph(
     onnx_file: Path, signature: Signature, target: Target, plugin_libraries: Sequence[Path] = ()
 ) -> tuple[tensorrt.Builder, tensorrt.INetworkDefinition, tensorrt.OnnxParser]:
-    """The parser holds the weights, so it must live until the engine is built."""
+    """Keep the parser until the engine is built, since it holds the weights.
+
+    Raises:
+        MissingPluginError: The graph has a custom operator, and no plugin library is configured.
+        BackendError: TensorRT refuses the graph for another reason, or would change one of its types.
+    """
     _refuse_float64(onnx_file)
     library = library_for(target)
     library.load_plugins(plugin_libraries)
@@ -91,7 +101,7 @@ def _refuse_float64(onnx_file: Path) -> None:
     graph = onnx.load(onnx_file, load_external_data=False).graph
     double = onnx.TensorProto.DOUBLE
     places = [f"input '{value.name}'" for value in graph.input if value.type.tensor_type.elem_type == double]
-    places += _nodes_in_float64(graph, {tensor.name for tensor in graph.initializer if tensor.data_type == double})
+    places += _nodes_in_float64(graph, set())
     if places:
         raise BackendError(
             f"{onnx_file}: {places[0]} is float64, which TensorRT would round to float32. Move that arithmetic to "
@@ -99,18 +109,19 @@ def _refuse_float64(onnx_file: Path) -> None:
         )
 
 
-def _nodes_in_float64(graph: onnx.GraphProto, constants: set[str]) -> Iterator[str]:
+def _nodes_in_float64(graph: onnx.GraphProto, outer_constants: set[str]) -> Iterator[str]:
     """The nodes at which float64 begins: from a constant, or from an attribute that names the type."""
     import onnx
 
     double = onnx.TensorProto.DOUBLE
+    constants = outer_constants | {tensor.name for tensor in graph.initializer if tensor.data_type == double}
     for node in graph.node:
         types = [each.i if each.name in ("to", "dtype") else each.t.data_type for each in node.attribute]
         if double in types or not constants.isdisjoint(node.input):
             yield f"node '{node.name}' ({node.op_type})"
         for attribute in node.attribute:
-            inner = {tensor.name for tensor in attribute.g.initializer if tensor.data_type == double}
-            yield from _nodes_in_float64(attribute.g, constants | inner)
+            if attribute.HasField("g"):  # the body of an If or a Loop
+                yield from _nodes_in_float64(attribute.g, constants)
 
 
 def _compare_types(network: tensorrt.INetworkDefinition, signature: Signature, onnx_file: Path) -> None:
@@ -118,10 +129,11 @@ def _compare_types(network: tensorrt.INetworkDefinition, signature: Signature, o
     tensors = [network.get_input(index) for index in range(network.num_inputs)]
     tensors += [network.get_output(index) for index in range(network.num_outputs)]
     found = {tensor.name: NUMPY_NAMES.get(tensor.dtype.name, tensor.dtype.name.lower()) for tensor in tensors}
-    for name, border in (signature.inputs | signature.outputs).items():
-        if found.get(name) != border.dtype:
+    for name, declared in (signature.inputs | signature.outputs).items():
+        in_engine = found.get(name, "absent")
+        if in_engine != declared.dtype:
             raise BackendError(
-                f"{onnx_file}: '{name}' is {border.dtype} in the graph, but {found.get(name, 'absent')} in the engine. "
+                f"{onnx_file}: '{name}' is {declared.dtype} in the graph, but {in_engine} in the engine. "
                 "Convert it in a TorchStage, so that the graph has the type that TensorRT gives it."
             )
 
@@ -143,20 +155,30 @@ def _read_timings(config: tensorrt.IBuilderConfig, path: Path) -> Any:
 
 def _parse_failure(parser: tensorrt.OnnxParser, onnx_file: Path, has_plugins: bool) -> BackendError:
     errors: list[Any] = [parser.get_error(index) for index in range(parser.num_errors)]
-    first = {(error.node_operator(), error.desc()): error.node_name() for error in reversed(errors)}
-    lines = [f"node '{node}' ({operator}): {problem}" for (operator, problem), node in reversed(first.items())]
-    message = "\n  ".join([f"TensorRT cannot parse {onnx_file}.", *lines])
-    unknown = [
-        error
-        for error in errors
-        if re.search("plugin|no importer|op type .* not supported", error.desc(), re.IGNORECASE)
-    ]
-    if unknown:
-        advice = "If a plugin implements the operator, list its library in tensorrt.plugin_libraries."
-        # Only a custom operator with no library configured is merely unfinished; the rest are faults.
-        is_custom = not has_plugins and _are_custom(onnx_file, {error.node_name() for error in errors})
-        return (MissingPluginError if is_custom else BackendError)(f"{message}\n  {advice}")
-    return BackendError(message)
+    problems = _distinct_problems(errors)
+    heading = f"TensorRT cannot parse {onnx_file}."
+    if not any(_UNKNOWN_OPERATOR.search(error.desc()) for error in errors):
+        names_a_node = any(error.node_name() for error in errors)
+        advice = [PARSE_ADVICE] if names_a_node else []
+        return BackendError("\n  ".join([heading, *problems, *advice]))
+    # A custom operator with no library configured only waits for its plugin. Any other unknown operator is a failure.
+    if not has_plugins and _are_custom(onnx_file, {error.node_name() for error in errors}):
+        # Without the folder the note is the same for every precision, and is shown once.
+        heading = f"TensorRT cannot parse {onnx_file.name}."
+        return MissingPluginError("\n  ".join([heading, *problems, _PLUGIN_ADVICE]))
+    return BackendError("\n  ".join([heading, *problems, _PLUGIN_ADVICE]))
+
+
+def _distinct_problems(errors: Sequence[Any]) -> list[str]:
+    """A line for the first node that has each problem."""
+    lines: dict[tuple[str, str], str] = {}
+    for error in errors:
+        operator, problem = error.node_operator(), error.desc()
+        # For an operator that it knows but lacks, the parser gives only the text of its failed assertion.
+        if problem.strip() == "false":
+            problem = "TensorRT does not support this operator"
+        lines.setdefault((operator, problem), f"node '{error.node_name()}' ({operator}): {problem}")
+    return list(lines.values())
 
 
 def _are_custom(onnx_file: Path, node_names: set[str]) -> bool:

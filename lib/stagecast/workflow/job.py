@@ -9,7 +9,7 @@ import traceback
 from collections.abc import Iterator, Mapping
 from contextlib import AbstractContextManager, contextmanager
 from pathlib import Path
-from typing import Any, get_origin, get_type_hints
+from typing import TYPE_CHECKING, Any, get_origin, get_type_hints
 
 from pydantic import TypeAdapter
 
@@ -29,6 +29,9 @@ from stagecast.workflow.request import SHOWS_PROGRESS, Request
 from stagecast.workflow.step import Step, step_type
 from stagecast.workflow.store import Store
 from stagecast.workflow.watcher import ANYWHERE, Watcher
+
+if TYPE_CHECKING:
+    from stagecast.runtime.records import Record
 
 NOTICED = "noticed.json"  # in an entry of the store: what the user's code read
 _DEPENDENCIES = TypeAdapter(list[Dependencies])
@@ -75,6 +78,11 @@ class Job:
         if found.unwatched:
             self.record.again = f"it reads through {', '.join(found.unwatched[:3])}, which cannot be watched"
         return found
+
+    def write(self, record: Record, path: Path) -> None:
+        """Write a file that is not among the rule's outputs, and list it in the job's record."""
+        record.write(path)
+        self.written.append(path)
 
     def keep_measurements(self, measured: Measurements, path: Path) -> None:
         measured.write(path)

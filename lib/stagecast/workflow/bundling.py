@@ -36,17 +36,20 @@ REFERENCE_FRAMES = 2
 def fill_bundle(
     job: Job, folder: Path, variant: VariantPaths, plan_file: Path, model_file: Path, frame_lists: Sequence[Path]
 ) -> None:
-    plan, report = Plan.read(plan_file), Report.read(variant.report)
+    """`model_file` is the planned model's, and `frame_lists` are each graph's recorded verification inputs."""
+    plan = Plan.read(plan_file)
+    report = Report.read(variant.report)
     manifest = _copy_variant(variant, folder)
     for name, text in plan.bundle_files.items():
         write_text(folder / Path(name).name, text)
     if report.verdict == "partial":
         write_text(folder / "PARTIAL.txt", "\n".join(["Not all of this bundle was verified:", *report.not_checked, ""]))
 
-    options, graphs = TensorRT(**manifest.provenance["config"]["tensorrt"]), {}
+    options = TensorRT(**manifest.provenance["config"]["tensorrt"])
     planned = PlannedModel.read(model_file)
     job.expect_code(planned.code)
     _, stages = planned_stages(job.model, planned, plan.graphs)
+    graphs = {}
     for stage, frame_list in zip(graph_stages(stages), frame_lists, strict=True):
         deployed = manifest.graphs[stage.name]
         signature, profile = deployed.graph.signature, deployed.build.profile
@@ -62,15 +65,20 @@ def fill_bundle(
 
 
 def _copy_variant(variant: VariantPaths, folder: Path) -> Manifest:
-    manifest, paths = Manifest.read(variant.manifest), VariantPaths(folder, variant.target)
-    # These serve every target, and the target's folder may be left behind.
+    """Copy its files, and return its manifest as it is rewritten for the bundle."""
+    manifest = Manifest.read(variant.manifest)
+    paths = VariantPaths(folder, variant.target)
+    # These go to the top of the bundle. They serve every target, and a user may leave a target's folder behind.
     shared = (Path(manifest.weights).name, WARM_UP_FRAME)
-    names = {name: Path(name).name if Path(name).name in shared else name for name in manifest.files}
-    for old, new in names.items():
-        copy_file(variant.folder / old, folder / new)
+    names = {}  # from the variant's name for a file to the bundle's
+    for name in manifest.files:
+        base_name = Path(name).name
+        names[name] = base_name if base_name in shared else name
+        copy_file(variant.folder / name, folder / names[name])
     if stored := stored_path(manifest.factory.target, manifest.factory.args):
         copy_file(PROJECT / stored, folder / stored)
-    manifest.project, manifest.weights = ".", names[manifest.weights]
+    manifest.project = "."
+    manifest.weights = names[manifest.weights]
     manifest.files = {new: manifest.files[old] for old, new in names.items()}
     # The model's own code is installed beside a bundle, not found at the project's paths.
     shipped_code = {name: known for name, known in manifest.code.files.items() if name.startswith(IN_PACKAGE)}
@@ -82,6 +90,7 @@ def _copy_variant(variant: VariantPaths, folder: Path) -> Manifest:
 
 
 def _write_references(stage: GraphStage, precision: str, frames: Sequence[Path], folder: Path) -> None:
+    """Save the inputs and PyTorch's outputs, exact and rounded, against which the vehicle checks its own engines."""
     module = TorchRunner(stage, "cpu")
     # The vehicle's TensorRT may be one that computes fp32 in TF32.
     rounding = "tf32" if precision == "fp32" else precision
@@ -90,6 +99,5 @@ def _write_references(stage: GraphStage, precision: str, frames: Sequence[Path],
     for frame in frames:
         copy_file(frame, reference_folder(folder, stage.name, "inputs") / frame.name)
         for side, run in sides.items():
-            save_tensors(
-                reference_folder(folder, stage.name, side) / frame.name, run(safetensors.torch.load_file(frame))
-            )
+            outputs = run(safetensors.torch.load_file(frame))
+            save_tensors(reference_folder(folder, stage.name, side) / frame.name, outputs)

@@ -50,34 +50,35 @@ class Outcome:
 
     @classmethod
     def of(cls, deployment: Deployment) -> "Outcome":
-        outcome = cls([], [], [])
+        outcome = cls(results=[], failed_jobs=[], pages=[])
         for name, model in deployment.models.items():
             currency = deployment.currency(name, afresh=True)
-            current = [
-                each for each in model.config.precisions if not currency.causes("verdict", model.wildcards(each))
-            ]
+            precisions = model.config.precisions
+            current = [each for each in precisions if not currency.causes("verdict", model.wildcards(each))]
             outcome.results += [VariantResults.read(model.variant(each)) for each in current]
-            if len(current) == len(model.config.precisions) and ModelPaths(name).page.exists():
+            if len(current) == len(precisions) and ModelPaths(name).page.exists():
                 outcome.pages.append(name)
-            ran = list(filter(currency.is_from_this_run, currency.records.values()))
-            outcome.has_new_timings |= any(each.step == "benchmark_variant" for each in ran)
-            outcome.failed_jobs += [each for each in ran if each.error and each.step not in _GATES]
+            ran = [record for record in currency.records.values() if currency.is_from_this_run(record)]
+            outcome.has_new_timings |= any(record.step == "benchmark_variant" for record in ran)
+            outcome.failed_jobs += [record for record in ran if record.error and record.step not in _GATES]
         return outcome
 
 
 def closing_text(deployment: Deployment, outcome: Outcome, project: Path = Path()) -> str:
+    """Tables first and failures last. `project` is the project's folder, as seen from where the user stands."""
     results = outcome.results
     reports = [each.report for each in results]
+    parts = []
     # Where all have failed, the table would only push the causes off the screen.
-    parts = [verdict_table(reports)] if any(not each.failures for each in reports) else []
+    if any(not each.failures for each in reports):
+        parts.append(verdict_table(reports))
     parts.append(evaluation_table(results))
     has_failed = outcome.failed_jobs or any(each.failures for each in reports)
     if outcome.has_new_timings or not has_failed:
         parts.append(timing_table(results))
-    if any(SWEEP_MARK in model for model in deployment.models) or (outcome.errors and len(deployment.models) > 1):
-        table = summary_table(deployment.variants(), results, outcome.errors)
-        shown = table.drop(columns=["target", "cause"], errors="ignore")
-        parts.append(tabulate(shown.astype(object).where(shown.notna(), None), "keys", showindex=False, floatfmt=".4g"))
+    is_sweep = any(SWEEP_MARK in model for model in deployment.models)
+    if is_sweep or (outcome.errors and len(deployment.models) > 1):
+        parts.append(_table_of_models(deployment, outcome))
     suggestions = _sweep_suggestions(reports)
     parts += [f"These gates would hold for every checkpoint of {file}:\n\n{text}" for file, text in suggestions.items()]
     change_folder = "" if project == Path() else f"cd {shlex.quote(str(project))} && "
@@ -85,11 +86,18 @@ def closing_text(deployment: Deployment, outcome: Outcome, project: Path = Path(
     return "\n" + "\n\n".join(filter(None, parts)) + f"\nreports: {project / INDEX_PAGE}"
 
 
+def _table_of_models(deployment: Deployment, outcome: Outcome) -> str:
+    table = summary_table(deployment.variants(), outcome.results, outcome.errors)
+    table = table.drop(columns=["target", "cause"], errors="ignore")
+    table = table.astype(object).where(table.notna(), None)  # tabulate leaves None blank, but prints NaN
+    return tabulate(table, "keys", showindex=False, floatfmt=".4g")
+
+
 def _explain_errors(jobs: list[JobRecord], project: Path, change_folder: str) -> str:
     """A cause that stopped several jobs is given once."""
     if not jobs:
         return ""
-    by_cause = {str(job.error).partition(": ")[2]: job for job in jobs}
+    by_cause = {job.cause: job for job in jobs}
     lines = [f"error: {job.error}\n(traceback in {project / _log_of(job)})" for job in by_cause.values()]
     last = list(by_cause.values())[-1]
     command = _TO_TRY_AGAIN.get(last.step, "run").format(model=shlex.quote(last.wildcards["model"]))
@@ -113,10 +121,9 @@ def write_overview(deployment: Deployment, outcome: Outcome) -> None:
 def _sweep_suggestions(reports: list[Report]) -> dict[str, str]:
     """One tolerance for all of a sweep's checkpoints, from the largest differences among them."""
     findings: dict[str, dict[str, list[Finding]]] = defaultdict(lambda: defaultdict(list))
-    for report in (report for report in reports if SWEEP_MARK in report.model):
-        findings[config_file(report.model)][report.precision] += [
-            each for check in report.checks for each in check.findings
-        ]
-    return {
-        file: text for file, by_precision in findings.items() if (text := suggest_yaml(by_precision, also_held=True))
-    }
+    for report in reports:
+        if SWEEP_MARK in report.model:
+            by_precision = findings[config_file(report.model)]
+            by_precision[report.precision] += [finding for check in report.checks for finding in check.findings]
+    suggestions = {file: suggest_yaml(by_precision, also_held=True) for file, by_precision in findings.items()}
+    return {file: text for file, text in suggestions.items() if text}

@@ -38,8 +38,17 @@ def plain_errors() -> Iterator[None]:
 
 
 class Deployment:
+    """The selected models of the project in the current folder.
+
+    Args:
+        config: Snakemake's `config`. What jobs must know of this machine is added to it, under `SITE_KEY`.
+        is_cluster_job: Whether this process runs one job on a node, where the scheduler has chosen the card.
+
+    Raises:
+        ConfigError: The project's config is not valid, or asks for something that is not installed.
+    """
+
     def __init__(self, config: dict[str, Any], is_cluster_job: bool = False) -> None:
-        """`config` is Snakemake's; the site is added to it for the scripts."""
         recall_hashes(HASH_MEMO)
         self.project = read_project(PROJECT, {key: value for key, value in config.items() if key != SITE_KEY})
         settings = self.project.settings
@@ -54,34 +63,43 @@ class Deployment:
             raise ConfigError("mlflow: it is configured but not installed. Install stagecast's `mlflow` extra.")
         cards = _local_cards() if uses_gpu and not is_cluster_job else []
         self.local_gpu_slots = max(len(cards), 1) * settings.jobs_per_gpu
-        config[SITE_KEY] = {"store": settings.store, "cards": cards, "jobs_per_gpu": settings.jobs_per_gpu}
-        config[SITE_KEY]["models"] = len(self.models)
-        self._earlier: dict[str, set[str]] = {}
-        self._currencies: dict[str, tuple[str, Currency]] = {}
-        self._plans: dict[str, tuple[str, Plan]] = {}
+        config[SITE_KEY] = {
+            "store": settings.store,
+            "cards": cards,
+            "jobs_per_gpu": settings.jobs_per_gpu,
+            "models": len(self.models),
+        }
+        self._earlier_attempts: dict[str, set[str]] = {}
+        # By model and the hash of a file that planning writes, so that a new plan is noticed.
+        self._currencies: dict[tuple[str, str], Currency] = {}
+        self._plans: dict[tuple[str, str], Plan] = {}
 
     def variants(self) -> list[tuple[str, VariantPaths]]:
         return [(name, model.variant(each)) for name, model in self.models.items() for each in model.config.precisions]
 
     def currency(self, model: str, afresh: bool = False) -> Currency:
-        """It is asked again once the model has been planned, so that what came out the same is not redone."""
-        planned = file_hash(Work(model).job_record("plan"))
-        if model not in self._earlier:
-            self._earlier[model] = {record.attempt for record in read_records(model).values()}
-        if afresh or model not in self._currencies or self._currencies[model][0] != planned:
-            self._currencies[model] = planned, Currency(self.models[model], self._earlier[model])
-        return self._currencies[model][1]
+        """Which of the model's jobs are current.
+
+        The answer is kept until the model is planned again, or `afresh` is set. After planning, the jobs whose
+        inputs came out the same count as current, and are not redone.
+        """
+        key = (model, file_hash(Work(model).job_record("plan")))
+        if model not in self._earlier_attempts:
+            self._earlier_attempts[model] = {record.attempt for record in read_records(model).values()}
+        if afresh or key not in self._currencies:
+            self._currencies[key] = Currency(self.models[model], self._earlier_attempts[model])
+        return self._currencies[key]
 
     def graphs(self, model: str) -> list[str]:
-        """The names of a planned model's graphs."""
+        """The names of a planned model's graphs. It stops the run if config does not fit the plan."""
         path = Work(model).plan
-        content = file_hash(path)
-        if model not in self._plans or self._plans[model][0] != content:
+        key = (model, file_hash(path))
+        if key not in self._plans:
             plan = Plan.read(path)
             with plain_errors():
                 check_against_plan(model, self.project.models[model], plan)
-            self._plans[model] = (content, plan)
-        return list(self._plans[model][1].graphs)
+            self._plans[key] = plan
+        return list(self._plans[key].graphs)
 
     def has_new_code(self) -> bool:
         """Whether some model was never planned, or its code has changed since. A guess, on which only speed depends."""
@@ -91,7 +109,7 @@ class Deployment:
             return True
 
     def settings(self, step: str) -> Callable[[Any], str]:
-        """A rule's `params`."""
+        """For a rule's `params`: a function from a job's wildcards to the settings of the step so named, as JSON."""
         return lambda wildcards: json.dumps(self.models[wildcards.model].settings(step, dict(wildcards.items())))
 
     def require_named_gpus(self) -> None:
@@ -110,8 +128,9 @@ class Deployment:
         return self.project.models[wildcards.model].tensorrt.slurm_gpu_model if self.gpus(wildcards) else None
 
     def evaluation_shards(self, wildcards: Any, on_cluster: bool) -> list[str]:
-        """The figures do not depend on how the frames were shared out, so those that are current keep their shards."""
-        currency, names = self.currency(wildcards.model), dict(wildcards.items())
+        """Names such as 3of8. An evaluation that is current keeps its shards, since their number changes no figure."""
+        currency = self.currency(wildcards.model)
+        names = dict(wildcards.items())
         count = self.project.settings.evaluation_jobs or (CLUSTER_EVALUATION_JOBS if on_cluster else 1)
         if not currency.causes("measure_metric", names):
             inputs = currency.records[job_name("measure_metric", names)].inputs
@@ -120,6 +139,7 @@ class Deployment:
 
 
 def is_overview_whole() -> bool:
+    """Whether the index page and the summary are there as stagecast wrote them."""
     ledger = Ledger(RESULTS)
     return all(path.exists() and ledger.may_replace(path) for path in (INDEX_PAGE, SUMMARY))
 

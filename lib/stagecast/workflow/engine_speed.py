@@ -15,7 +15,8 @@ from stagecast.workflow.shipping import GraphShipper
 
 def trial_engine_ms(shipper: GraphShipper, choice: Choice, settings: EngineSettings) -> float:
     """Builds the engine and times it."""
-    stage, target, plugins = shipper.stage, settings.target, settings.plugin_libraries
+    stage = shipper.stage
+    target, plugins = settings.target, settings.plugin_libraries
     profile = shipper.declaration.profile(settings.input_shapes)
     with tempfile.TemporaryDirectory() as folder:
         graph, engine = Path(folder) / f"{stage}.onnx", Path(folder) / f"{stage}.engine"
@@ -26,6 +27,7 @@ def trial_engine_ms(shipper: GraphShipper, choice: Choice, settings: EngineSetti
 
 
 def beside_fp16(shipper: GraphShipper, settings: EngineSettings, engine: TensorRTRunner, precision: str) -> str:
+    """A note that compares this engine's time with that of the same graph in fp16."""
     half_ms = trial_engine_ms(shipper, shipper.forced("fp16"), settings)
     return speed_note(shipper.stage, precision, _time(shipper, engine), half_ms)
 

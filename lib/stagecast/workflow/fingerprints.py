@@ -13,10 +13,13 @@ from stagecast.model.trees import tree_leaves
 
 
 def _describe(value: Any) -> bytes:
+    """Bytes that change when the value does. Of an unknown object only the type counts: its repr holds an address."""
     if isinstance(value, torch.Tensor):
         tensor = value.detach().cpu()
         dense = tensor if tensor.layout == torch.strided else tensor.to_dense()
-        content = dense.contiguous().as_strided([dense.numel()], [1]).view(torch.uint8).numpy()
+        # Not `reshape`: a tensor of one element counts as contiguous with any stride, which `view` then refuses.
+        flat = dense.contiguous().as_strided([dense.numel()], [1])
+        content = flat.view(torch.uint8).numpy()  # as bytes, since NumPy has no bfloat16
         return f"{tensor.dtype} {list(tensor.shape)} {hashlib.sha256(content.data).hexdigest()}".encode()
     if hasattr(value, "tobytes"):  # NumPy's
         return hashlib.sha256(value.tobytes()).digest()
@@ -43,7 +46,11 @@ def weights_hash(graph: GraphStage, graphs: Sequence[GraphStage], model: torch.n
 
 
 class Program(TorchFunctionMode):
-    """Hashes each operator that runs, with its arguments. Tensors in `given`, and those computed, count by shape."""
+    """While it is active, it hashes each operator that runs, with its arguments.
+
+    Only the shape counts of the tensors in `given`, which are the inputs and weights, and of those computed from
+    them. So other weights give the same hash. Any other tensor is a constant of the program, and its values count.
+    """
 
     def __init__(self, given: Iterable[torch.Tensor]) -> None:
         super().__init__()

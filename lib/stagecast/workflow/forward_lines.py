@@ -13,7 +13,7 @@ from stagecast.workflow.imports import place_in_code
 
 
 def forward_lines(model: torch.nn.Module, stages: Sequence[Stage]) -> dict[str, str]:
-    """By the subject of a check. A graph that is one of torch's own modules gets the model's line."""
+    """`file:line` for each graph and for the pipeline. A graph that is one of torch's modules gets the model's."""
     lines = {PIPELINE: _forward_line(model)}
     for graph in graph_stages(stages):
         found = found_in(graph)

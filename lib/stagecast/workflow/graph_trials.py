@@ -1,7 +1,7 @@
 """Whether a found graph exports, equals PyTorch, and is one that TensorRT takes.
 
-Planning runs the graph's own `export` and `verify_export` jobs ahead of time, so that none is done twice. The run's
-server does them side by side.
+Planning finds out by running the graph's own `export` and `verify_export` jobs ahead of time, so that Snakemake need
+not run them again. The job server runs those of several graphs in parallel.
 """
 
 import math
@@ -39,7 +39,7 @@ from stagecast.workflow.step import step_type
 
 STEP, FILE = "trial", "reason.json"
 # The size of what these give depends on the values, so an engine with one would wait for the host.
-COUNTING_OPS = {"NonZero", "Unique", "NonMaxSuppression", "Compress"}
+DATA_DEPENDENT_OPS = {"NonZero", "Unique", "NonMaxSuppression", "Compress"}
 _IN_THIS_PROCESS = threading.Lock()  # neither the exporter nor the watcher can be shared
 
 
@@ -47,29 +47,33 @@ class GraphTrials:
     """`caveats` are the outputs that the model exempts from comparison."""
 
     def __init__(self, job: Job, options: Onnx, caveats: dict[str, str]) -> None:
-        self._job, self._work, self._caveats = job, Work(job.model), caveats
+        self._job = job
+        self._work = Work(job.model)
+        self._caveats = caveats
         self._export = step_type("export").model_validate({"onnx": options})
         self._verify = step_type("verify_export").model_validate({"input_shapes": {}})
         # TensorRT-RTX parses without a GPU, which planning does not have on a cluster.
         parsing = TensorRT(package="tensorrt-rtx", gpu=PORTABLE) if installed_version(RTX) else TensorRT()
-        self._parser = resolve_target(parsing)
-        self._parsing = threading.Lock()
+        self._parse_target = resolve_target(parsing)
+        self._parser_lock = threading.Lock()
 
-    def objections(self, stages: Sequence[str]) -> list[str | None]:
-        """To stages whose files planning has written."""
+    def reasons_to_refuse(self, stages: Sequence[str]) -> list[str | None]:
+        """For each stage, why it cannot be a graph, or None. Planning must have written the stages' files."""
         cores = torch.get_num_threads()
         if SERVER_VARIABLE not in os.environ or not stages:
-            return [self._objection(stage, cores) for stage in stages]
+            return [self._stored_reason(stage, cores) for stage in stages]
+        threads_each = math.ceil(cores / len(stages))
         with ThreadPoolExecutor(cores) as pool:
-            reasons = pool.map(partial(self._objection, threads=math.ceil(cores / len(stages))), stages)
-            with self._parsing:
-                library_for(self._parser)  # it loads while the first graph is exported
+            reasons = pool.map(partial(self._stored_reason, threads=threads_each), stages)
+            with self._parser_lock:
+                library_for(self._parse_target)  # TensorRT loads while the first graph is exported
             return list(reasons)
 
-    def _objection(self, stage: str, threads: int) -> str | None:
+    def _stored_reason(self, stage: str, threads: int) -> str | None:
+        """The stage is tried only if the store has no answer, so a refused graph is not exported in every run."""
         work = self._work
         files = [work.module(stage), work.declaration(stage), work.frames(CALIBRATE, stage), work.frames(VERIFY, stage)]
-        key = [stage, self._export, self._parser, self._caveats, [file_hash(file) for file in files]]
+        key = [stage, self._export, self._parse_target, self._caveats, [file_hash(file) for file in files]]
 
         def write(folder: Path) -> bool:
             write_json(folder / FILE, self._try(stage, threads))
@@ -81,33 +85,34 @@ class GraphTrials:
             return read_json(Path(folder, FILE))
 
     def _try(self, stage: str, threads: int) -> str | None:
-        work, graph = self._work, self._work.exported(stage)
+        work = self._work
+        graph = work.exported(stage)
         planned = {"module": work.module(stage), "declaration": work.declaration(stage)}
         exported = {"onnx": graph, "record": graph_record(graph)}
         checks = work.export_checks(stage)
-        calibration, verification = ({"frames": work.frames(part, stage)} for part in (CALIBRATE, VERIFY))
-        export = self._job.trial("export", stage, self._export, planned | calibration, exported)
-        verify = self._job.trial(
-            "verify_export", stage, self._verify, planned | exported | verification, {"checks": checks}
-        )
+        export_inputs = planned | {"frames": work.frames(CALIBRATE, stage)}
+        verify_inputs = planned | exported | {"frames": work.frames(VERIFY, stage)}
+        export = self._job.trial("export", stage, self._export, export_inputs, exported)
+        verify = self._job.trial("verify_export", stage, self._verify, verify_inputs, {"checks": checks})
         try:
             _run(export, threads)
             self._parse(graph)
             _run(verify, threads)
             reason = self._difference(Measurements.read(checks))
         except (ExportError, BackendError) as error:
-            reason = _without_places(str(error), stage, graph)
+            reason = _as_note(str(error), stage, graph)
         if reason:
-            _take_back(export)
-            _take_back(verify)
+            _remove_traces(export)
+            _remove_traces(verify)
         return reason
 
     def _parse(self, graph: Path) -> None:
-        nodes = onnx.load(graph, load_external_data=False).graph.node
-        if counting := next((node for node in nodes if node.op_type in COUNTING_OPS), None):
-            raise BackendError(f"the size of what its node '{counting.name}' gives depends on the values")
-        with self._parsing, suppress(MissingPluginError):  # the engine's own job has the plugins
-            parse_graph(graph, GraphRecord.read(graph_record(graph)).signature, self._parser)
+        for node in onnx.load(graph, load_external_data=False).graph.node:
+            if node.op_type in DATA_DEPENDENT_OPS:
+                raise BackendError(f"the size of what its node '{node.name}' gives depends on the values")
+        # Plugins are not loaded here. The job that builds the engine has them.
+        with self._parser_lock, suppress(MissingPluginError):
+            parse_graph(graph, GraphRecord.read(graph_record(graph)).signature, self._parse_target)
 
     def _difference(self, measured: Measurements) -> str | None:
         for check in measured.checks:
@@ -126,10 +131,10 @@ def _run(request: Request, threads: int) -> None:
     if not succeeded:
         record = JobRecord.read(_record_of(request))
         kind = ExportError if record.is_export_error else StagecastError
-        raise kind(str(record.error).partition(": ")[2])
+        raise kind(record.cause)
 
 
-def _take_back(request: Request) -> None:
+def _remove_traces(request: Request) -> None:
     """Remove what a job wrote in the work folder, with its record and its log."""
     if record := read_record(_record_of(request)):
         for path in [*map(Path, record.files), record.path, Path(request.log)]:
@@ -140,8 +145,8 @@ def _record_of(request: Request) -> Path:
     return Work(request.wildcards["model"]).job_record(job_name(request.step, request.wildcards))
 
 
-def _without_places(message: str, stage: str, graph: Path) -> str:
-    """The reason goes into a note about a module, whose stage and files are then gone."""
+def _as_note(message: str, stage: str, graph: Path) -> str:
+    """Reword an error for the note about a refused module. The stage and the file that it names will be gone."""
     message = message.replace(f"stage '{stage}' does", "it does").replace(f"stage '{stage}': ", "")
     message = message.replace(f"parse {graph}.\n ", "parse it:").replace(f"{graph}: ", "")
     # Advice on stages does not apply, since the call stays in PyTorch by itself.

@@ -4,7 +4,7 @@ import os
 import sys
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager
-from functools import cache, wraps
+from functools import cache, partial, wraps
 from importlib.machinery import ExtensionFileLoader, SourceFileLoader
 from types import CodeType, ModuleType
 from typing import Any
@@ -38,16 +38,26 @@ _listeners: list[Listener] = []
 
 @contextmanager
 def listening(listener: Listener) -> Iterator[None]:
-    """`listener(kind, subject)` hears of: file, written, folder, path, variable, source and unwatched."""
+    """Call `listener(kind, subject)` for each thing that the block touches. The kinds are:
+
+    - `file`: a file was opened for reading. `written`: it was opened to be replaced.
+    - `source`: a module of the user's own was imported from this file.
+    - `folder`: a folder was listed. `path`: the code asked whether a path exists, or what it is.
+    - `variable`: an environment variable was read.
+    - `unwatched`: the code used something whose reads cannot be seen, such as another program.
+    """
     _start_auditing()
     with ExitStack() as stack:
+
+        def wrap(owner: Any, name: str, wrapper: Callable[[Any], Any]) -> None:
+            stack.enter_context(mock.patch.object(owner, name, wrapper(getattr(owner, name))))
+
         for name in ("stat", "lstat", "access", "readlink"):
-            stack.enter_context(mock.patch.object(os, name, _reporting("path", getattr(os, name))))
-        environment = type(os.environ)
-        stack.enter_context(mock.patch.object(environment, "__getitem__", _reading(environment.__getitem__)))
-        stack.enter_context(mock.patch.object(SourceFileLoader, "get_code", _compiling(SourceFileLoader.get_code)))
-        for loader in (SourceFileLoader, ExtensionFileLoader):
-            stack.enter_context(mock.patch.object(loader, "exec_module", _executing(loader.exec_module)))
+            wrap(os, name, partial(_reporting, "path"))
+        wrap(type(os.environ), "__getitem__", _reading)
+        wrap(SourceFileLoader, "get_code", _compiling)
+        wrap(SourceFileLoader, "exec_module", _executing)
+        wrap(ExtensionFileLoader, "exec_module", _executing)
         for package in (*_NATIVE_READERS, "apsw"):
             _wrap_native_readers(package)
         _listeners.append(listener)
@@ -67,8 +77,9 @@ def _start_auditing() -> None:
 
 def _audit(event: str, arguments: tuple[Any, ...]) -> None:
     if event == "open":
-        is_replaced = arguments[2] & (os.O_WRONLY | os.O_TRUNC | os.O_EXCL)
-        _report("written" if is_replaced else "file", arguments[0])
+        path, flags = arguments[0], arguments[2]
+        is_replaced = flags & (os.O_WRONLY | os.O_TRUNC | os.O_EXCL)
+        _report("written" if is_replaced else "file", path)
     elif event in ("os.listdir", "os.scandir"):
         _report("folder", "." if arguments[0] is None else arguments[0])
     elif event in _UNWATCHED_EVENTS:
@@ -76,10 +87,13 @@ def _audit(event: str, arguments: tuple[Any, ...]) -> None:
 
 
 def _reporting(kind: str, function: Callable[..., Any]) -> Callable[..., Any]:
+    """Wrap a function whose first argument is a path."""
+
     @wraps(function, updated=())
     def reporting(*arguments: Any, **options: Any) -> Any:
         if options.get("dir_fd") is None:
-            _report(kind, arguments[0] if arguments else options.get("filename", options.get("path")))
+            path = arguments[0] if arguments else options.get("filename", options.get("path"))
+            _report(kind, path)
         return function(*arguments, **options)
 
     reporting.is_reporting = True  # type: ignore[attr-defined]
@@ -99,7 +113,7 @@ def _compiling(get_code: Callable[..., CodeType | None]) -> Callable[..., CodeTy
         path = os.path.abspath(loader.path)  # noqa: PTH100
         if not is_own_code(path):
             return get_code(loader, name)
-        # Cached bytecode goes by size and second, so it can hide a quick edit.
+        # Compile the source itself. Python checks cached bytecode by size and whole seconds, and can miss a quick edit.
         _report("source", path)
         return loader.source_to_code(loader.get_data(path), path)
 
@@ -122,10 +136,14 @@ def _report_database(connection: Any) -> None:
 
 
 def _wrap_native_readers(package: str) -> None:
-    """Those in a package that has finished loading. The wrappers stay, since a module may have taken them by name."""
-    hooks = getattr(sys.modules.get("apsw"), "connection_hooks", None) if package == "apsw" else None
-    if hooks is not None and _report_database not in hooks:
-        hooks.append(_report_database)
+    """Wrap the readers of a package that has finished loading.
+
+    The wrappers are never removed, since other modules may have imported them by name.
+    """
+    if package == "apsw":  # the SQLite binding, which has hooks of its own
+        hooks = getattr(sys.modules.get("apsw"), "connection_hooks", None)
+        if hooks is not None and _report_database not in hooks:
+            hooks.append(_report_database)
     for module_name, names in _NATIVE_READERS.items():
         if not f"{module_name}.".startswith(f"{package}."):
             continue

@@ -22,7 +22,7 @@ _INSTALLED = tuple(
 
 
 def is_installed(path: str) -> bool:
-    """An installed package goes by its version, unless it is one of stagecast's own models."""
+    """Such a file is tracked by its package's version. stagecast's models are tracked by content wherever they lie."""
     in_a_library = path.startswith(_INSTALLED) or "/site-packages/" in path
     return in_a_library and not path.startswith(f"{PACKAGE}/")
 
@@ -49,11 +49,15 @@ class Imports:
 
 
 def reachable(modules: Iterable[str], files: Iterable[Path]) -> Imports:
+    """Follow the import statements of these modules and files through the user's own code, without running any."""
     found = Imports()
-    pending = [*files, *(file for name in modules for file in _files_of(name, found))]
+    pending = list(files)
+    for name in modules:
+        pending += _files_of(name, found)
     seen = set()
     while pending:
-        if (file := pending.pop()) in seen:
+        file = pending.pop()
+        if file in seen:
             continue
         seen.add(file)
         if is_own_code(str(file)) and file.is_file():
@@ -81,7 +85,7 @@ def _imported_by(file: Path, found: Imports) -> Iterator[Path]:
 
 
 def _statements(node: ast.AST) -> Iterator[ast.AST]:
-    """No expression holds an import, and most nodes are expressions."""
+    """Like `ast.walk`, but quicker: it skips expressions, which are most nodes and hold no import."""
     for block in ("body", "orelse", "finalbody", "handlers", "cases"):
         for child in getattr(node, block, ()):
             yield child
@@ -99,19 +103,24 @@ def _files_of(name: str, found: Imports) -> Iterator[Path]:
         spec = find_spec(top)
     except ValueError:  # a module that was made in memory
         return
-    if spec and spec.origin and is_installed(spec.origin):
+    if spec is None:
         return
-    if spec and spec.origin:
+    if spec.origin:
+        if is_installed(spec.origin):
+            return
         yield Path(spec.origin).absolute()
-    if spec and spec.submodule_search_locations:
-        yield from _files_below([Path(each).absolute() for each in spec.submodule_search_locations], rest)
+    folders = [Path(each).absolute() for each in spec.submodule_search_locations or ()]
+    yield from _files_below(folders, rest)
 
 
 def _is_shadowed(name: str) -> bool:
-    return is_own_code(getattr(sys.modules.get(name), "__file__", None) or "")
+    """Whether a module of the user's has taken this name from the standard library."""
+    file = getattr(sys.modules.get(name), "__file__", None)
+    return is_own_code(file or "")
 
 
 def _files_below(folders: list[Path], parts: list[str]) -> Iterator[Path]:
+    """Every file that could hold the dotted name `parts` or one of its packages, whether or not it exists."""
     for folder in folders:
         for part in parts:
             yield folder / f"{part}.py"

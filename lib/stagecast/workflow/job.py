@@ -35,18 +35,29 @@ if TYPE_CHECKING:
 
 NOTICED = "noticed.json"  # in an entry of the store: what the user's code read
 _DEPENDENCIES = TypeAdapter(list[Dependencies])
+_DISK_FULL = (28, 122)  # ENOSPC and EDQUOT
 
 
 class Job:
-    """One step on one set of wildcards."""
+    """One step for one model, graph or variant. A step's `run` is given it.
+
+    Attributes:
+        wildcards: Snakemake's, such as `model`, `precision` and `stage`.
+        store: Where results are kept between runs.
+        watcher: Notices what the user's code reads.
+        record: Is written when the job ends.
+        written: The files that it wrote besides the rule's outputs. A step that is not stored adds its own.
+    """
 
     def __init__(self, request: Request) -> None:
-        self._request, self.wildcards = request, request.wildcards
+        self._request = request
+        self.wildcards = request.wildcards
         self.store = Store(Path(request.site["store"]).expanduser())
         self.watcher = Watcher(PROJECT)
         self.record = JobRecord(step=request.step, wildcards=request.wildcards, settings=json.loads(request.settings))
-        self.written: list[Path] = []  # beside the outputs
-        self._previous_files = previous.files if (previous := read_record(self.record.path)) else {}
+        self.written: list[Path] = []
+        previous = read_record(self.record.path)
+        self._previous_files = previous.files if previous else {}
         self._planned_code: list[Dependencies] = []
         self._ledgers: list[Ledger] = []
 
@@ -59,12 +70,14 @@ class Job:
         return self.wildcards["stage"]
 
     def gpu(self, target: Target, alone: bool = False) -> AbstractContextManager[None]:
+        """Hold a place on a card, or with `alone` the whole card. A portable target needs none."""
         site = self._request.site
         return own_gpu([] if target.is_portable else site["cards"], site["jobs_per_gpu"], alone)
 
     def ledger(self, root: Path) -> Ledger:
         """For writing outside the work folder, where a user's own files may lie."""
-        self._ledgers.append(ledger := Ledger(root, files_of_first_release(self.model) | self._previous_files))
+        ledger = Ledger(root, files_of_first_release(self.model) | self._previous_files)
+        self._ledgers.append(ledger)
         return ledger
 
     def expect_code(self, planned: Dependencies) -> None:
@@ -73,8 +86,9 @@ class Job:
         self.watcher.require_unchanged([planned])
 
     def depend_on(self, group: str) -> Dependencies:
-        """Where some of the group's reading cannot be watched, the job runs again each time."""
-        self.record.dependencies.append(found := self.watcher.dependencies(group))
+        """Record what was read in one of the watcher's groups. If some of it is unknown, every run repeats the job."""
+        found = self.watcher.dependencies(group)
+        self.record.dependencies.append(found)
         if found.unwatched:
             self.record.again = f"it reads through {', '.join(found.unwatched[:3])}, which cannot be watched"
         return found
@@ -85,18 +99,23 @@ class Job:
         self.written.append(path)
 
     def keep_measurements(self, measured: Measurements, path: Path) -> None:
+        """Write them. A check that could not run may work next time, so the next run then repeats the job."""
         measured.write(path)
         if any(check.error for check in measured.checks):
             self.record.again = "a check could not run"
 
     def execute(self) -> None:
-        step, record = step_type(self.record.step), self.record
-        inputs, outputs = _named(step.Inputs, self._request.inputs), _named(step.Outputs, self._request.outputs)
+        """Run the step, or take its result from the store, and write the record."""
+        record = self.record
+        step = step_type(record.step)
+        inputs = _named(step.Inputs, self._request.inputs)
+        outputs = _named(step.Outputs, self._request.outputs)
         hashes = {name: [file_hash(Path(path)) for path in paths] for name, paths in self._request.inputs.items()}
         for name, paths in self._request.inputs.items():
             record.inputs |= dict(zip(paths, hashes[name], strict=True))
         if step.is_stored:
-            self._through_store([self.wildcards.get("stage"), record.settings, hashes], inputs, outputs)
+            key = [self.wildcards.get("stage"), record.settings, hashes]
+            self._reuse_or_run(key, inputs, outputs)
         else:
             self._run(inputs, outputs)
         published = [path for ledger in self._ledgers for path in ledger.written]
@@ -108,16 +127,23 @@ class Job:
         self, step: str, stage: str, settings: Step, inputs: Mapping[str, Path], outputs: Mapping[str, Path]
     ) -> Request:
         """A later job of this model, to be run now. It leaves the record that Snakemake's own run of it would."""
-        files = [{name: [str(path)] for name, path in each.items()} for each in (inputs, outputs)]
         wildcards = {"model": self.model, "stage": stage}
-        log = Work(self.model).log(job_name(step, wildcards))
         return Request(
-            step, wildcards, settings.model_dump_json(), files[0], files[1], str(log), self._request.site, is_trial=True
+            step=step,
+            wildcards=wildcards,
+            settings=settings.model_dump_json(),
+            inputs={name: [str(path)] for name, path in inputs.items()},
+            outputs={name: [str(path)] for name, path in outputs.items()},
+            log=str(Work(self.model).log(job_name(step, wildcards))),
+            site=self._request.site,
+            is_trial=True,
         )
 
     def record_failure(self, cause: str, details: str) -> None:
+        """`details`, such as a traceback, go only to the log."""
         place = "/".join(self.wildcards[name] for name in ("model", "precision", "stage") if name in self.wildcards)
-        self.record.error, self.record.files = f"{place}, {self.record.step}: {cause}", self._previous_files
+        self.record.error = f"{place}, {self.record.step}: {cause}"
+        self.record.files = self._previous_files  # so that a later attempt still knows them for its own
         is_shown_later = self._request.site[SHOWS_PROGRESS]
         try:
             self.record.write(self.record.path)
@@ -132,38 +158,47 @@ class Job:
         with self.watcher.active():
             step.run(self, inputs, outputs)
         self.watcher.require_unchanged(self._planned_code)
-        # Planning checks again whatever cannot be watched, and what it computed is among the inputs.
+        # Not `depend_on`: where reads cannot be watched, planning runs every time, and the hash of what the model
+        # computed there is among this job's inputs.
         self.record.dependencies.append(self.watcher.dependencies(ANYWHERE))
 
-    def _through_store(self, key: Any, inputs: Any, outputs: Any) -> None:
-        step, destination = self.record.step, outputs[0].parent
-        if (files := self.store.find(step, key)) and self._still_holds(files):
-            self.record.reused = True
-            self._hand_out(files, destination)
+    def _reuse_or_run(self, key: Any, inputs: Any, outputs: Any) -> None:
+        step = self.record.step
+        destination = outputs[0].parent
+        if self._reuse(key, destination):
             return
         self.store.drop(step, key)
         with self.store.draft(step, key) as draft:
-            self._run(inputs, outputs._make(draft / path.name for path in outputs))
+            drafted_outputs = type(outputs)(*(draft / path.name for path in outputs))
+            self._run(inputs, drafted_outputs)
             self._hand_out(sorted(draft.iterdir()), destination)
             if not self.record.again:
                 (draft / NOTICED).write_bytes(_DEPENDENCIES.dump_json(self.record.dependencies))
                 self.store.keep(draft, step, key)
 
-    def _still_holds(self, files: list[Path]) -> bool:
+    def _reuse(self, key: Any, destination: Path) -> bool:
+        """Take the stored result, if there is one and nothing that the user's code read for it has changed."""
+        files = self.store.find(self.record.step, key)
+        if not files:
+            return False
         noticed = _DEPENDENCIES.validate_json((files[0].parent / NOTICED).read_bytes())
         if any(each.changes(PROJECT) for each in noticed):
             return False
         self.record.dependencies = noticed
+        self.record.reused = True
+        self._hand_out(files, destination)
         return True
 
     def _hand_out(self, files: list[Path], destination: Path) -> None:
         self.written += [self.store.hand_out(file, destination) for file in files if file.name != NOTICED]
 
     def _remove_leftovers(self) -> None:
-        for name, known in self._previous_files.items():
-            is_work = Path(name).is_relative_to(Work(self.model).folder) and ".." not in Path(name).parts
-            if is_work and name not in self.record.files and file_hash(Path(name)) == known:
-                Path(name).unlink()
+        """Remove the work files that the last attempt wrote and this one did not, unless someone has changed them."""
+        for name, known_hash in self._previous_files.items():
+            path = Path(name)
+            is_work = path.is_relative_to(Work(self.model).folder) and ".." not in path.parts
+            if is_work and name not in self.record.files and file_hash(path) == known_hash:
+                path.unlink()
 
 
 def run_job(request: Request) -> bool:
@@ -193,15 +228,19 @@ def _named(declared: Any, given: dict[str, list[str]]) -> Any:
     hints = get_type_hints(declared)
     if hints.keys() != given.keys():
         raise TypeError(f"the rule has {sorted(given)}, but the step declares {sorted(hints)}")
-    paths = {name: [Path(path) for path in given[name]] for name in hints}
-    return declared(**{name: paths[name] if get_origin(hints[name]) is list else paths[name][0] for name in hints})
+    fields = {}
+    for name, hint in hints.items():
+        paths = [Path(path) for path in given[name]]
+        fields[name] = paths if get_origin(hint) is list else paths[0]
+    return declared(**fields)
 
 
 def _explain(error: BaseException) -> str:
     if isinstance(error, StagecastError):
         return describe(error)
-    if isinstance(error, OSError) and error.errno in (28, 122):  # ENOSPC, EDQUOT
+    if isinstance(error, OSError) and error.errno in _DISK_FULL:
         return "the disk is full. Free some space (`stagecast prune --days 0` empties the store) and run again."
+    # Any other error is shown with the innermost line of the user's own code, if the traceback has one.
     frames = traceback.extract_tb(error.__traceback__)
     own = [each for each in frames if is_own_code(each.filename) or is_stored_code(each.filename)]
     frame = (own or frames)[-1]

@@ -13,7 +13,7 @@ from stagecast.workflow.paths import Work, job_name
 
 
 class JobRecord(Record):
-    attempt: str = Field(default_factory=lambda: uuid.uuid4().hex)
+    attempt: str = Field(default_factory=lambda: uuid.uuid4().hex)  # tells one run of the job from the next
     step: str
     wildcards: dict[str, str]
     settings: dict[str, Any]
@@ -30,6 +30,11 @@ class JobRecord(Record):
         return job_name(self.step, self.wildcards)
 
     @property
+    def cause(self) -> str:
+        """The error without its place."""
+        return str(self.error).partition(": ")[2]
+
+    @property
     def path(self) -> Path:
         return Work(self.wildcards["model"]).job_record(self.name)
 
@@ -43,5 +48,6 @@ def read_record(path: Path) -> JobRecord | None:
 
 
 def read_records(model: str) -> dict[str, JobRecord]:
-    records = filter(None, map(read_record, sorted(Work(model).jobs.glob("*.json"))))
-    return {record.name: record for record in records if record.wildcards["model"] == model}
+    """By the job's name. Records that came with a copy of another model's folder are left out."""
+    records = [read_record(path) for path in sorted(Work(model).jobs.glob("*.json"))]
+    return {record.name: record for record in records if record and record.wildcards["model"] == model}

@@ -9,12 +9,12 @@ import socket
 import sys
 from typing import Any
 
-from stagecast.workflow.request import LARGE_GRAPH_BYTES, SERVER_VARIABLE, Request
+from stagecast.workflow.request import SERVER_VARIABLE, Request, is_large
 
 
 def launch(snakemake: Any, step: str) -> None:
     request = Request.of(snakemake, step)
-    succeeded = None if _is_large(request) else ask_server(request)
+    succeeded = None if _needs_most_memory(request) else ask_server(request)
     if succeeded is None:
         from stagecast.workflow.supervisor import supervise
 
@@ -23,24 +23,24 @@ def launch(snakemake: Any, step: str) -> None:
         sys.exit(1)
 
 
-def _is_large(request: Request) -> bool:
-    """These jobs hold the most copies of the weights, and should not have all that the server imported on top."""
+def _needs_most_memory(request: Request) -> bool:
+    """These steps hold the most copies of the weights. A fork of the server would add all that it has imported."""
     if request.step == "verify_pipeline":
         from stagecast.workflow.paths import Work
 
-        path = str(Work(request.wildcards["model"]).weights)
-    elif request.step in ("precision", "engine"):
-        path = request.inputs["onnx"][0]
-    else:
-        return False
-    return os.stat(path).st_size > LARGE_GRAPH_BYTES  # noqa: PTH116
+        return is_large(str(Work(request.wildcards["model"]).weights))
+    if request.step in ("precision", "engine"):
+        return is_large(request.inputs["onnx"][0])
+    return False
 
 
 def ask_server(request: Request, threads: int | None = None) -> bool | None:
     """Whether the job succeeded. None if there is no server, or if it did not answer."""
     if SERVER_VARIABLE not in os.environ:
         return None
-    environment = os.environ | ({"OMP_NUM_THREADS": str(threads)} if threads else {})
+    environment = dict(os.environ)
+    if threads:
+        environment["OMP_NUM_THREADS"] = str(threads)
     message = {"request": request, "environment": environment, "folder": os.getcwd()}  # noqa: PTH109
     try:
         with socket.socket(socket.AF_UNIX) as connection:

@@ -16,7 +16,15 @@ ARTIFACT_NAMES = ("manifest.json", "report.json", "evaluation.json", "benchmark.
 
 
 class Ledger:
-    """Each line of its file is a hash and a path below `root`. `also_written` is what other records say."""
+    """Writes files into a folder that may also hold a user's, and lists their hashes in `.stagecast-files` there.
+
+    Args:
+        root: The folder. Every path that is written must lie below it.
+        also_written: Paths and hashes of files that are known from elsewhere to be stagecast's.
+
+    Raises:
+        ArtifactError: From each method that writes, if a file that is not stagecast's is in the way.
+    """
 
     def __init__(self, root: Path, also_written: Mapping[str, str] | None = None) -> None:
         self._root = root
@@ -45,6 +53,7 @@ class Ledger:
 
     @contextmanager
     def replacing(self, path: Path) -> Iterator[Path]:
+        """Yields a temporary path to fill, which then takes the place of `path`."""
         with replacing(path) as partial:
             yield partial
             self.claim(path, file_hash(partial))
@@ -59,12 +68,13 @@ class Ledger:
 
     def keep(self, path: Path) -> bool:
         """Whether the file is there as it was written. It then counts as written in this run too."""
-        if is_whole := self._is_as_written(path):
+        is_whole = self._is_as_written(path)
+        if is_whole:
             self.written.append(path)
         return is_whole
 
     def claim(self, path: Path, content: str) -> None:
-        """The line is written before the file is, so that an interruption leaves no file unaccounted for."""
+        """List a file with this hash. Call it before writing the file, so that an interruption leaves none unlisted."""
         self.require(path, content)
         self.written.append(path)
         if content not in self._listed[path]:
@@ -74,7 +84,7 @@ class Ledger:
                 lines.write(f"{content}  {path.relative_to(self._root)}\n")
 
     def remove_leftovers(self, candidates: Collection[Path]) -> None:
-        """Those that are as we wrote them in an earlier run, and were not written in this one."""
+        """Remove the candidates that are as an earlier run wrote them, and that this run has not written."""
         for path in set(candidates) - set(self.written):
             if self._is_as_written(path):
                 path.unlink()

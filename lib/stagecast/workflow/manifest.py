@@ -47,14 +47,16 @@ class Assembly(BaseModel):
 
     def manifest(self, job: Job, inputs: VariantInputs, paths: VariantPaths, weights: Path) -> Manifest:
         """For the variant as it lies, or will lie, at `paths`."""
-        planned, graphs = PlannedModel.read(inputs.model), {}
+        planned = PlannedModel.read(inputs.model)
         files = {os.path.relpath(weights, paths.folder): planned.weights}
         tuning = read_tuning(inputs)
         files |= {f"{paths.target}/{name}": content for name, content in tuning.files.items()}
+        graphs = {}
         for graph, build in zip(inputs.graphs, inputs.builds, strict=True):
             stage = graph.name.removesuffix(".graph.json")
             is_accelerated = self.accelerated.get(stage, stage in tuning.accelerated)
-            graphs[stage] = deployed = deployed_graph(graph, build, is_accelerated)
+            deployed = deployed_graph(graph, build, is_accelerated)
+            graphs[stage] = deployed
             files |= deployed.graph.files
             if deployed.build.engine:
                 files[str(paths.engine(stage).relative_to(paths.folder))] = deployed.build.engine

@@ -14,9 +14,9 @@ HASH_MEMO = Path(".stagecast/hashes.json")
 
 
 def job_name(step: str, wildcards: Mapping[str, str]) -> str:
-    return "-".join(
-        [step, *(wildcards[name] for name in ("precision", "target", "stage", "shard") if name in wildcards)]
-    )
+    """Such as `precision-fp16-backbone`. It names the job's record and its log."""
+    values = [wildcards[name] for name in ("precision", "target", "stage", "shard") if name in wildcards]
+    return "-".join([step, *values])
 
 
 def graph_record(onnx_file: Path) -> Path:
@@ -51,7 +51,8 @@ class Work:
 
     def frames(self, part: str, stage: str | None = None) -> Path:
         """The list of a stage's recorded inputs or, with no stage, of the samples."""
-        return self.folder / "frames" / part / ("samples" if stage is None else f"stages/{stage}") / "frames.json"
+        owner = "samples" if stage is None else f"stages/{stage}"
+        return self.folder / "frames" / part / owner / "frames.json"
 
     def exported(self, stage: str) -> Path:
         return self.folder / "export" / f"{stage}.onnx"

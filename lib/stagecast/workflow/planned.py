@@ -12,7 +12,7 @@ class FrameList(Record):
     """Recorded frames, which lie beside this file."""
 
     files: dict[str, str]  # names to hashes
-    places: list[int]  # of each file's frame, in its source
+    places: list[int]  # for each file, the index of its frame in the data source
     origins: dict[int, str] = {}  # of samples: by place, the file or the message that a frame was read from
     also_verify: bool = False  # there were too few frames to keep calibration and verification apart
 
@@ -26,7 +26,7 @@ def listed_frames(frame_list: Path) -> list[Path]:
 
 
 class PlannedModule(Record):
-    """How to make one stage's module again, and hashes of what it is."""
+    """How to build one stage's module again, and hashes that change when the module does."""
 
     factory: Factory
     code: Dependencies

@@ -35,24 +35,30 @@ from stagecast.workflow.stage_planner import PlannedStages, StagePlanner
 
 
 class Planner:
-    """It starts by building the model and writing down the frames."""
+    """The work of the step `plan`. Making one builds the model and saves the samples, and `plan` does the rest."""
 
     def __init__(self, job: Job, settings: PlanSettings) -> None:
-        self._job, self._settings, self._work = job, settings, Work(job.model)
-        self._watching, self._is_sequence = job.watcher.watching, settings.data.sequence
+        self._job = job
+        self._settings = settings
+        self._work = Work(job.model)
+        self._watching = job.watcher.watching
+        self._is_sequence = settings.data.sequence
         with self._watching("code"):
-            self._model = model = build_model(settings.model, PROJECT, seed=settings.checkpoint.seed or 0)
+            self._model = build_model(settings.model, PROJECT, seed=settings.checkpoint.seed or 0)
         with self._watching("checkpoint"):
-            self._trained = load_checkpoint(model, settings.checkpoint, PROJECT, partial(self._watching, "converter"))
+            watching_converter = partial(self._watching, "converter")
+            self._trained_ranges = load_checkpoint(self._model, settings.checkpoint, PROJECT, watching_converter)
         with self._watching("data"):
-            split = split_frames(settings.data, PROJECT, settings.quantization_frames, class_names(model))
+            split = split_frames(settings.data, PROJECT, settings.quantization_frames, class_names(self._model))
             self._recording = Recording(job, split, self._is_sequence)
         self._samples = self._recording.samples
-        self._at_start = Snapshot(model) if self._is_sequence else None
-        self._stage_planner = StagePlanner(job, settings, model, self._recording, self._trained, self._restart)
+        self._first_state = Snapshot(self._model) if self._is_sequence else None
+        self._stage_planner = StagePlanner(
+            job, settings, self._model, self._recording, self._trained_ranges, self._restart
+        )
 
     def plan(self) -> Plan:
-        job, model, split = self._job, self._model, self._recording.split
+        job, model = self._job, self._model
         job.watcher.include_modules("code", [self._settings.model.module])
         job.watcher.include_modules("code", [type(each).__module__ for each in model.modules()])
         job.watcher.include_modules("data", self._settings.data.modules())
@@ -63,10 +69,22 @@ class Planner:
         job.written.append(self._work.weights)
         if declared and self._settings.graphs:
             raise ConfigError("graphs: the model declares its graphs in build_stages(). Remove one of the two.")
-        planned, notes = (self._stage_planner.plan(declared), []) if declared else self._find_graphs()
-        task, gates = self._choose_task(planned.predictions)
+        glue_notes: list[str] = []
+        if declared:
+            planned = self._stage_planner.plan(declared)
+        else:
+            planned, glue_notes = self._find_graphs()
+        return self._describe(planned, glue_notes)
 
-        code, data, read, *_ = map(job.depend_on, ("code", "data", "checkpoint", "converter", "task"))
+    def _describe(self, planned: PlannedStages, glue_notes: list[str]) -> Plan:
+        """Write the whole model's file, and return the plan."""
+        job, model = self._job, self._model
+        task, gates = self._choose_task(planned.predictions)
+        code = job.depend_on("code")
+        data = job.depend_on("data")
+        checkpoint = job.depend_on("checkpoint")
+        job.depend_on("converter")
+        job.depend_on("task")
         whole = PlannedModel(
             factory=self._settings.model,
             stage_options=self._settings.stages,
@@ -79,7 +97,8 @@ class Planner:
             only_graph=self._only_graph(planned),
             is_sequence=self._is_sequence,
         )
-        self._job.write(whole, self._work.whole_model)
+        job.write(whole, self._work.whole_model)
+        split = self._recording.split
         return Plan(
             stages=[stage.name for stage in planned.stages],
             graphs=planned.declarations,
@@ -87,23 +106,24 @@ class Planner:
             caveats=self._caveats(),
             task=task,
             gates=gates,
-            frames={part: getattr(split, part).indices for part in (CALIBRATE, VERIFY)},
+            frames={CALIBRATE: split.calibrate.indices, VERIFY: split.verify.indices},
             notes=self._notes(),
-            glue=notes,
+            glue=glue_notes,
             quantization_frames=split.quantize.indices,
             is_converted=bool(self._settings.checkpoint.convert or self._settings.checkpoint.rename),
             bundle_files=getattr(model, "bundle_files", dict)(),
             bundle_tasks=getattr(model, "bundle_tasks", dict)(),
             code=code.model_copy(update={"indirect_packages": {}, "unwatched": []}),
             data=data.content(),
-            checkpoint=read.content(),
+            checkpoint=checkpoint.content(),
             sources=forward_lines(model, planned.stages),
         )
 
     def _prepare_model(self) -> None:
         if hasattr(self._model, CARRIED) and not self._is_sequence:
             raise ConfigError(f"data.sequence: the model has {CARRIED}(), so set this to true.")
-        # One such frame is a fair test; nothing but such frames would verify nothing.
+        # A model may object to a frame, such as one that is out of its range. A few such frames are a fair test,
+        # but verification would show nothing if all were.
         objection_to = getattr(self._model, "objection_to", lambda _: None)
         if all(map(objection_to, self._samples(CALIBRATE, VERIFY))):
             raise DataError(f"data: in every frame, {objection_to(next(self._samples(CALIBRATE)))}")
@@ -112,35 +132,46 @@ class Planner:
             self._restart()
 
     def _restart(self) -> None:
-        if self._at_start:
-            self._at_start.restore()
+        """Put a model that keeps state back to where it was before its first frame."""
+        if self._first_state:
+            self._first_state.restore()
 
     def _find_graphs(self) -> tuple[PlannedStages, list[str]]:
-        """With notes on what stays in PyTorch. A graph that config chooses or shapes is not tried, but required."""
+        """Try smaller graphs until all are accepted. Also returns notes on what stays in PyTorch.
+
+        A graph that config names, or gives shapes for, is not tried: if it cannot be exported, the run fails.
+        """
         from stagecast.workflow.graph_trials import GraphTrials  # a model that declares its stages needs no ONNX here
 
         settings, job = self._settings, self._job
-        by_hand = settings.graphs or ([WHOLE_MODEL_PATH] if WHOLE_MODEL in settings.profiled else None)
-        finder, trials = self._survey(by_hand), GraphTrials(job, settings.onnx, self._caveats())
-        before, abandoned = len(job.written), set[Path]()
+        configured = settings.graphs or None
+        if not configured and WHOLE_MODEL in settings.profiled:
+            configured = [WHOLE_MODEL_PATH]
+        finder = self._survey(configured)
+        trials = GraphTrials(job, settings.onnx, self._caveats())
+        written_before = len(job.written)
+        abandoned: set[Path] = set()
         while True:
             stages = finder.stages()
             planned = self._stage_planner.plan(stages)
-            tried = [] if by_hand else [stage for stage in stages if stage.name not in settings.profiled]
-            reasons = trials.objections([stage.name for stage in tried])
-            refused = [(stage, reason) for stage, reason in zip(tried, reasons, strict=True) if reason]
-            if not refused:
+            tried = [] if configured else [stage for stage in stages if stage.name not in settings.profiled]
+            reasons = trials.reasons_to_refuse([stage.name for stage in tried])
+            if not any(reasons):
                 break
-            for stage, reason in refused:
-                finder.refuse(stage, reason)
-            abandoned.update(job.written[before:])
-            del job.written[before:]
+            for stage, reason in zip(tried, reasons, strict=True):
+                if reason:
+                    finder.refuse(stage, reason)
+            # The next round writes again the files of the graphs that remain.
+            abandoned.update(job.written[written_before:])
+            del job.written[written_before:]
         for path in abandoned - set(job.written):
             path.unlink()
         return planned, list(finder.notes())
 
-    def _survey(self, by_hand: Sequence[str] | None) -> Finder:
-        survey, parts = Survey(self._model, self._is_sequence), []
+    def _survey(self, configured: Sequence[str] | None) -> Finder:
+        """Run the model on the frames, noting the calls among which graphs are chosen."""
+        survey = Survey(self._model, self._is_sequence)
+        parts = []
         for part in (CALIBRATE, VERIFY):
             first = len(survey.roots)
             with self._watching("code"):
@@ -148,10 +179,10 @@ class Planner:
                     survey.run(sample)
             parts.append(range(first, len(survey.roots)))
         self._restart()
-        return Finder(self._model, survey.roots, parts, by_hand)
+        return Finder(self._model, survey.roots, parts, configured)
 
     def _only_graph(self, planned: PlannedStages) -> GraphPlan | None:
-        """The one graph that is the whole pipeline, if there is such."""
+        """The graph that is the whole pipeline, so that it runs without the model's code. None if there is none."""
         graph, *_ = planned.declarations.values()
         has_glue = len(planned.stages) > 1 or (graph.found and not graph.found.is_whole_model)
         has_own_code = any(hasattr(self._model, name) for name in (ASSEMBLY, CARRIED, "input_padding"))
@@ -170,12 +201,14 @@ class Planner:
         return dict(getattr(self._model, "caveats", {}))
 
     def _notes(self) -> list[str]:
-        notes, seed, split = [], self._settings.checkpoint.seed, self._recording.split
+        seed = self._settings.checkpoint.seed
+        split = self._recording.split
+        notes = []
         if seed is not None:
             notes.append(f"the weights are seeded (seed {seed}), not trained: the predictions mean nothing")
         if split.reused:
             notes.append("too few frames to keep apart: the frames that calibrate also verify")
-        if self._trained:
+        if self._trained_ranges:
             notes.append("the checkpoint was trained for INT8, and brings its own placement and ranges")
         if left_out := getattr(split.verify.source, "left_out", None):
             notes.append(f"the model's classes lack {', '.join(left_out)}, so such labels are not scored")

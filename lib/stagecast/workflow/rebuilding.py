@@ -26,9 +26,12 @@ from stagecast.workflow.watcher import ANYWHERE
 def planned_stages(
     name: str, planned: PlannedModel | PlannedModule, declarations: Mapping[str, GraphPlan]
 ) -> tuple[torch.nn.Module, list[Stage]]:
-    """The graphs in `declarations` are as they were planned. `planned` has the hash of the weights that count."""
+    """Build the model so named, and its stages. The graphs in `declarations` get their planned options.
+
+    The weights' file is not among a job's inputs. `planned` stands for it, with a hash of just the weights that matter.
+    """
     model = build_model(planned.factory, PROJECT, Work(name).weights)
-    found = {name: graph.found for name, graph in declarations.items() if graph.found}
+    found = {stage: graph.found for stage, graph in declarations.items() if graph.found}
 
     def as_planned(stage: Stage) -> Stage:
         if not isinstance(stage, GraphStage) or stage.name not in declarations:
@@ -56,8 +59,10 @@ def planned_pipelines(job: Job, assembly: Assembly, inputs: VariantInputs) -> tu
     planned = PlannedModel.read(inputs.model)
     job.expect_code(planned.code)
     paths = Work(job.model).variant(job.wildcards["precision"], job.wildcards["target"])
-    pipelines = PipelineCache(paths, assembly.manifest(job, inputs, paths, Work(job.model).weights))
-    return pipelines, planned_task(job, planned, pipelines.model(torch.device("cpu"))), planned.predictions
+    manifest = assembly.manifest(job, inputs, paths, Work(job.model).weights)
+    pipelines = PipelineCache(paths, manifest)
+    task = planned_task(job, planned, pipelines.model(torch.device("cpu")))
+    return pipelines, task, planned.predictions
 
 
 def planned_task(job: Job, planned: PlannedModel, model: torch.nn.Module) -> Task:
@@ -66,14 +71,13 @@ def planned_task(job: Job, planned: PlannedModel, model: torch.nn.Module) -> Tas
 
 
 def recorded_samples(frame_list: Path) -> dict[int, Frame]:
-    """By their places in their source."""
+    """By their indices in the data source."""
     listed = FrameList.read(frame_list)
-    samples = [
-        load_sample(path, path.with_suffix(".labels").name in listed.files) for path in listed_frames(frame_list)
-    ]
-    return {
-        place: frame_of(sample, listed.name_of(place)) for place, sample in zip(listed.places, samples, strict=True)
-    }
+    frames = {}
+    for place, path in zip(listed.places, listed_frames(frame_list), strict=True):
+        has_labels = path.with_suffix(".labels").name in listed.files
+        frames[place] = frame_of(load_sample(path, has_labels), listed.name_of(place))
+    return frames
 
 
 def recorded_inputs(frame_list: Path) -> list[Frame]:

@@ -24,10 +24,13 @@ STAGE_FRAMES = 4
 
 
 class Recording:
-    """The samples are written at once."""
+    """Making one saves the samples in the work folder, so that the data source is read only once."""
 
     def __init__(self, job: Job, split: Split, is_sequence: bool) -> None:
-        self._job, self.split, self._is_sequence, self._work = job, split, is_sequence, Work(job.model)
+        self.split = split
+        self._job = job
+        self._is_sequence = is_sequence
+        self._work = Work(job.model)
         for part in PARTS:
             files = []
             for number, sample in enumerate(self._part(part)):
@@ -44,11 +47,14 @@ class Recording:
         return {run[0] for run in self._part(part).runs()} if self._is_sequence else set()
 
     def record_inputs(self, model: torch.nn.Module, stages: Sequence[Stage]) -> Recorder:
+        """Run the stages on the samples, and save each graph's inputs. The recorder has the shapes that it saw."""
+        graphs = [graph.name for graph in graph_stages(stages)]
         recorder = Recorder(model, stages, self._job.model, self._is_sequence)
-        for part in PARTS:
-            # The shapes of the frames for 8 bits are not kept, so that adding a precision changes no profile.
-            own = Recorder(model, stages, self._job.model, self._is_sequence) if part == QUANTIZE else recorder
-            self._record_part(own, part, [graph.name for graph in graph_stages(stages)])
+        self._record_part(recorder, CALIBRATE, graphs)
+        self._record_part(recorder, VERIFY, graphs)
+        # The shapes of the further frames for 8 bits are not kept, so that adding a precision changes no profile.
+        discarded = Recorder(model, stages, self._job.model, self._is_sequence)
+        self._record_part(discarded, QUANTIZE, graphs)
         return recorder
 
     def _record_part(self, recorder: Recorder, part: str, graphs: Sequence[str]) -> None:
@@ -64,7 +70,8 @@ class Recording:
                 if part == VERIFY and len(set(places[stage])) == STAGE_FRAMES:
                     continue
                 for tensors in calls:
-                    save_tensors(file := self._file(part, stage, len(files[stage])), tensors)
+                    file = self._file(part, stage, len(files[stage]))
+                    save_tensors(file, tensors)
                     files[stage].append(file)
                     places[stage].append(place)
         recorder.pipeline.reset()
@@ -80,12 +87,13 @@ class Recording:
     def _list(
         self, part: str, stage: str | None, files: Sequence[Path], places: list[int], origins: dict[int, str]
     ) -> None:
-        hashes, path = {file.name: file_hash(file) for file in files}, self._work.frames(part, stage)
+        hashes = {file.name: file_hash(file) for file in files}
+        path = self._work.frames(part, stage)
         FrameList(files=hashes, places=places, origins=origins, also_verify=self.split.reused).write(path)
         self._job.written += [*files, path]
 
 
 def _origins(part: Part) -> dict[int, str]:
-    """Without the project's folder, so that a project that is moved stays current."""
+    """Where each frame was read from. The project's folder is left off, so that a moved project stays current."""
     places = part.indices if has_origins(part.source) else []
     return {place: origin_of(part.source, place).removeprefix(f"{Path.cwd()}/") for place in places}

@@ -2,10 +2,12 @@
 
 from typing import Any, NamedTuple
 
-LARGE_GRAPH_BYTES = 64 << 20  # from here on a job saves memory sooner than time
+_LARGE_BYTES = 64 << 20
+_FROM_THE_END = 2  # os.SEEK_END
 SERVER_VARIABLE = "STAGECAST_JOB_SERVER"
 WILL_TRACE = "will trace"  # a message to the server: some graph is about to be exported
-SITE_KEY = "stagecast_site"  # in Snakemake's `config`: what jobs must know of the machine, and changes no result
+# The "site" is what jobs must know of this machine and this run, such as the store's path. It changes no result.
+SITE_KEY = "stagecast_site"  # where it lies in Snakemake's `config`
 SHOWS_PROGRESS = "shows_progress"  # in the site: stagecast's logger has the terminal, so jobs print to their logs
 
 
@@ -21,11 +23,27 @@ class Request(NamedTuple):
 
     @classmethod
     def of(cls, snakemake: Any, step: str) -> "Request":
-        def named(files: Any) -> dict[str, list[str]]:
-            return {
-                name: [str(each)] if isinstance(each, str) else list(map(str, each)) for name, each in files.items()
-            }
+        """`snakemake` is the object that Snakemake gives a script."""
+        return cls(
+            step=step,
+            wildcards=dict(snakemake.wildcards.items()),
+            settings=snakemake.params.settings,
+            inputs=_paths_by_name(snakemake.input),
+            outputs=_paths_by_name(snakemake.output),
+            log=str(snakemake.log[0]),
+            site=snakemake.config[SITE_KEY],
+        )
 
-        wildcards, settings = dict(snakemake.wildcards.items()), snakemake.params.settings
-        inputs, outputs = named(snakemake.input), named(snakemake.output)
-        return cls(step, wildcards, settings, inputs, outputs, str(snakemake.log[0]), snakemake.config[SITE_KEY])
+
+def is_large(weights_file: str) -> bool:
+    """Whether a graph or a file of weights is so large that its jobs should save memory rather than time."""
+    with open(weights_file, "rb") as stream:  # noqa: PTH123  (every job would wait for pathlib's import)
+        return stream.seek(0, _FROM_THE_END) > _LARGE_BYTES
+
+
+def _paths_by_name(files: Any) -> dict[str, list[str]]:
+    paths = {}
+    for name, given in files.items():
+        listed = [given] if isinstance(given, str) else given
+        paths[name] = [str(path) for path in listed]
+    return paths

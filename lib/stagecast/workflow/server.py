@@ -35,8 +35,11 @@ LATER = (
     "stagecast.workflow.rebuilding",
     "stagecast.workflow.shipping",
 )
-# It brings pandas, and planning must see for itself whether a model imports that.
+# This imports pandas, so it waits until planning is over: planning must notice whether the model imports pandas.
 PAGES = "stagecast.report.page"
+# A private module, which an export imports on first use. No public call only imports it. Only speed depends on it.
+TRACER = "torch._dynamo"
+Preparation = Callable[[], object]  # done while no job is waiting, so that later jobs start sooner
 
 
 def serve(listener: socket.socket) -> None:
@@ -45,22 +48,24 @@ def serve(listener: socket.socket) -> None:
         importlib.import_module(module)
     from stagecast.workflow.watcher import installed_packages
 
-    installed_packages()
-    chores: list[Callable[[], object]] = [partial(importlib.import_module, module) for module in LATER]
-    # Once it has stopped, each job runs in its own process.
+    installed_packages()  # it is cached, so every job inherits the answer
+    preparations: list[Preparation] = [partial(importlib.import_module, module) for module in LATER]
+    # A fork cannot use CUDA once this process has started the driver. The server then ends, and jobs run without it.
     while not is_driver_started():
-        ready, _, _ = select.select([listener, sys.stdin], [], [], 0 if chores else None)
-        if sys.stdin in ready:  # Snakemake has gone
+        timeout = 0 if preparations else None
+        ready, _, _ = select.select([listener, sys.stdin], [], [], timeout)
+        if sys.stdin in ready:  # the pipe was closed, so Snakemake has ended
             return
         if ready:
-            chores += _answer(listener)
+            preparations += _answer(listener)
         else:
-            with suppress(Exception):  # a job then does the same, and reports what is wrong
-                chores.pop(0)()
+            prepare = preparations.pop(0)
+            with suppress(Exception):  # the job that needs it will fail in the same way, and report it
+                prepare()
 
 
-def _answer(listener: socket.socket) -> list[Callable[[], object]]:
-    """Returns what is worth preparing from now on."""
+def _answer(listener: socket.socket) -> list[Preparation]:
+    """Handle one message. Returns what it has made worth preparing."""
     connection, _ = listener.accept()
     with connection:
         message = json.loads(connection.makefile("rb").readline() or b"null")
@@ -83,7 +88,7 @@ def _prepare_exporter() -> None:
     from stagecast.model.config import Onnx
     from stagecast.model.stages import GraphStage
 
-    importlib.import_module("torch._dynamo")
+    importlib.import_module(TRACER)
     build_registry(opset_version=Onnx().opset_version)
     # An export saves the GPU's random state. That starts the driver, after which this process could serve no job.
     if driver() is None:
@@ -93,11 +98,9 @@ def _prepare_exporter() -> None:
 def _fork_job(listener: socket.socket, connection: socket.socket, request: Request, message: dict[str, Any]) -> None:
     from stagecast.workflow.supervisor import supervise
 
-    gc.freeze()
-    with suppress(ChildProcessError):
-        while os.waitpid(-1, os.WNOHANG)[0]:
-            pass
-    if os.fork():
+    gc.freeze()  # so that the job's collections leave the shared pages alone
+    _reap_finished_jobs()
+    if os.fork() != 0:
         return
     try:
         listener.close()
@@ -109,6 +112,12 @@ def _fork_job(listener: socket.socket, connection: socket.socket, request: Reque
         connection.sendall(b"1" if supervise(request, connection) else b"0")
     finally:
         os._exit(0)
+
+
+def _reap_finished_jobs() -> None:
+    with suppress(ChildProcessError):  # there is no child
+        while os.waitpid(-1, os.WNOHANG)[0]:
+            pass
 
 
 if __name__ == "__main__":

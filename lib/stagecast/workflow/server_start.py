@@ -15,8 +15,9 @@ from pathlib import Path
 
 from stagecast.workflow.request import SERVER_VARIABLE, WILL_TRACE
 
-# Its process and its address, from a command to the Snakemake that it becomes.
+# `stagecast run` starts the server and then execs Snakemake. This variable hands over the server's pid and address.
 _STARTED_VARIABLE = "STAGECAST_STARTED_SERVER"
+# These import no torch, so a run with nothing else to do needs no server.
 _LIGHT_STEPS = {"verdict", "gate", "page", "judge_evaluation", "evaluation_gate", "publish_graph"}
 
 
@@ -41,7 +42,8 @@ class JobServer:
         self._started = self._started or _start()
         if not self._started:
             return
-        os.environ[SERVER_VARIABLE] = address = self._started[1]
+        _, address = self._started
+        os.environ[SERVER_VARIABLE] = address
         if will_trace:
             with suppress(OSError), socket.socket(socket.AF_UNIX) as connection:
                 connection.connect(address)
@@ -49,17 +51,20 @@ class JobServer:
 
     def stop(self) -> None:
         if self._started:
-            (process, address), self._started = self._started, None
+            process, address = self._started
+            self._started = None
             with suppress(ProcessLookupError):
                 os.kill(process, signal.SIGKILL)
             shutil.rmtree(Path(address).parent, ignore_errors=True)
 
 
 def _start() -> tuple[int, str] | None:
+    """Returns the server's pid and address, or None if there can be no server."""
     folder = tempfile.mkdtemp(prefix="stagecast-")  # only its owner can reach the socket
+    address = str(Path(folder, "jobs"))
     with socket.socket(socket.AF_UNIX) as listener:
         try:
-            listener.bind(address := str(Path(folder, "jobs")))
+            listener.bind(address)
         except OSError:  # the path is too long for a socket, so each job imports for itself
             Path(folder).rmdir()
             return None
@@ -72,11 +77,11 @@ def _start() -> tuple[int, str] | None:
             # Threads that spin while they wait would take the cores of the jobs beside them.
             "OMP_WAIT_POLICY": os.environ.get("OMP_WAIT_POLICY", "passive"),
         }
-        # The server sees by the end of this pipe that Snakemake has gone, however that happened.
+        # This pipe closes when Snakemake ends, even by a kill, and the server then ends too.
         their_end, own_end = os.pipe()
         command = [sys.executable, "-P", "-m", "stagecast.workflow.server", str(listener.fileno())]
         server = subprocess.Popen(command, stdin=their_end, pass_fds=[listener.fileno()], env=environment)
-    server.returncode = 0  # nobody waits for it
+    server.returncode = 0  # nobody waits for it, and Popen would warn that it is still running
     os.close(their_end)
-    os.set_inheritable(own_end, True)
+    os.set_inheritable(own_end, True)  # it must stay open through the exec of Snakemake
     return server.pid, address

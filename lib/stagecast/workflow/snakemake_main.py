@@ -22,7 +22,8 @@ VERBOSE = "--verbose"
 
 def main(words: list[str]) -> bool:
     """Whether it succeeded."""
-    if is_verbose := VERBOSE in words:
+    is_verbose = VERBOSE in words
+    if is_verbose:
         words.remove(VERBOSE)  # a second one reaches Snakemake, which then adds its debugging messages
     registry = LoggerPluginRegistry()
     registry.register_plugin(registry.module_prefix + progress.NAME, progress)
@@ -36,14 +37,15 @@ def main(words: list[str]) -> bool:
 
 def _parse_quietly(words: list[str]) -> tuple[ArgumentParser, Namespace]:
     """Snakemake announces its profile before there is any logger."""
-    said = io.StringIO()
+    printed = io.StringIO()
     try:
-        with contextlib.redirect_stderr(said):
+        with contextlib.redirect_stderr(printed):
             return parse_args(words)
     except SystemExit:
-        # The usage alone is over a hundred lines long.
-        _, mark, mistake = said.getvalue().rpartition(": error: ")
-        print(f"error: {mistake}See `stagecast run --help`.\n" if mark else mistake, end="", file=sys.stderr)
+        # Show only the mistake, since the usage before it is over a hundred lines long.
+        _, separator, mistake = printed.getvalue().rpartition(": error: ")
+        message = f"error: {mistake}See `stagecast run --help`.\n" if separator else mistake
+        print(message, end="", file=sys.stderr)
         raise
 
 

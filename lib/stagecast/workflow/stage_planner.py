@@ -11,6 +11,7 @@ import torch
 from stagecast.model.building import has_forward
 from stagecast.model.chain import found_in
 from stagecast.model.declaration import with_options
+from stagecast.model.samples import Sample
 from stagecast.model.stages import GraphStage, Stage, graph_stages, validate_stages
 from stagecast.runtime.backends.pytorch import TorchRunner
 from stagecast.runtime.carried import CARRIED
@@ -31,7 +32,7 @@ class PlannedStages(NamedTuple):
     stages: Sequence[Stage]
     declarations: dict[str, GraphPlan]
     predictions: dict[str, Any]  # of one frame
-    computed: str  # their hash
+    computed: str  # a hash of those, and of what `forward` gives for that frame
 
 
 class StagePlanner:
@@ -43,39 +44,48 @@ class StagePlanner:
         settings: PlanSettings,
         model: torch.nn.Module,
         recording: Recording,
-        trained_ranges: Mapping[str, Any] | None,
+        trained_ranges: Mapping[str, dict[str, float]],
         restart: Callable[[], None],
     ) -> None:
         self._job = job
         self._settings = settings
         self._model = model
         self._recording = recording
-        self._trained = trained_ranges
+        self._trained_ranges = trained_ranges
         self._restart = restart
         self._work = Work(job.model)
 
     def plan(self, declared: Sequence[Stage]) -> PlannedStages:
         """Record what each graph is given, and write down its declaration and its module."""
-        model, stages = self._model, validate_stages(with_options(declared, self._settings.stages))
+        stages = validate_stages(with_options(declared, self._settings.stages))
         if not found_in(stages[0]):
-            validate_stages(stages, [*next(self._recording.samples(CALIBRATE)), *getattr(model, CARRIED, dict)()])
-        recorder, graphs = self._recording.record_inputs(model, stages), graph_stages(stages)
+            carried = getattr(self._model, CARRIED, dict)()
+            validate_stages(stages, [*self._first_sample(), *carried])
+        graphs = graph_stages(stages)
+        recorder = self._recording.record_inputs(self._model, stages)
         predictions = named(recorder.predictions)
         with self._job.watcher.watching("code"):
             declarations = {graph.name: self._declare(graph, recorder) for graph in graphs}
             traces = {graph.name: self._trace(graph, declarations[graph.name]) for graph in graphs}
-            computed = self._compute(predictions)
+            computed = self._predictions_hash(predictions)
         code = self._job.watcher.dependencies("code").content()
         for graph in graphs:
             program, outputs = traces[graph.name]
-            # What a found graph reaches by a closure shows in its outputs.
-            weights = values_hash(tensors_of(graph.module)) if found_in(graph) else weights_hash(graph, graphs, model)
+            weights = self._weights_hash(graph, graphs)
             module = PlannedModule(
                 factory=self._settings.model, code=code, weights=weights, program=program, computed=outputs
             )
             self._job.write(module, self._work.module(graph.name))
             self._job.write(declarations[graph.name], self._work.declaration(graph.name))
         return PlannedStages(stages, declarations, predictions, computed)
+
+    def _first_sample(self) -> Sample:
+        return next(self._recording.samples(CALIBRATE))
+
+    def _weights_hash(self, graph: GraphStage, graphs: Sequence[GraphStage]) -> str:
+        if found_in(graph):  # a tensor that it reaches by a closure shows in the hash of its outputs
+            return values_hash(tensors_of(graph.module))
+        return weights_hash(graph, graphs, self._model)
 
     def _declare(self, graph: GraphStage, recorder: Recorder) -> GraphPlan:
         # The largest frame is traced: an exporter takes a size of 0 or 1 for a constant.
@@ -96,7 +106,7 @@ class StagePlanner:
             shapes_seen=recorder.shapes[graph.name],
             example=sizes.index(max(sizes)),
             input_types=recorder.types[graph.name],
-            trained_ranges=self._trained.get(graph.name, {}) if self._trained else None,
+            trained_ranges=self._trained_ranges.get(graph.name, {}) if self._trained_ranges else None,
             found=found_in(graph),
             loaded_by=graph.loaded_by,
         )
@@ -105,8 +115,13 @@ class StagePlanner:
         return declaration
 
     def _refused_ends(self, graph: GraphStage, declaration: GraphPlan) -> list[str]:
-        """Some sizes belong together, as a pyramid's do, and TensorRT builds no profile that breaks them."""
-        example = Frame("", partial(safetensors.torch.load_file, self._calibration_files(graph)[declaration.example]))
+        """The ends of the default profile, "min" and "max", at which the module does not run.
+
+        Some sizes belong together, as those of a feature pyramid do. TensorRT builds no profile that breaks such a
+        relation, so these ends are set to sizes that were seen.
+        """
+        example_file = self._calibration_files(graph)[declaration.example]
+        example = Frame("", partial(safetensors.torch.load_file, example_file))
         module = Reference(TorchRunner(graph, "cpu"), remember=False)
         ends = zip(("min", "max"), at_other_sizes(example, graph.inputs, declaration.profile({})), strict=False)
         return [end for end, frame in ends if refusal(module, frame)]
@@ -123,11 +138,11 @@ class StagePlanner:
             outputs = runner(inputs)
         return program.digest(), values_hash(outputs)
 
-    def _compute(self, predictions: dict[str, Any]) -> str:
+    def _predictions_hash(self, predictions: dict[str, Any]) -> str:
         """A hash of what the stages and `forward` give for one frame."""
         results = [predictions]
         if has_forward(self._model):
             forward = forward_predictor(self._model, torch.device("cpu"), list(predictions))
-            results.append(forward(next(self._recording.samples(CALIBRATE))))
+            results.append(forward(self._first_sample()))
             self._restart()
         return values_hash(results)

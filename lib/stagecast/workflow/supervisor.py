@@ -13,7 +13,7 @@ from contextlib import suppress
 from stagecast.workflow.imports import is_own_code
 from stagecast.workflow.job import Job, run_job
 from stagecast.workflow.paths import Work
-from stagecast.workflow.request import LARGE_GRAPH_BYTES, Request
+from stagecast.workflow.request import Request, is_large
 
 _M_TRIM_THRESHOLD, _M_MMAP_THRESHOLD = -1, -3  # from glibc's malloc.h
 _REUSED_BYTES = 256 << 20
@@ -22,7 +22,8 @@ _REUSED_BYTES = 256 << 20
 def supervise(request: Request, caller: socket.socket | None = None) -> bool:
     """Whether the job succeeded. It is killed if `caller` hangs up."""
     with tempfile.TemporaryFile("w+") as stack_trace:
-        if (worker := os.fork()) == 0:
+        worker = os.fork()
+        if worker == 0:
             succeeded = False
             try:
                 faulthandler.enable(stack_trace, all_threads=False)
@@ -35,8 +36,9 @@ def supervise(request: Request, caller: socket.socket | None = None) -> bool:
                 os._exit(0 if succeeded else 1)
         if caller:
             threading.Thread(target=_kill_on_hangup, args=(caller, worker), daemon=True).start()
-        status = os.waitstatus_to_exitcode(os.waitpid(worker, 0)[1])
-        if status not in (0, 1):
+        _, wait_status = os.waitpid(worker, 0)
+        status = os.waitstatus_to_exitcode(wait_status)
+        if status not in (0, 1):  # it died before it could write its record
             stack_trace.seek(0)
             details = stack_trace.read()
             Job(request).record_failure(_describe_death(status, details), details)
@@ -44,7 +46,10 @@ def supervise(request: Request, caller: socket.socket | None = None) -> bool:
 
 
 def _take_share_of_cores() -> None:
-    """torch read the variable in the server. Its threads survive no fork, so this comes after the last one."""
+    """torch read OMP_NUM_THREADS when the server imported it, so it must be told this job's value.
+
+    Its threads do not survive a fork, so this is done after the last fork.
+    """
     if torch := sys.modules.get("torch"):
         torch.set_num_threads(int(os.environ.get("OMP_NUM_THREADS", "1")))
 
@@ -55,7 +60,7 @@ def _reuse_freed_memory(request: Request) -> None:
     Large weights would leave holes in the heap, so their jobs keep the default.
     """
     weights = Work(request.wildcards["model"]).weights
-    if weights.exists() and weights.stat().st_size <= LARGE_GRAPH_BYTES:
+    if weights.exists() and not is_large(str(weights)):
         mallopt = ctypes.CDLL(None).mallopt
         mallopt(_M_MMAP_THRESHOLD, _REUSED_BYTES)
         mallopt(_M_TRIM_THRESHOLD, 2 * _REUSED_BYTES)
@@ -69,6 +74,7 @@ def _kill_on_hangup(caller: socket.socket, worker: int) -> None:
 
 
 def _describe_death(status: int, stack_trace: str) -> str:
+    """A negative status is the number of the signal that ended the process."""
     if status > 0:
         return f"its process exited with status {status}."
     if -status == signal.SIGKILL:

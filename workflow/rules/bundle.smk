@@ -5,7 +5,9 @@ def gates_before_bundling(wildcards):
     """The evaluation counts where this run makes one, and where the last one failed."""
     evaluation = VariantPaths.of(wildcards.model, wildcards.precision, wildcards.target).evaluation
     is_asked_for = rules.evaluate.rule.name in workflow.dag_settings.targets
-    gates = [DRAFT.gate, DRAFT.evaluation_gate] if is_asked_for or has_failed(evaluation) else [DRAFT.gate]
+    gates = [DRAFT.gate]
+    if is_asked_for or has_failed(evaluation):
+        gates.append(DRAFT.evaluation_gate)
     return [result(gate)(wildcards) for gate in gates]
 
 

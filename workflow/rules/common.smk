@@ -19,8 +19,8 @@ if workflow.is_main_process and "gpu" not in workflow.global_resources:
 step_threads = max(1, min((workflow.resource_settings.cores or 1) // 4, 8))
 
 WORK = Work("{model}")
-DRAFT = WORK.variant("{precision}", "{target}")
-VARIANT = VariantPaths.of("{model}", "{precision}", "{target}")
+DRAFT = WORK.variant("{precision}", "{target}")  # a variant in work/, until it has a verdict
+VARIANT = VariantPaths.of("{model}", "{precision}", "{target}")  # where it is then published
 
 
 wildcard_constraints:
@@ -36,3 +36,8 @@ def graphs_of(model):
             deployment.require_named_gpus()
     checkpoints.plan.get(model=model)
     return deployment.graphs(model)
+
+
+def wait_for_plan(model):
+    """For an input function. Snakemake calls it again once the model is planned, and its jobs are known."""
+    graphs_of(model)

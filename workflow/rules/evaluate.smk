@@ -33,7 +33,7 @@ rule score_frames:
 
 
 def scores_of_shards(wildcards):
-    graphs_of(wildcards.model)
+    wait_for_plan(wildcards.model)
     shards = deployment.evaluation_shards(wildcards, on_cluster=workflow.non_local_exec or workflow.remote_exec)
     return [result(DRAFT.scores(shard))(wildcards) for shard in shards]
 

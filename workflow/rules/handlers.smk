@@ -20,7 +20,7 @@ def start_run():
     else:
         server.serve(steps, will_trace="export" in steps or deployment.has_new_code())
     remember_hashes(HASH_MEMO)
-    # It brings pandas, for which the end of the run would otherwise wait.
+    # This module imports pandas. Loading it in the background spares the end of the run that wait.
     threading.Thread(target=importlib.import_module, args=["stagecast.workflow.closing"]).start()
     if settings := deployment.project.settings.mlflow:
         from stagecast.workflow.tracking import Tracker

@@ -49,10 +49,10 @@ rule gate:
 
 def for_each_precision(pattern):
     def paths(wildcards):
-        graphs_of(wildcards.model)
+        wait_for_plan(wildcards.model)
         model = deployment.models[wildcards.model]
-        precisions = model.config.precisions
-        return undated(model.name, [str(pattern).format(**model.wildcards(each)) for each in precisions])
+        files = [str(pattern).format(**model.wildcards(each)) for each in model.config.precisions]
+        return ignoring_dates(model.name, files)
 
     return paths
 

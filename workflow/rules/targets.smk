@@ -7,7 +7,7 @@ PAGES = [ModelPaths(model).page for model in deployment.models]
 def missing_overview(wildcards):
     if is_overview_whole() or not workflow.is_main_process:
         return []
-    workflow.dag.forcefiles.update(rules.overview.output)
+    set_forced(set(rules.overview.output), is_stale=True)
     return rules.overview.output
 
 

@@ -29,7 +29,9 @@ class PrecisionSettings(BaseModel):
 
     @classmethod
     def of(cls, model: ConfiguredModel, precision: str, stage: str) -> PrecisionSettings:
-        name, options = model.config.stage_precision(stage, precision), model.config.stage(stage)
+        """Only the options that the precision uses are set, so that a change to another one rebuilds nothing."""
+        name = model.config.stage_precision(stage, precision)
+        options = model.config.stage(stage)
         if name == "fp32":
             return cls(name=name)
         half = cls(name=name, rewrites=model.config.onnx.rewrites, keep_fp32=options.keep_fp32)
@@ -45,8 +47,11 @@ class EngineSettings(Builder):
 
     @classmethod
     def of(cls, model: ConfiguredModel, stage: str) -> EngineSettings:
-        workspace_size, shapes = model.config.tensorrt.workspace_size, model.config.stage(stage).input_shapes
-        return cls(**dict(model.builder), workspace_size=int(workspace_size), input_shapes=shapes)
+        return cls(
+            **dict(model.builder),
+            workspace_size=int(model.config.tensorrt.workspace_size),
+            input_shapes=model.config.stage(stage).input_shapes,
+        )
 
 
 class TrialSettings(BaseModel):

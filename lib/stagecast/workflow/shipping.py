@@ -41,13 +41,20 @@ def write_graph(model: onnx.ModelProto, record: GraphRecord, path: Path) -> None
 
 
 class GraphShipper:
-    """`frame_lists` are the stage's: the one that calibrates and, for 8 bits, the further one."""
+    """Writes one stage's export in a chosen precision.
+
+    `frame_lists` name the stage's recorded inputs: the calibration frames and, for 8 bits, the further ones.
+    """
 
     def __init__(
         self, model: str, export: Path, declaration: GraphPlan, frame_lists: Sequence[Path], settings: PrecisionSettings
     ) -> None:
-        self._model, self._source, self._frame_lists, self._settings = model, export, frame_lists, settings
-        self.stage, self.declaration = export.name.removesuffix(".onnx"), declaration
+        self.stage = export.name.removesuffix(".onnx")
+        self.declaration = declaration
+        self._model = model
+        self._source = export
+        self._frame_lists = frame_lists
+        self._settings = settings
 
     @cached_property
     def exported(self) -> GraphRecord:
@@ -70,18 +77,20 @@ class GraphShipper:
                 "two frames, and different sources if you set data.calibrate and data.verify."
             )
         patterns = {"keep_fp32": settings.keep_fp32, "unquantized": settings.unquantized}
-        frames, trained = partial(_frames, self._frame_lists), self.declaration.trained_ranges
+        frames = partial(_frames, self._frame_lists)
+        trained = self.declaration.trained_ranges
         try:
             return Quantizer(onnx.load(self._source), frames, settings.quantization, patterns, trained)
         except ConfigError as error:
             raise ConfigError(f"{config_file(self._model)}: stages.{self.stage}.{error}") from None
 
     def forced(self, precision: str) -> Choice:
-        """Every layer that can have this precision."""
+        """The choice that gives this precision to every layer that can have it."""
         layers = self.quantizer.candidates if precision in QUANTIZED else []
         return Choice(precision=precision, layers=layers, left_out={}, notes=[])
 
     def placement(self, choice: Choice) -> list[PlacedLayer]:
+        """Each layer's precision, with the reason where it is not quantized."""
         if not self._settings.quantization:
             return []
         reasons = choice.left_out | self.quantizer.excluded
@@ -97,22 +106,33 @@ class GraphShipper:
         ]
 
     def write(self, choice: Choice, path: Path) -> GraphRecord:
+        """Write the graph to `path`, with its record beside it."""
         declaration = self.declaration
-        if choice.precision == "fp32" and not declaration.channels_last:
+        if choice.precision == "fp32" and not declaration.channels_last:  # the export ships as it is
             for file in (*self.exported.files, graph_record(self._source).name):
                 link_file(self._source.with_name(file), path.with_name(file))
             return self.exported
         model = self.quantizer.quantized(choice.precision, choice.layers) if choice.layers else onnx.load(self._source)
-        islands, notes, rewrites = dict[str, list[str]](), list(choice.notes), self.exported.rewrites
+        islands: dict[str, list[str]] = {}
+        notes = list(choice.notes)
+        rewrites = self.exported.rewrites
         if choice.precision != "fp32":
             from stagecast.graph.precision.convert import convert_precision  # loads ONNX Runtime
 
-            kept = (self._settings.keep_fp32, declaration.half_borders, declaration.half_operators)
-            frames = _frames(self._frame_lists[:1])
             last_rewrites = FOR_HALF_PRECISION if self._settings.rewrites and not choice.layers else ()
-            converted = convert_precision(model, float_precision(choice.precision), frames, *kept, last_rewrites)
+            converted = convert_precision(
+                model,
+                float_precision(choice.precision),
+                _frames(self._frame_lists[:1]),
+                self._settings.keep_fp32,
+                declaration.half_borders,
+                declaration.half_operators,
+                last_rewrites,
+            )
+            model = converted.model
+            islands = converted.islands
+            notes += converted.notes
             rewrites = rewrites | converted.rewrites
-            model, islands, notes = converted.model, converted.islands, [*notes, *converted.notes]
         if declaration.channels_last:
             graph = import_graph(model)
             channels_last(graph, declaration.channels_last)

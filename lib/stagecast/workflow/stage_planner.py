@@ -59,7 +59,7 @@ class StagePlanner:
         """Record what each graph is given, and write down its declaration and its module."""
         stages = validate_stages(with_options(declared, self._settings.stages))
         if not found_in(stages[0]):
-            carried = getattr(self._model, CARRIED, dict)()
+            carried: dict[str, Any] = getattr(self._model, CARRIED, dict)()
             validate_stages(stages, [*self._first_sample(), *carried])
         graphs = graph_stages(stages)
         recorder = self._recording.record_inputs(self._model, stages)

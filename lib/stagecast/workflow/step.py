@@ -29,23 +29,47 @@ Wildcards = Mapping[str, str]
 
 
 class Step(BaseModel):
-    """The fields are the settings: all of config, and of the machine, that the result depends on."""
+    """A kind of work. Its fields are its settings: all of config, and of the machine, that its result depends on.
+
+    Attributes:
+        Inputs: A NamedTuple of paths and lists of paths, with the names that the rule gives them.
+        Outputs: The same for the rule's outputs.
+        is_stored: Whether results are kept in the store. The outputs must then lie in one folder, and whatever the
+            step writes beside them is kept too.
+        framework: A hash of stagecast's own code. It and `tools` are settings of every step.
+        tools: The versions of the libraries that do the work.
+    """
 
     model_config = ConfigDict(defer_build=True, frozen=True)
 
-    Inputs: ClassVar[Any]  # a NamedTuple of paths and lists of paths, with the names that the rule gives them
+    Inputs: ClassVar[Any]
     Outputs: ClassVar[Any]
-    is_stored: ClassVar[bool] = True  # its outputs then lie in one folder, with whatever it writes beside them
+    is_stored: ClassVar[bool] = True
 
     framework: str = Field(default_factory=framework_hash)
     tools: dict[str, str] = Field(default_factory=tool_versions)
 
     @classmethod
     def configure(cls, model: ConfiguredModel, wildcards: Wildcards) -> Self:
+        """The settings of one job. Snakemake calls this while it plans the run, so it must be quick.
+
+        Args:
+            model: The job's model, with its config.
+            wildcards: The rule's: `model`, and any of `precision`, `target`, `stage` and `shard`.
+        """
         return cls()
 
     def run(self, job: Job, inputs: Any, outputs: Any) -> None:
-        """Heavy libraries are imported here, since the Snakefile imports every step."""
+        """Do the work. Import heavy libraries here, since the Snakefile imports every step.
+
+        Args:
+            job: Gives the wildcards, the store, a GPU and the watcher.
+            inputs: An `Inputs`. Read no other file.
+            outputs: An `Outputs`. Write to exactly these paths: for a stored step they lie in the store.
+
+        Raises:
+            StagecastError: Its message is shown as it is. Any other error is shown with its type and its line.
+        """
         raise NotImplementedError
 
 
@@ -72,7 +96,13 @@ class Machine(Builder):
 
 @dataclass(frozen=True)
 class ConfiguredModel:
-    """A selected model, from which each step takes its settings."""
+    """A selected model, from which each step takes its settings.
+
+    Attributes:
+        name: The name of its folder in `results/`.
+        config: Its own config.
+        project: The settings of the whole project.
+    """
 
     name: str
     config: ModelConfig
@@ -87,7 +117,8 @@ class ConfiguredModel:
     @cached_property
     def machine(self) -> Machine:
         # A card that config names may be a cluster's, whose driver the submitting host cannot see.
-        driver = None if self.config.tensorrt.gpu else next((gpu.driver for gpu in visible_gpus()), None)
+        gpus = () if self.config.tensorrt.gpu else visible_gpus()
+        driver = gpus[0].driver if gpus else None
         return Machine(**dict(self.builder), cuda_graphs=self.config.tensorrt.cuda_graphs, driver=driver)
 
     @property

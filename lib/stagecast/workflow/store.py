@@ -13,7 +13,8 @@ from stagecast.hashing import digest, file_hash
 
 INDEX = ".index"
 ABANDONED_SECONDS = 24 * 3600
-_ENTRY, _PARTIAL = re.compile(r"[0-9a-f]{64}"), re.compile(r"\.[0-9a-f]{64}\.[0-9a-f]{12}\.partial")
+_ENTRY = re.compile(r"[0-9a-f]{64}")
+_PARTIAL = re.compile(r"\.[0-9a-f]{64}\.[0-9a-f]{12}\.partial")  # the draft of an entry
 
 
 class Store:
@@ -30,8 +31,8 @@ class Store:
         with suppress(FileNotFoundError, ValueError):  # pruned meanwhile, or cut short
             index = read_json(entry / INDEX)
             if all(file_hash(entry / name) == known for name, known in index.items()):
-                with suppress(PermissionError):
-                    entry.touch()
+                with suppress(PermissionError):  # another user's entry
+                    entry.touch()  # `prune` goes by this date
                 return [entry / name for name in index]
         self.drop(step, key)
         return None
@@ -57,10 +58,15 @@ class Store:
     def hand_out(self, file: Path, destination: Path) -> Path:
         """A link saves a copy of the weights. A shared store copies, so that no damage passes between projects."""
         is_private = self.root.resolve().is_relative_to(Path.cwd())
-        (link_file if is_private else copy_file)(file, destination / file.name)
-        return destination / file.name
+        path = destination / file.name
+        if is_private:
+            link_file(file, path)
+        else:
+            copy_file(file, path)
+        return path
 
     def restore(self, step: str, key: Any, destination: Path) -> list[Path] | None:
+        """Hand out an entry's files. None if there is no such entry."""
         files = self.find(step, key)
         return None if files is None else [self.hand_out(file, destination) for file in files]
 
@@ -80,7 +86,8 @@ class Store:
             files = _own_files(entry)
             limit = ABANDONED_SECONDS if _PARTIAL.fullmatch(entry.name) else unused_seconds
             if files is not None and time.time() - entry.stat().st_mtime >= limit:
-                count, size = count + 1, size + sum(path.stat().st_size for path in files)
+                count += 1
+                size += sum(path.stat().st_size for path in files)
                 for path in files:
                     path.unlink()
                 with suppress(OSError):  # it holds something else as well

@@ -4,7 +4,7 @@ import atexit
 import re
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager, suppress
-from typing import Any
+from typing import Any, NamedTuple
 
 import pandas
 
@@ -30,7 +30,8 @@ def tracked_run(settings: Tracking, name: str) -> Iterator[tuple[Any, str]]:
     client = MlflowClient(settings.tracking_uri)
     experiment = client.get_experiment_by_name(settings.experiment)
     experiment_id = experiment.experiment_id if experiment else client.create_experiment(settings.experiment)
-    run_id, status = client.create_run(experiment_id, run_name=name).info.run_id, "KILLED"
+    run_id = client.create_run(experiment_id, run_name=name).info.run_id
+    status = "KILLED"
     try:
         yield client, run_id
         status = "FINISHED"
@@ -44,7 +45,7 @@ def tracked_run(settings: Tracking, name: str) -> Iterator[tuple[Any, str]]:
 def log_variant(
     client: Any, run_id: str, model: str, config: ModelConfig, paths: VariantPaths, outcome: Outcome
 ) -> None:
-    """Raises DeployFailed, once all is logged, if the variant did."""
+    """Log a variant's config, figures and reports. If it failed, this then raises DeployFailed, to fail its run."""
     from mlflow.entities import Metric, Param
 
     settings = {
@@ -55,7 +56,8 @@ def log_variant(
     }
     flat = pandas.json_normalize(settings).iloc[0]
     client.log_batch(run_id, params=[Param(_key(name), str(value)) for name, value in flat.items()])
-    results, error = next((each for each in outcome.results if each.paths == paths), None), outcome.errors.get(model)
+    results = next((each for each in outcome.results if each.paths == paths), None)
+    error = outcome.errors.get(model)
     if results is None:
         client.set_tag(run_id, "verdict", "failed" if error else "not verified")
         if error:
@@ -65,7 +67,8 @@ def log_variant(
 
     client.set_tag(run_id, "verdict", results.report.verdict)
     client.set_tag(run_id, "report_sha256", file_hash(paths.report))
-    client.log_batch(run_id, metrics=[Metric(_key(name), value, 0, 0) for name, value in _figures(results).items()])
+    metrics = [Metric(_key(name), value, timestamp=0, step=0) for name, value in _figures(results).items()]
+    client.log_batch(run_id, metrics=metrics)
     for path in (paths.report, paths.manifest, ModelPaths(model).page):
         if path.exists():
             client.log_artifact(run_id, str(path))
@@ -75,7 +78,9 @@ def log_variant(
 
 def _figures(results: VariantResults) -> dict[str, float]:
     figures: dict[str, float] = {}
-    for check in (each for each in results.report.checks if each.role not in (Role.REPEAT, Role.STAGES)):
+    for check in results.report.checks:
+        if check.role in (Role.REPEAT, Role.STAGES):
+            continue
         figures |= {
             f"difference/{check.subject}/{check.test}/{each.name}": each.observed
             for each in check.findings
@@ -94,7 +99,16 @@ def _figures(results: VariantResults) -> dict[str, float]:
 
 
 def _key(name: object) -> str:
+    """MLflow takes only these characters, and at most 250."""
     return re.sub(r"[^\w./ -]", "_", str(name))[:250]
+
+
+class _OpenRun(NamedTuple):
+    model: str
+    paths: VariantPaths
+    client: Any
+    run_id: str
+    stack: ExitStack  # leaving it ends the run
 
 
 class Tracker:
@@ -102,24 +116,28 @@ class Tracker:
 
     def __init__(self, deployment: Deployment, settings: Tracking) -> None:
         self._deployment = deployment
-        self._runs = []
+        self._runs: list[_OpenRun] = []
         for model, paths in deployment.variants():
-            if deployment.currency(model).causes("gate", deployment.models[model].wildcards(paths.folder.name)):
+            precision = paths.folder.name
+            is_stale = deployment.currency(model).causes("gate", deployment.models[model].wildcards(precision))
+            if is_stale:
                 stack = ExitStack()
-                self._runs.append(
-                    (model, paths, stack, stack.enter_context(tracked_run(settings, f"{model}/{paths.folder.name}")))
-                )
+                client, run_id = stack.enter_context(tracked_run(settings, f"{model}/{precision}"))
+                self._runs.append(_OpenRun(model, paths, client, run_id, stack))
         # Snakemake calls no handler when it is interrupted.
         atexit.register(self._abandon)
 
     def finish(self, outcome: Outcome, is_complete: bool) -> None:
         """A variant with no report and no error of its own was cut short, unless the run is complete."""
-        for model, paths, stack, (client, run_id) in self._runs:
-            if is_complete or model in outcome.errors or any(each.paths == paths for each in outcome.results):
-                with suppress(DeployFailed), stack:
-                    log_variant(client, run_id, model, self._deployment.project.models[model], paths, outcome)
+        for run in self._runs:
+            has_report = any(each.paths == run.paths for each in outcome.results)
+            if is_complete or has_report or run.model in outcome.errors:
+                config = self._deployment.project.models[run.model]
+                with suppress(DeployFailed), run.stack:
+                    log_variant(run.client, run.run_id, run.model, config, run.paths, outcome)
 
     def _abandon(self) -> None:
-        for _, _, stack, _ in self._runs:
-            with suppress(KeyboardInterrupt), stack:
+        """End as KILLED the runs that are still open."""
+        for run in self._runs:
+            with suppress(KeyboardInterrupt), run.stack:
                 raise KeyboardInterrupt

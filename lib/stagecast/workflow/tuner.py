@@ -18,8 +18,9 @@ from stagecast.runtime.records import Manifest, Tuning
 from stagecast.runtime.startup import write_kernels
 from stagecast.runtime.timing import elapsed_ms
 
-WARM_ROUNDS, CALLS = 3, 40
-# An engine stays unless the frame takes at most this share of the time without it, so that noise decides nothing.
+WARM_ROUNDS = 3
+CALLS = 40
+# A module replaces an engine only if a frame then takes at most this share of the time, so that noise decides nothing.
 CLEAR_GAIN = 0.95
 
 
@@ -54,10 +55,12 @@ def choose_runners(
         return tuning
     best_ms = frame_ms(configured)
     for stage in undecided:
-        engine_ms, module_ms = best_ms, frame_ms([*tuning.accelerated, stage])
+        engine_ms = best_ms
+        module_ms = frame_ms([*tuning.accelerated, stage])
         choice = "its engine"
         if module_ms <= CLEAR_GAIN * engine_ms:
-            choice, best_ms = "its accelerated module", module_ms
+            choice = "its accelerated module"
+            best_ms = module_ms
             tuning.accelerated.append(stage)
         tuning.notes.append(
             f"{stage}: runs on {choice}. A frame takes {engine_ms:.3f} ms with the engine, "
@@ -75,7 +78,7 @@ def open_pipeline(paths: VariantPaths, manifest: Manifest, accelerated: Collecti
 
 
 def _median_ms(pipeline: StagedPipeline, frames: Sequence[Path]) -> float:
-    """In rotation, as from a sensor: a frame that came twice in a row would get kernels for its own shapes."""
+    """The frames take turns, as from a sensor. One that came twice in a row would get kernels for its own shapes."""
     samples = [copied(load_sample(path, has_labels=False), pipeline.device) for path in frames]
     for sample in samples * WARM_ROUNDS:
         pipeline(sample)

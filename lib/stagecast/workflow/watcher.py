@@ -26,7 +26,7 @@ ANYWHERE = "anywhere"  # what the user's code reads outside every named group
 _SYSTEM = ("/proc/", "/sys/", "/dev/", "/etc/", "/run/", "/usr/share/zoneinfo/")
 # Snakemake, Slurm and the shell set these for each job.
 _JOB_VARIABLES = ("SLURM_", "SNAKEMAKE_", "STAGECAST_", "TMP", "TEMP", "CUDA_VISIBLE_DEVICES", "SHLVL", "OLDPWD")
-# What these read while they compile or trace the user's code is their own business.
+# These read source files and caches while they compile or trace the user's code. No result depends on that.
 _TOOLS = (
     "<frozen importlib",
     "/inspect.py",
@@ -46,16 +46,20 @@ _WATCHABLE |= {"apsw", "lz4", "backports", "shapely", "charset_normalizer"}
 @dataclass
 class _Group:
     seen: Dependencies = field(default_factory=Dependencies)
-    sources: set[Path] = field(default_factory=set)
-    named: set[str] = field(default_factory=set)
-    imported: set[str] = field(default_factory=set)
+    sources: set[Path] = field(default_factory=set)  # the user's files that were imported
+    named: set[str] = field(default_factory=set)  # the modules given to `include_modules`
+    imported: set[str] = field(default_factory=set)  # the modules that were first loaded in this group
 
 
 class Watcher:
-    """Each value is measured when it is first read, so that an edit during the job is not taken for the original."""
+    """Sorts what is read into groups, such as "code" and "data", so that a job can depend on only some of it.
+
+    Each file is hashed when it is first read, so that an edit during the job is not taken for the original.
+    """
 
     def __init__(self, project: Path) -> None:
-        self._project, self._environment = project.resolve(), dict(os.environ)
+        self._project = project.resolve()
+        self._environment = dict(os.environ)
         self._groups: dict[str, _Group] = defaultdict(_Group)
         self._current = ANYWHERE
         self._written: set[str] = set()
@@ -69,7 +73,9 @@ class Watcher:
     @contextmanager
     def watching(self, group: str) -> Iterator[None]:
         """All that the block reads counts for `group`, also where it runs only installed code."""
-        before, outer, self._current = set(sys.modules), self._current, group
+        before = set(sys.modules)
+        outer = self._current
+        self._current = group
         try:
             yield
         finally:
@@ -81,21 +87,28 @@ class Watcher:
         self._groups[group].named.update(names)
 
     def dependencies(self, group: str) -> Dependencies:
+        """What the group has read so far, with all of the user's code that its modules could import."""
         noticed = self._groups[group]
-        found, imports = noticed.seen.model_copy(deep=True), reachable(noticed.named, noticed.sources)
+        found = noticed.seen.model_copy(deep=True)
+        imports = reachable(noticed.named, noticed.sources)
         found.files = {self._portable(file): self._first_hash(file) for file in imports.files} | found.files
-        # What the code wrote itself and then read, it reads as it left it.
-        for name in self._written & found.files.keys():
-            found.files[name] = file_hash(measure.locate(name, self._project))
-        for known, remeasure in ((found.folders, measure.listing), (found.paths, measure.kind_of_path)):
-            if self._written:
-                known.update({name: remeasure(measure.locate(name, self._project)) for name in known})
+        if self._written:
+            self._measure_again(found)
         names = imports.names - {"stagecast"}
         found.modules = {name: measure.place_of_module(name, self._project) for name in names}
         found.packages = _packages(names)
         found.indirect_packages = _packages({name.partition(".")[0] for name in noticed.imported} - names)
         found.unwatched = sorted({*found.unwatched, *_unwatchable(names, noticed.imported)})
         return Dependencies(**{key: _sorted(value) for key, value in found})
+
+    def _measure_again(self, found: Dependencies) -> None:
+        """Take the code's own writes into account, or the next run would see them as changes."""
+        for name in self._written & found.files.keys():
+            found.files[name] = file_hash(measure.locate(name, self._project))
+        for name in found.folders:
+            found.folders[name] = measure.listing(measure.locate(name, self._project))
+        for name in found.paths:
+            found.paths[name] = measure.kind_of_path(measure.locate(name, self._project))
 
     def require_unchanged(self, planned: Iterable[Dependencies] = ()) -> None:
         """Files must be as this job first read them, and as planning did."""
@@ -106,7 +119,9 @@ class Watcher:
                 raise StagecastError(f"{changed[0]} changed while the workflow was running. Run it again.")
 
     def _hear(self, kind: str, subject: Any) -> None:
-        if getattr(self._busy, "value", False) or not isinstance(subject, str | bytes | os.PathLike):
+        # Hashing a file opens it, which would be heard in turn.
+        is_own_read = getattr(self._busy, "value", False)
+        if is_own_read or not isinstance(subject, str | bytes | os.PathLike):
             return
         self._busy.value = True
         try:
@@ -118,6 +133,7 @@ class Watcher:
             self._busy.value = False
 
     def _is_users(self, frame: FrameType | None) -> bool:
+        """Whether a read is the user's. The innermost frame with an owner decides, or else an open group does."""
         while frame:
             owner = _owner(frame.f_code.co_filename)
             if owner == "job":
@@ -132,7 +148,8 @@ class Watcher:
         if kind == "unwatched":
             group.seen.unwatched.append(subject)
         elif kind == "variable":
-            if not subject.startswith(_JOB_VARIABLES) and not subject.endswith("_THREADS") and subject != "_":
+            is_set_per_job = subject.startswith(_JOB_VARIABLES) or subject.endswith("_THREADS") or subject == "_"
+            if not is_set_per_job:
                 group.seen.variables[subject] = measure.variable_hash(subject, self._environment.get(subject))
         else:
             self._note_path(kind, Path(os.path.abspath(subject)), group)  # noqa: PTH100
@@ -156,15 +173,20 @@ class Watcher:
 
     @staticmethod
     def _is_generated(kind: str, name: str) -> bool:
-        """A user may keep files of their own in results/, and read them."""
+        """Whether stagecast, Snakemake or Python made it. In results/, a file outside work/ may be the user's own."""
         parts = Path(name).parts
         if parts[:1] == ("results",):
-            return kind != "file" or parts[2:3] == ("work",)
+            is_in_work = parts[2:3] == ("work",)  # results/<model>/work/
+            return kind != "file" or is_in_work
         return bool(parts) and (parts[0] in GENERATED or "__pycache__" in parts)
 
     def _first_hash(self, file: Path) -> str:
-        known = (group.seen.files.get(self._portable(file)) for group in self._groups.values())
-        return next(filter(None, known), None) or file_hash(file)
+        """The file's hash when any group read it, or else now."""
+        name = self._portable(file)
+        for group in self._groups.values():
+            if name in group.seen.files:
+                return group.seen.files[name]
+        return file_hash(file)
 
     def _portable(self, path: Path) -> str:
         return measure.portable(path, self._project)
@@ -172,12 +194,15 @@ class Watcher:
 
 @cache
 def _owner(file: str) -> str | None:
+    """Whose code a file is: "user", "tool" or "job". None for any other library, which reads for its caller."""
     if not is_own_code(file) and any(tool in file for tool in _TOOLS):
         return "tool"
     if file == str(PACKAGE / "workflow" / "job.py"):
         return "job"
-    # Every reader's frames pass through that file, also where no group is being watched.
-    return "user" if is_own_code(file) or file == str(PACKAGE / "model" / "transforms.py") else None
+    # Every sample is read through transforms.py, even where no group is open, so its reads are the user's data.
+    if is_own_code(file) or file == str(PACKAGE / "model" / "transforms.py"):
+        return "user"
+    return None
 
 
 @cache
@@ -193,9 +218,13 @@ def _packages(modules: Iterable[str]) -> dict[str, str]:
 def _unwatchable(named: set[str], imported: set[str]) -> set[str]:
     """The packages with native code of which we do not know what it reads."""
     loaded = [name for name in list(sys.modules) if name in imported or name.partition(".")[0] in named]
-    # By their specs, since Cython also lists some of SciPy's modules under their last names alone.
-    specs = filter(None, (getattr(sys.modules[name], "__dict__", {}).get("__spec__") for name in loaded))
-    native = {spec.name.partition(".")[0] for spec in specs if str(spec.origin).endswith(tuple(EXTENSION_SUFFIXES))}
+    native = set()
+    for name in loaded:
+        # Through `__dict__`, since asking a lazy module for an attribute can make it load.
+        spec = getattr(sys.modules[name], "__dict__", {}).get("__spec__")
+        if spec and str(spec.origin).endswith(tuple(EXTENSION_SUFFIXES)):
+            # The spec's name, since Cython also lists some of SciPy's modules under their last names alone.
+            native.add(spec.name.partition(".")[0])
     # OpenCV loads its native part under the name of its package.
     native |= {"cv2"} & set(loaded)
     return native - _WATCHABLE - sys.stdlib_module_names

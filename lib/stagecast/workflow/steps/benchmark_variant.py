@@ -10,7 +10,9 @@ from stagecast.workflow.manifest import Assembly
 from stagecast.workflow.planned import listed_frames
 from stagecast.workflow.step import ConfiguredModel, Step, Wildcards
 
-CALLS, SECONDS = 1000, 5.0
+CALLS = 1000
+SECONDS = 5.0
+MOST_STAGE_CALLS = 30
 
 
 class BenchmarkVariant(Step):
@@ -48,12 +50,13 @@ class BenchmarkVariant(Step):
                 files = listed_frames(inputs.samples)
                 samples = [copied(load_sample(path, has_labels=False), pipeline.device) for path in files]
                 times = time_frames(pipeline, samples, pipeline.device, CALLS, SECONDS)
+                stage_calls = max(1, min(len(times) // 4, MOST_STAGE_CALLS))
                 rows.append(
                     {
                         "backend": str(endpoint),
                         "precision": "fp32" if endpoint.backend is Backend.PYTORCH else job.wildcards["precision"],
                         **summarize(times),
-                        "stages_ms": time_stages(pipeline, samples[0], max(1, min(len(times) // 4, 30))),
+                        "stages_ms": time_stages(pipeline, samples[0], stage_calls),
                         "executed_by": {name: runner.executed_by for name, runner in pipeline.runners.items()},
                         "capture_blocker": pipeline.capture_blocker,
                     }

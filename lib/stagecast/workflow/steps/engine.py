@@ -33,7 +33,8 @@ class Engine(Step):
         return cls(engine=EngineSettings.of(model, wildcards["stage"]))
 
     def run(self, job: Job, inputs: Inputs, outputs: Outputs) -> None:
-        declaration, target = GraphPlan.read(inputs.declaration), self.engine.target
+        declaration = GraphPlan.read(inputs.declaration)
+        target = self.engine.target
         falls_back = Backend.TENSORRT in declaration.fallback_backends
         record = BuildRecord(
             status="fallback" if falls_back else "built", profile=declaration.profile(self.engine.input_shapes)
@@ -48,12 +49,16 @@ class Engine(Step):
                 record.status, record.reason = "failed", str(error)
                 job.record.again = "the build failed"
             if not target.is_portable and visible_gpus():
-                record.machine, record.support_warning = asdict(visible_gpus()[0]), target.support_warning()
+                record.machine = asdict(visible_gpus()[0])
+                record.support_warning = target.support_warning()
         record.write(outputs.record)
 
     def _build(self, job: Job, inputs: Inputs, profile: Profile, folder: Path) -> str:
-        settings, graph = self.engine, GraphRecord.read(inputs.record)
-        target, timings = settings.target, job.store.root / "timing" / f"{settings.target.name}.cache"
+        """Returns the engine's hash."""
+        settings = self.engine
+        target = settings.target
+        graph = GraphRecord.read(inputs.record)
+        timings = job.store.root / "timing" / f"{target.name}.cache"
         with safe_from_tf32(inputs.onnx, graph, target) as source:
             engine = build_engine(
                 source, graph.signature, profile, target, settings.workspace_size, settings.plugin_libraries, timings

@@ -35,11 +35,12 @@ class Export(Step):
         from stagecast.workflow.rebuilding import planned_graph
         from stagecast.workflow.shipping import write_graph
 
-        module, declaration = PlannedModule.read(inputs.module), GraphPlan.read(inputs.declaration)
+        module = PlannedModule.read(inputs.module)
+        declaration = GraphPlan.read(inputs.declaration)
         example = safetensors.torch.load_file(listed_frames(inputs.frames)[declaration.example])
-        # Other weights for the same program need no second trace.
-        borders = declaration.model_dump(include={"inputs", "outputs", "dynamic_axes", "input_types"})
-        trace_key = [job.stage, self, borders, module.factory, module.code, module.program]
+        # The key leaves out the weights, so that another checkpoint of the same model needs no second trace.
+        interface = declaration.model_dump(include={"inputs", "outputs", "dynamic_axes", "input_types"})
+        trace_key = [job.stage, self, interface, module.factory, module.code, module.program]
         stage = planned_graph(job, inputs.module, inputs.declaration)
         model, rewrites = export_stage(stage, example, self.onnx, job.store, trace_key)
         del stage  # writing and checking the graph take twice its size

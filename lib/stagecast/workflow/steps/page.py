@@ -37,7 +37,8 @@ class Page(Step):
 
         variants = [VariantResults.read(VariantPaths.of(job.model, each, self.target)) for each in self.precisions]
         measured = dict(zip(self.precisions, map(Measurements.read, inputs.pipeline_checks), strict=True))
-        tables, folder = model_tables(variants), outputs.page.parent
+        tables = model_tables(variants)
+        folder = outputs.page.parent
         ledger = job.ledger(folder)
         for name, table in tables.items():
             ledger.write_text(folder / f"{name}.csv", csv_text(table))

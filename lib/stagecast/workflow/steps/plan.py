@@ -8,6 +8,7 @@ from stagecast.workflow.job import Job
 from stagecast.workflow.settings import PlanSettings
 from stagecast.workflow.step import ConfiguredModel, Wildcards
 
+# The options of a stage that change its declaration. A change to any other needs no new plan.
 _DECLARING = {"dynamic_axes", "half_borders", "channels_last"}
 
 

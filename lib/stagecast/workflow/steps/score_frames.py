@@ -62,9 +62,12 @@ class ScoreFrames(Step):
 
             if not getattr(part.source, "matches_any", True):
                 raise DataError(f"data: no label is named as one of the model's classes, {', '.join(task.classes)}.")
-            # A model's state passes along a run, so no shard begins inside one.
-            runs = part.runs() if self.data.sequence else [[index] for index in part.indices if index not in searched]
-            runs = runs[len(runs) * (self.shard - 1) // self.shards : len(runs) * self.shard // self.shards]
+            # A run is a stretch of consecutive frames. A model's state passes along it, so no shard begins inside one.
+            single_frames = [[index] for index in part.indices if index not in searched]
+            runs = part.runs() if self.data.sequence else single_frames
+            first = len(runs) * (self.shard - 1) // self.shards
+            end = len(runs) * self.shard // self.shards
+            runs = runs[first:end]
             indices = [index for run in runs for index in run]
             starts = {run[0] for run in runs} if self.data.sequence else ()
             scores = score_frames(pipelines, read, indices, names, task, self.metric, starts)

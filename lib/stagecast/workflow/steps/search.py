@@ -41,10 +41,10 @@ class Search(SearchSettings):
             from stagecast.workflow.shipping import GraphShipper
             from stagecast.workflow.trials import Trials
 
-            plan, shippers = Plan.read(inputs.plan), {}
-            for stage, onnx, *frames in zip(
-                plan.graphs, inputs.onnx, inputs.calibration, inputs.quantization, strict=True
-            ):
+            plan = Plan.read(inputs.plan)
+            frame_lists = zip(inputs.calibration, inputs.quantization, strict=True)
+            shippers = {}
+            for stage, onnx, frames in zip(plan.graphs, inputs.onnx, frame_lists, strict=True):
                 shippers[stage] = GraphShipper(job.model, onnx, plan.graphs[stage], frames, self.stage(stage).precision)
             trials = Trials(job, plan, inputs.model, inputs.samples, shippers, self.verification)
             Searcher(job, self, shippers, trials).run().write(outputs.choices)

@@ -34,7 +34,8 @@ class Tune(Step):
         return cls(assembly=Assembly.of(model))
 
     def run(self, job: Job, inputs: Inputs, outputs: Outputs) -> None:
-        work, target = Work(job.model), self.assembly.machine.target
+        work = Work(job.model)
+        target = self.assembly.machine.target
         job.expect_code(PlannedModel.read(inputs.model).code)
         paths = work.variant(job.wildcards["precision"], job.wildcards["target"])
         manifest = self.assembly.manifest(job, inputs, paths, work.weights)
@@ -50,6 +51,7 @@ class Tune(Step):
         tuning.write(outputs.record)
 
     def _undecided(self, manifest: Manifest, declarations: list[Path]) -> list[str]:
+        """The stages that could run accelerated, and for which config does not say whether they do."""
         undecided = []
         for (stage, deployed), declaration in zip(manifest.graphs.items(), declarations, strict=True):
             has_choice = GraphPlan.read(declaration).has_accelerated and deployed.may_be_accelerated

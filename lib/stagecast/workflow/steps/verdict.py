@@ -22,7 +22,7 @@ class Verdict(Step):
 
     assembly: Assembly
     verification: Verification
-    config: dict[str, Any]  # only written down
+    config: dict[str, Any]  # it decides nothing here, and is only copied into the manifest
 
     class Inputs(NamedTuple):
         plan: Path
@@ -47,7 +47,9 @@ class Verdict(Step):
         plan = Plan.read(inputs.plan)
         variant = VariantPaths.of(job.model, job.wildcards["precision"], job.wildcards["target"])
         manifest = self.assembly.manifest(job, inputs, variant, variant.weights)
-        manifest.code, manifest.checkpoint, manifest.provenance = plan.code, plan.checkpoint, self._provenance(plan)
+        manifest.code = plan.code
+        manifest.checkpoint = plan.checkpoint
+        manifest.provenance = self._provenance(plan)
         measured = {
             stage: Measurements.read(export).joined(Measurements.read(shipped))
             for stage, export, shipped in zip(plan.graphs, inputs.export_checks, inputs.stage_checks, strict=True)
@@ -72,10 +74,11 @@ class Verdict(Step):
 
 
 def _publish(job: Job, variant: VariantPaths, manifest: Manifest, report: Report) -> None:
-    work, ledger = Work(job.model), job.ledger(variant.folder)
+    work = Work(job.model)
+    ledger = job.ledger(variant.folder)
     texts = {variant.manifest: manifest.as_text(), variant.report: report.as_text()}
     texts[variant.latest_report] = texts[variant.report]
-    # All is checked before anything is replaced.
+    # Check every path before replacing any, so that a user's file in the way leaves the old variant whole.
     for name, content in manifest.files.items():
         ledger.require(variant.folder / name, content)
     for path, text in texts.items():

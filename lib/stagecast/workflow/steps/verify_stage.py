@@ -39,7 +39,8 @@ class VerifyStage(Step):
                 name="fp16", rewrites=config.onnx.rewrites, keep_fp32=config.stage(stage).keep_fp32
             )
             in_fp16 = TrialSettings(precision=half, engine=EngineSettings.of(model, stage))
-        scenarios, accelerated = config.verification.scenarios, config.stage(stage).accelerated
+        scenarios = config.verification.scenarios
+        accelerated = config.stage(stage).accelerated
         if not model.is_tuned:
             accelerated = bool(accelerated)
         return cls(machine=model.machine, scenarios=scenarios, accelerated=accelerated, in_fp16=in_fp16)
@@ -55,6 +56,7 @@ class VerifyStage(Step):
             factory = RunnerFactory(job.model, paths, machine.target, machine.plugin_libraries, machine.cuda_graphs)
             deployed = deployed_graph(inputs.graph, inputs.build, bool(self.accelerated))
             stage = planned_graph(job, inputs.module, inputs.declaration)
+            # Tuning may still choose the accelerated module, so it is measured too.
             if self.accelerated is None and stage.accelerated is not None:
                 deployed.accelerated = deployed.may_be_accelerated
             verifier = StageVerifier(stage, deployed, factory, recorded_inputs(inputs.frames))
@@ -63,7 +65,8 @@ class VerifyStage(Step):
                 from stagecast.workflow.engine_speed import beside_fp16
                 from stagecast.workflow.shipping import GraphShipper
 
-                declaration, half = GraphPlan.read(inputs.declaration), self.in_fp16
+                declaration = GraphPlan.read(inputs.declaration)
+                half = self.in_fp16
                 shipper = GraphShipper(job.model, inputs.export, declaration, [inputs.calibration], half.precision)
                 measured.notes.append(beside_fp16(shipper, half.engine, verifier.engine, deployed.graph.precision))
         job.keep_measurements(measured, outputs.checks)

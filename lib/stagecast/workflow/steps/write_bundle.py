@@ -45,10 +45,12 @@ class WriteBundle(Step):
                 "the verdict is only partial. To bundle it so marked, pass --partial to `stagecast bundle`, "
                 "or --config bundle_partial=true to `stagecast run`."
             )
-        ledger, destination = job.ledger(variant.folder), outputs.description.parent
+        ledger = job.ledger(variant.folder)
+        destination = outputs.description.parent
         with tempfile.TemporaryDirectory(dir=variant.target_folder, prefix=".bundle") as draft:
             fill_bundle(job, Path(draft), variant, inputs.plan, inputs.model, inputs.frames)
             files = {path: destination / path.relative_to(draft) for path in Path(draft).rglob("*") if path.is_file()}
+            # Check every path before replacing any, so that a user's file in the way leaves the old bundle whole.
             for source, path in files.items():
                 ledger.require(path, file_hash(source))
             for source, path in files.items():

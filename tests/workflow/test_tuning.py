@@ -80,7 +80,7 @@ def test_what_tuning_leaves_is_published_and_bundled_until_it_is_turned_off(proj
     )
     assert (bundle / WARM_UP_FRAME).exists() and (bundle / target.name / KERNELS).exists()
 
-    project.edit(tensorrt={"gpu": "portable"})
+    project.edit(tensorrt={"tune": False, "gpu": "portable"})
     assert [stage.accelerated for stage in project.deploy().stages] == [False, False]
     assert not (target / KERNELS).exists() and not (target / WARM_UP_FRAME).exists()
 

@@ -1,3 +1,8 @@
+def part_in_words(wildcards):
+    number, count = wildcards.shard.split("of")
+    return "" if count == "1" else f", part {number} of {count}"
+
+
 rule score_frames:
     input:
         when_stale("score_frames"),
@@ -20,14 +25,15 @@ rule score_frames:
         runtime=240,
     params:
         settings=deployment.settings("score_frames"),
+        part=part_in_words,
     message:
-        "{wildcards.model}/{wildcards.precision}: evaluating, part {wildcards.shard}"
+        "{wildcards.model}/{wildcards.precision}: evaluating{params.part}"
     script:
         "../scripts/score_frames.py"
 
 
 def scores_of_shards(wildcards):
-    graphs_of(wildcards.model)
+    wait_for_plan(wildcards.model)
     shards = deployment.evaluation_shards(wildcards, on_cluster=workflow.non_local_exec or workflow.remote_exec)
     return [result(DRAFT.scores(shard))(wildcards) for shard in shards]
 

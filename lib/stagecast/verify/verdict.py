@@ -145,7 +145,8 @@ def _not_checked(
     manifest: Manifest, measured: Mapping[str, Measurements], checks: list[JudgedCheck], executed: set[str]
 ) -> list[str]:
     items = []
-    if manifest.target.is_portable and not executed:
+    has_engines = any(graph.build.status == "built" for graph in manifest.graphs.values())
+    if manifest.target.is_portable and has_engines and not executed:
         items.append("the engines were built but not executed: the target is portable (no GPU)")
     for name, graph in manifest.graphs.items():
         if graph.build.status == "needs_plugin":

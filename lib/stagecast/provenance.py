@@ -10,7 +10,7 @@ from stagecast.hashing import ABSENT, digest, file_hash
 
 PACKAGE = Path(__file__).resolve().parent
 # These count among a model's own code, and only for the models that import them.
-_NOT_FRAMEWORK = (PACKAGE / "models", PACKAGE / "lidar", PACKAGE / "_project")
+_NOT_FRAMEWORK = tuple(f"{PACKAGE}/{name}/" for name in ("models", "lidar", "_project"))
 TOOLS = (
     "torch",
     "triton",
@@ -24,8 +24,10 @@ TOOLS = (
 )
 
 
-def is_framework_file(path: Path) -> bool:
-    return path.is_relative_to(PACKAGE) and not any(map(path.is_relative_to, _NOT_FRAMEWORK))
+def is_framework_file(path: Path | str) -> bool:
+    """By text, since each job asks this thousands of times and pathlib is slow."""
+    text = f"{path}/"
+    return text.startswith(f"{PACKAGE}/") and not text.startswith(_NOT_FRAMEWORK)
 
 
 @cache

@@ -20,6 +20,11 @@ def paired_tensors(reference: Mapping[str, Any], test: Mapping[str, Any]) -> Ite
             yield name, "missing" if name in reference else "not in the reference"
 
 
+def require_comparable(results: Mapping[str, Any]) -> None:
+    """Raises DeclarationError if they hold anything that `paired_tensors` cannot pair."""
+    list(paired_tensors(results, results))
+
+
 def _paired(reference: Any, test: Any, name: str) -> Iterator[tuple[str, Pair | str]]:
     expected = _form(reference, name)
     found = _form(test, name)
@@ -45,10 +50,11 @@ def _form(value: Any, name: str) -> str:
         return f"{len(value)} items"
     if _is_numeric(value):
         return "one tensor"
-    raise DeclarationError(
-        f"'{name}' is a {type(value).__name__}, which cannot be compared. Return tensors, numbers and text, "
-        "in lists and dicts."
-    )
+    kind = type(value)
+    advice = "Return tensors, numbers and text, in lists and dicts."
+    if kind.__module__ == "transformers.cache_utils":
+        advice = "Put use_cache=False in each sample, so that the model does not return it."
+    raise DeclarationError(f"'{name}' is a {kind.__name__}, which cannot be compared. {advice}")
 
 
 def _is_numeric(value: Any) -> bool:

@@ -6,6 +6,7 @@ import sys
 import sysconfig
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass, field
+from functools import cache
 from importlib.util import find_spec
 from pathlib import Path
 
@@ -28,7 +29,7 @@ def is_installed(path: str) -> bool:
 
 
 def is_own_code(path: str) -> bool:
-    return path.startswith("/") and not is_installed(path) and not is_framework_file(Path(path))
+    return path.startswith("/") and not is_installed(path) and not is_framework_file(path)
 
 
 def is_stored_code(path: str) -> bool:
@@ -46,6 +47,7 @@ def place_in_code(path: str, line: int | None, function: str) -> str:
 class Imports:
     files: set[Path] = field(default_factory=set)  # of the user's own
     names: set[str] = field(default_factory=set)  # at the top level, found or not
+    followed: set[str] = field(default_factory=set)  # whole dotted names, so that each is looked up once
 
 
 def reachable(modules: Iterable[str], files: Iterable[Path]) -> Imports:
@@ -67,21 +69,28 @@ def reachable(modules: Iterable[str], files: Iterable[Path]) -> Imports:
 
 
 def _imported_by(file: Path, found: Imports) -> Iterator[Path]:
+    for level, name in _imports_in(file.read_bytes()):
+        if level:
+            yield from _files_below([file.parents[level - 1]], name.split("."))
+        else:
+            yield from _files_of(name, found)
+
+
+@cache
+def _imports_in(source: bytes) -> list[tuple[int, str]]:
+    """Each dotted name that may be a module, after the number of dots that make it relative."""
     try:
-        tree = ast.parse(file.read_bytes())
+        tree = ast.parse(source)
     except (SyntaxError, ValueError):  # a compiled module, or one that nothing can import
-        return
+        return []
+    imports = []
     for node in _statements(tree):
         if isinstance(node, ast.Import):
-            for alias in node.names:
-                yield from _files_of(alias.name, found)
+            imports += [(0, alias.name) for alias in node.names]
         elif isinstance(node, ast.ImportFrom):
-            for alias in node.names:
-                name = ".".join(filter(None, [node.module, alias.name]))
-                if node.level:
-                    yield from _files_below([file.parents[node.level - 1]], name.split("."))
-                else:
-                    yield from _files_of(name, found)
+            prefix = f"{node.module}." if node.module else ""
+            imports += [(node.level, prefix + alias.name) for alias in node.names]
+    return imports
 
 
 def _statements(node: ast.AST) -> Iterator[ast.AST]:
@@ -94,6 +103,9 @@ def _statements(node: ast.AST) -> Iterator[ast.AST]:
 
 def _files_of(name: str, found: Imports) -> Iterator[Path]:
     """The module's file and those of its packages. Nothing is imported."""
+    if name in found.followed:
+        return
+    found.followed.add(name)
     top, *rest = name.split(".")
     # A class that was pickled by value still names the script that defined it.
     if top == "__main__" or (top in sys.stdlib_module_names and not _is_shadowed(top)):

@@ -24,6 +24,7 @@ from stagecast.runtime.pipeline import ASSEMBLY
 from stagecast.runtime.recorder import fit_batchnorm_statistics
 from stagecast.runtime.records import GraphPlan, Plan
 from stagecast.verify.limits import GENERAL_GATES
+from stagecast.verify.pairing import require_comparable
 from stagecast.verify.task import build_task, recognized_task, shipped_gates
 from stagecast.workflow.forward_lines import forward_lines
 from stagecast.workflow.job import Job
@@ -154,6 +155,8 @@ class Planner:
         while True:
             stages = finder.stages()
             planned = self._stage_planner.plan(stages)
+            if not settings.task:  # a task of the user's may know other objects
+                require_comparable(planned.predictions)  # before minutes are spent on trials and engines
             tried = [] if configured else [stage for stage in stages if stage.name not in settings.profiled]
             reasons = trials.reasons_to_refuse([stage.name for stage in tried])
             if not any(reasons):

@@ -26,6 +26,7 @@ _ROUTINE = (
     "Assuming unrestricted shared filesystem",
     "At least one job did not complete",
     "Building DAG of jobs",
+    "Cannot restore",  # a failed job's output that did not exist before it
     "Complete log",
     "DAG of jobs will be updated",
     "Elapsed time",

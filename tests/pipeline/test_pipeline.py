@@ -39,7 +39,8 @@ def test_frames_of_any_size_give_the_models_result_and_keep_it(project, backend,
 
 @on_both
 def test_a_warm_pipeline_takes_arrays_as_they_come_and_is_freed_without_the_collector(project):
-    assert_good(project.use("Pooling", verification={"tolerance": 0.05}).deploy())
+    # A tuned variant would be warm already.
+    assert_good(project.use("Pooling", verification={"tolerance": 0.05}, tensorrt={"tune": False}).deploy())
     backend, frame = "tensorrt" if HAS_GPU else "onnx", np.random.default_rng(0).random((5000, 8), np.float32)
     with project.load(backend) as pipeline:
         pipeline.warm_up({"x": frame})

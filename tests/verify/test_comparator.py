@@ -9,6 +9,7 @@ from stagecast.errors import DeclarationError
 from stagecast.model.trees import tree_map_only
 from stagecast.runtime.backends.signature import Signature, TensorSpec
 from stagecast.verify.graph_outputs import GraphOutputs
+from stagecast.verify.pairing import require_comparable
 from tests.support import compared
 
 NAN, INF = float("nan"), float("inf")
@@ -61,6 +62,9 @@ def test_a_graphs_padding_is_cut_and_its_entries_are_lined_up(kind, count):
 
 
 def test_other_containers_are_refused():
+    cache = type("DynamicCache", (), {"__module__": "transformers.cache_utils"})()
+    with pytest.raises(DeclarationError, match=r"'past' is a DynamicCache.* use_cache=False"):
+        require_comparable({"past": cache})
     with pytest.raises(DeclarationError, match=r"'output\[0\]' is a set, which cannot be compared"):
         compare([{1.0}], [{1.0}])
 

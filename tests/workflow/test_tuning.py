@@ -66,7 +66,7 @@ def test_what_tuning_leaves_is_published_and_bundled_until_it_is_turned_off(proj
 
     monkeypatch.setattr(ConfiguredModel, "is_tuned", property(lambda model: model.config.tensorrt.tune))
     monkeypatch.setattr(tuner, "open_pipeline", on_the_cpu)
-    monkeypatch.setattr(tuner, "_median_ms", lambda pipeline, frames: pipeline.pretended_ms)
+    monkeypatch.setattr(tuner, "_frame_ms", lambda pipeline, frames: pipeline.pretended_ms)
     start(project).write("net.py", OFFERING)
     project.write("config/config.yaml", "bundle_partial: true")
     project.edit(tensorrt={"tune": True, "gpu": "portable"})

@@ -1,6 +1,5 @@
 """Timing a variant's pipeline on the user's frames, to choose between engines and accelerated modules."""
 
-import itertools
 import statistics
 from collections.abc import Callable, Collection, Sequence
 from functools import partial
@@ -19,7 +18,7 @@ from stagecast.runtime.startup import write_kernels
 from stagecast.runtime.timing import elapsed_ms
 
 WARM_ROUNDS = 3
-CALLS = 40
+TIMED_ROUNDS = 20
 # A module replaces an engine only if a frame then takes at most this share of the time, so that noise decides nothing.
 CLEAR_GAIN = 0.95
 
@@ -31,7 +30,7 @@ def tune(
 
     def frame_ms(accelerated: Collection[str]) -> float:
         with open_pipeline(paths, manifest, accelerated) as pipeline:
-            return _median_ms(pipeline, frames)
+            return _frame_ms(pipeline, frames)
 
     configured = [name for name, graph in manifest.graphs.items() if graph.accelerated]
     largest = max(frames, key=lambda path: path.stat().st_size)
@@ -77,10 +76,15 @@ def open_pipeline(paths: VariantPaths, manifest: Manifest, accelerated: Collecti
     return PipelineCache(paths, changed, warm_up=False).get(Backend.TENSORRT, "cuda")
 
 
-def _median_ms(pipeline: StagedPipeline, frames: Sequence[Path]) -> float:
-    """The frames take turns, as from a sensor. One that came twice in a row would get kernels for its own shapes."""
+def _frame_ms(pipeline: StagedPipeline, frames: Sequence[Path]) -> float:
+    """The mean of each frame's quickest call, so that other work on the host or the card decides nothing.
+
+    The frames take turns, as from a sensor. One that came twice in a row would get kernels for its own shapes.
+    """
     samples = [copied(load_sample(path, has_labels=False), pipeline.device) for path in frames]
     for sample in samples * WARM_ROUNDS:
         pipeline(sample)
-    timed = itertools.islice(itertools.cycle(samples), CALLS)
-    return statistics.median(elapsed_ms(partial(pipeline, sample), pipeline.device) for sample in timed)
+    rounds = [
+        [elapsed_ms(partial(pipeline, sample), pipeline.device) for sample in samples] for _ in range(TIMED_ROUNDS)
+    ]
+    return statistics.mean(map(min, zip(*rounds, strict=True)))

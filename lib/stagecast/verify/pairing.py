@@ -53,7 +53,7 @@ def _form(value: Any, name: str) -> str:
     kind = type(value)
     advice = "Return tensors, numbers and text, in lists and dicts."
     if kind.__module__ == "transformers.cache_utils":
-        advice = "Put use_cache=False in each sample, so that the model does not return it."
+        advice = "Build the model with use_cache=False, so that it does not return it."
     raise DeclarationError(f"'{name}' is a {kind.__name__}, which cannot be compared. {advice}")
 
 

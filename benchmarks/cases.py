@@ -66,15 +66,20 @@ class Frames:
         return _thinned((BinFrames(self.sweeps) if self.are_real else simulated)[0]["points"])
 
     def others(self) -> dict[str, list[torch.Tensor]]:
-        generator = torch.Generator().manual_seed(0)
-        tenfold = self.main()[0].repeat(10, 1)
-        tenfold[:, :3] += 0.02 * torch.randn(len(tenfold), 3, generator=generator)
+        tenfold = jittered(self.main()[0].repeat(10, 1))
         sets = {"ten times the points": _thinned(tenfold)}
         if self.are_real:
             key_frame = BinFrames(self.folder / "nuscenes" / "key_frame", ["x", "y", "z", "intensity", "ring"])
             sets["key frame"] = _thinned(key_frame[0]["points"])
             sets["KITTI"] = [sample["points"] for sample in KittiFrames(self.folder / "kitti")[:8]]
         return sets
+
+
+def jittered(points: torch.Tensor) -> torch.Tensor:
+    """A copy with each point moved by about 2 cm, so that repeated points do not coincide."""
+    moved = points.clone()
+    moved[:, :3] += 0.02 * torch.randn(len(moved), 3, generator=torch.Generator().manual_seed(0))
+    return moved
 
 
 def _thinned(points: torch.Tensor) -> list[torch.Tensor]:

@@ -13,7 +13,7 @@ from typing import Any
 
 import torch
 
-from benchmarks.cases import Frames
+from benchmarks.cases import Frames, jittered
 from benchmarks.engines import CUDA
 from stagecast.model.config import TensorRT
 from stagecast.runtime.backends.target import resolve_target
@@ -26,9 +26,8 @@ CACHE_VARIABLES = ("HOME", "XDG_CACHE_HOME", "TRITON_CACHE_DIR", "CUDA_CACHE_PAT
 
 def of_many_sizes(cloud: torch.Tensor) -> list[torch.Tensor]:
     """The cloud, parts of it, and last the cloud with half of its points once more, a little apart."""
-    more = cloud[::2].clone()
-    more[:, :3] += 0.02 * torch.randn(len(more), 3, generator=torch.Generator().manual_seed(0))
-    return [*(cloud[: int(len(cloud) * share)] for share in SHARES), torch.cat([cloud, more])]
+    parts = [cloud[: int(len(cloud) * share)] for share in SHARES]
+    return [*parts, torch.cat([cloud, jittered(cloud[::2])])]
 
 
 def first_frames(variant: Path, frames: Frames) -> dict[str, Any]:

@@ -79,8 +79,9 @@ def measure(name: str, options: argparse.Namespace, turns: Turns) -> dict[str, A
             baselines["written-out attention"] = compiled(halves[1], options.compile_modes[0], frames[0], turns)
         turns.deployed.wait()
         pipeline = stagecast.load(variant, allow_failed=True)
+        weights = safetensors.torch.load_file(next(variant.glob("*/weights.safetensors")))
         for each in halves:
-            each.load_state_dict(safetensors.torch.load_file(next(variant.glob("*/weights.safetensors"))))
+            each.load_state_dict(weights)
         torch.backends.cudnn.enabled = False  # spares the reference cuDNN's search
         with true_fp32():
             reference = logits_of(stagecast.load(variant, "pytorch", "cuda").model(frames[0])).cpu()

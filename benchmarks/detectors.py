@@ -85,9 +85,10 @@ def main() -> None:
         parser.exit(1, "This benchmark needs a GPU.\n")
     times = compare(partial(detector, options.detector, options.side), options.work / options.detector)
     print(torch.cuda.get_device_name())
-    print(
-        tabulate([[name, *each.values()] for name, each in times.items()], ["", *times["eager fp16"]], floatfmt=".3g")
-    )
+    rows = [[name, *each.values()] for name, each in times.items()]
+    print(tabulate(rows, ["", *times["eager fp16"]], floatfmt=".3g"))
+    if "stagecast (failed)" in times:
+        parser.exit(1, f"{options.detector} failed verification.\n")
 
 
 if __name__ == "__main__":

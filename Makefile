@@ -5,7 +5,7 @@ BIN := .venv/bin
 GPU_EXTRA := $(shell nvidia-smi -L >/dev/null 2>&1 && echo gpu)
 EXTRAS ?= dev,$(or $(GPU_EXTRA),cpu)
 # The release that the tests run on. Any from 2.11 works: make install TORCH=torch==2.11.0
-TORCH ?= torch==2.13.0
+TORCH ?= torch==2.16.0
 # Which tests `make test` runs, as a marker expression of pytest. CI sets it to `not slow`, to end within its time.
 MARKERS ?=
 # For `make check`. Each of their files takes under 20 seconds of CPU.

@@ -2,9 +2,9 @@
 name: stagecast
 channels: [conda-forge, nodefaults]
 dependencies:
-  - python=3.11
+  - python=3.14
   - pip
   - pip:
-      - torch==2.13.0
+      - torch==2.16.0
       # With a GPU: --editable .[gpu]
       - --editable .

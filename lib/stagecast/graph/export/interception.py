@@ -1,7 +1,6 @@
 """During an export, each call of a torch function is refused, translated or passed on. It serves both exporters."""
 
 from collections.abc import Callable, Iterator
-from functools import cache
 from typing import Any
 
 import torch
@@ -49,7 +48,7 @@ class Interception(TorchFunctionMode):
                 "it takes a tensor's values into Python, so the graph would hold this example's branch or number "
                 "for every input. Keep the value a tensor and branch with torch.where"
             )
-        name, in_place = _names().get(func, ("", False))
+        name, in_place = _NAMES.get(func, ("", False))
         if name == "grid_sample" and args[0].ndim == 5 and self._opset < VOLUME_SAMPLING_OPSET:
             raise OpsetNeeded(VOLUME_SAMPLING_OPSET)
         for refusal in REFUSALS:
@@ -67,7 +66,6 @@ class Interception(TorchFunctionMode):
         return result if destination is None else destination.copy_(result)
 
 
-@cache
 def _names() -> dict[Callable[..., Any], tuple[str, bool]]:
     """Every spelling of the functions that the tables name, and whether it writes into its first argument."""
     refused = {name for refusal in REFUSALS for name in refusal.names}
@@ -86,3 +84,7 @@ def _spellings(name: str) -> Iterator[Callable[..., Any]]:
             function = getattr(namespace, name.removeprefix(prefix), None)
             if callable(function):
                 yield function
+
+
+# Built on import: Dynamo traces the mode's methods, and cannot trace the building.
+_NAMES = _names()

@@ -63,7 +63,7 @@ class PointLayout:
         if finite.any():
             self._check_columns(values, origin)
             if "intensity" in self.features:
-                self._check_range(values["intensity"].max(), "reflectivity" in found, origin)
+                self._check_range(float(values["intensity"].max()), "reflectivity" in found, origin)
                 values["intensity"] *= np.float32(self._model_max / self._stored_max)
         return np.stack([values[name] for name in self.features], axis=1)
 

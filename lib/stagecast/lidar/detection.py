@@ -3,7 +3,7 @@
 import numpy as np
 
 from stagecast.lidar import pictures
-from stagecast.lidar.detection_metric import DetectionMetric
+from stagecast.lidar.detection_metric import DetectionMetric, smallest_turn
 from stagecast.lidar.nuscenes_metric import NuScenesMetric
 from stagecast.verify.measurements import Gate
 from stagecast.verify.picture import Picture
@@ -44,10 +44,12 @@ class Detection3D(Detection):
     def shifts(self, first: np.ndarray, second: np.ndarray) -> dict[str, np.ndarray]:
         """`center` is in metres, `size` a share of the reference's, `heading` in radians, and `velocity` in m/s."""
         gap = second - first
+        sizes = np.abs(first[:, 3:6]).clip(min=1e-3)
+        size_shares = np.abs(gap[:, 3:6]) / sizes
         return {
             "center": np.linalg.norm(gap[:, :3], axis=1),
-            "size": (np.abs(gap[:, 3:6]) / np.maximum(np.abs(first[:, 3:6]), 1e-3)).max(axis=1),
-            "heading": np.abs((gap[:, 6] + np.pi) % (2 * np.pi) - np.pi),
+            "size": size_shares.max(axis=1),
+            "heading": smallest_turn(gap[:, 6]),
             "velocity": np.linalg.norm(gap[:, 7:], axis=1),
         }
 

@@ -18,6 +18,12 @@ FIRST_RECALL = 11  # an index into RECALLS
 LEAST_PRECISION = 0.1
 
 
+def smallest_turn(angles: np.ndarray) -> np.ndarray:
+    """How far each angle is from a whole number of turns, from 0 to pi."""
+    shifted = (angles + np.pi) % (2 * np.pi)
+    return np.abs(shifted - np.pi)
+
+
 class DetectionMetric:
     name = "mAP"
     errors: tuple[str, ...] = ERRORS
@@ -102,7 +108,7 @@ class DetectionMetric:
         gap = boxes - truths
         overlap = np.minimum(boxes[:, 3:6], truths[:, 3:6]).prod(axis=1)
         scale = 1 - overlap / (boxes[:, 3:6].prod(axis=1) + truths[:, 3:6].prod(axis=1) - overlap)
-        turn = np.abs((gap[:, 6] + np.pi) % (2 * np.pi) - np.pi)
+        turn = smallest_turn(gap[:, 6])
         return np.stack([np.hypot(*gap[:, :2].T), scale, turn, np.hypot(*gap[:, 7:9].T)], axis=1)
 
     def _class_errors(self, label: int, rows: np.ndarray, truths: int) -> dict[str, float]:

@@ -84,7 +84,9 @@ class NuScenesMetric(DetectionMetric):
         column = ERRORS.index("orientation")
         turn = errors[:, column]
         # A barrier has no front.
-        errors[:, column] = np.where(classes == CLASSES.index("barrier"), np.minimum(turn, np.pi - turn), turn)
+        is_barrier = classes == CLASSES.index("barrier")
+        either_way = np.minimum(turn, np.pi - turn)
+        errors[:, column] = np.where(is_barrier, either_way, turn)
         attribute_differs = np.abs(boxes[:, 9] - truths[:, 9]).clip(max=1)  # NaN where a box has none
         return np.column_stack([errors, attribute_differs])
 
@@ -101,19 +103,24 @@ def _guessed_attribute(name: str, is_moving: bool) -> str:
 def _moved(boxes: np.ndarray, pose: np.ndarray) -> np.ndarray:
     centers = boxes[:, :3] @ pose[:3, :3].T + pose[:3, 3]
     in_plane = pose[:2, :2]
-    headings = np.column_stack([np.cos(boxes[:, 6]), np.sin(boxes[:, 6])]) @ in_plane.T
+    directions = np.column_stack([np.cos(boxes[:, 6]), np.sin(boxes[:, 6])])
+    headings = directions @ in_plane.T
     yaws = np.arctan2(headings[:, 1], headings[:, 0])
     return np.column_stack([centers, boxes[:, 3:6], yaws, boxes[:, 7:9] @ in_plane.T])
 
 
 def _is_scored(boxes: np.ndarray, names: np.ndarray, world: Mapping[str, np.ndarray]) -> np.ndarray:
     """Within its class's range, and not a cycle that stands in a rack."""
-    is_near = np.hypot(*boxes[:, :2].T) < np.array([CLASS_RANGES.get(name, 0) for name in names])
+    distances = np.hypot(*boxes[:, :2].T)
+    limits = np.array([CLASS_RANGES.get(name, 0) for name in names])
+    is_near = distances < limits
     is_in_rack = np.zeros(len(boxes), bool)
     for pose, size in zip(world["rack_poses"], world["rack_sizes"], strict=True):
         along_rack = (boxes[:, :3] - pose[:3, 3]) @ pose[:3, :3]
         is_in_rack |= (np.abs(along_rack) <= size / 2).all(axis=1)
-    return is_near & ~(is_in_rack & np.array([name in _CYCLES for name in names], bool))
+    is_cycle = np.array([name in _CYCLES for name in names], bool)
+    is_parked = is_in_rack & is_cycle
+    return is_near & ~is_parked
 
 
 def _with_attributes(boxes: np.ndarray, attributes: Sequence[str]) -> np.ndarray:

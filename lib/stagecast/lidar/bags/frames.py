@@ -97,7 +97,7 @@ class BagFrames(Frames):
         return len(self._places)
 
     def origin(self, index: int) -> str:
-        return self._lead.origin(self._places[index])
+        return self._lead.origin(int(self._places[index]))
 
     def leading(self, index: int) -> Reading:
         """A frame's own message."""

@@ -107,7 +107,7 @@ def agree(frames: Sequence[Pairing], selection: BoxSelection, geometry: Geometry
     result = BoxAgreement(shifts={name: np.concatenate(parts) for name, parts in moved.items()})
 
     # Each of two rivals may be off by the error, in opposite directions.
-    score_slack = 2 * np.max(result.shifts.get("score", []), initial=SMALLEST_SCORE_ERROR)
+    score_slack = 2 * float(np.max(result.shifts.get("score", []), initial=SMALLEST_SCORE_ERROR))
     margin_slack = 2 * margin_error
     for reference, test, rows, columns in frames:
         only_reference = np.setdiff1d(np.arange(len(reference.scores)), rows)

@@ -17,7 +17,9 @@ _ROW = np.dtype([("frame", "i4"), ("label", "i4"), ("score", "f8"), ("hit", "?",
 
 def overlaps(first: np.ndarray, second: np.ndarray) -> np.ndarray:
     """The intersection over union of each of the first boxes with each of the second."""
-    sides = np.minimum(first[:, None, 2:], second[:, 2:]) - np.maximum(first[:, None, :2], second[:, :2])
+    top_left = np.maximum(first[:, None, :2], second[:, :2])
+    bottom_right = np.minimum(first[:, None, 2:], second[:, 2:])
+    sides = bottom_right - top_left
     shared = sides.clip(0).prod(axis=2)
     areas = [(boxes[:, 2:] - boxes[:, :2]).prod(axis=1) for boxes in (first, second)]
     union = areas[0][:, None] + areas[1] - shared

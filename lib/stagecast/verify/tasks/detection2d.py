@@ -97,12 +97,14 @@ class Detection2D(Detection):
 
     def shifts(self, first: np.ndarray, second: np.ndarray) -> dict[str, np.ndarray]:
         """As shares of the reference box's width and height."""
-        sizes = np.maximum(first[:, 2:] - first[:, :2], _least_side(first))
+        sides = first[:, 2:] - first[:, :2]
+        sizes = np.maximum(sides, _least_side(first))
         gap = second - first
-        return {
-            "center": (np.abs(gap[:, :2] + gap[:, 2:]) / 2 / sizes).max(axis=1),
-            "size": (np.abs(gap[:, 2:] - gap[:, :2]) / sizes).max(axis=1),
-        }
+        center_shift = (gap[:, :2] + gap[:, 2:]) / 2
+        size_shift = gap[:, 2:] - gap[:, :2]
+        center_share = np.abs(center_shift) / sizes
+        size_share = np.abs(size_shift) / sizes
+        return {"center": center_share.max(axis=1), "size": size_share.max(axis=1)}
 
     def box_metric(self) -> CocoMetric:
         return _ImageMetric(self.classes, self.decode)
@@ -141,8 +143,10 @@ def _least_side(boxes: np.ndarray) -> float:
 
 
 def _widened(boxes: np.ndarray, least: float) -> np.ndarray:
-    missing = np.maximum(least - (boxes[:, 2:] - boxes[:, :2]), 0)
-    return boxes + np.hstack([-missing, missing]) / 2
+    sides = boxes[:, 2:] - boxes[:, :2]
+    missing = np.maximum(least - sides, 0)
+    margins = np.hstack([-missing, missing])
+    return boxes + margins / 2
 
 
 def in_pixels(boxes: np.ndarray, size: Sequence[int]) -> np.ndarray:

@@ -7,6 +7,8 @@ import torch
 if not torch.cuda.is_available():
     os.environ["TRITON_INTERPRET"] = "1"
 
+# Mirrors of Hugging Face ask for a timeout of decades, which overflows in httpcore2.
+os.environ["HF_HUB_ETAG_TIMEOUT"] = "300"
 os.environ["MLFLOW_DISABLE_TELEMETRY"] = "true"
 
 from tests.support import REAL_DATA, Project

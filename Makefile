@@ -1,4 +1,5 @@
-PYTHON ?= python3
+# ONNX Runtime and TensorRT have no build for a later Python than the one in .python-version.
+PYTHON ?= $(or $(shell command -v python$(file <.python-version)),python3)
 CORES ?= 4
 BIN := .venv/bin
 # Standard TensorRT and spconv come only where there is a GPU to use them.
@@ -20,7 +21,7 @@ PYTEST := $(BIN)/python -m pytest --numprocesses 2 --dist worksteal
 DEPLOYABLE := .venv/.deployable
 INSTALLED := .venv/.installed
 
-.PHONY: install vehicle engines check test lint
+.PHONY: install vehicle older engines check test test-older lint
 
 install: $(INSTALLED)
 
@@ -44,13 +45,25 @@ $(INSTALLED): pyproject.toml
 		.venv/stubs/package/tensorrt_bindings/tensorrt.pyi | sed '1i # mypy: ignore-errors' > .venv/stubs/tensorrt.pyi
 	touch $@
 
+define create_with_python
+	test -x $(@D)/bin/python || micromamba create --yes --quiet --prefix $(CURDIR)/$(@D) \
+		--override-channels --channel conda-forge python=$(1) pip
+endef
+
 # What a vehicle has: Python 3.10 and no torch. TensorRT-RTX stands in for the system's TensorRT.
 vehicle: .vehicle/.installed
 
 .vehicle/.installed: pyproject.toml
-	test -x .vehicle/bin/python || micromamba create --yes --quiet --prefix $(CURDIR)/.vehicle \
-		--override-channels --channel conda-forge python=3.10 pip
+	$(call create_with_python,3.10)
 	.vehicle/bin/python -m pip install --quiet --no-compile --editable . tensorrt-rtx
+	touch $@
+
+# The workflow's oldest Python, with spconv and a torch that has TorchScript. It waits, since micromamba locks its cache.
+older: .older/.installed
+
+.older/.installed: pyproject.toml | vehicle
+	$(call create_with_python,3.11)
+	.older/bin/python -m pip install --quiet --no-compile torch==2.13.0 --editable '.[cpu]' pytest triton
 	touch $@
 
 engines: $(DEPLOYABLE)
@@ -61,6 +74,9 @@ check: lint
 
 test: install
 	$(PYTEST) -m '$(MARKERS)'
+
+test-older: older
+	.older/bin/python -m pytest -m older_stack tests/lidar/test_sparse.py tests/export/test_torch_internals.py
 
 lint: install
 	$(BIN)/ruff check .

@@ -82,6 +82,8 @@ def test_an_export_takes_the_table_of_translations_that_is_kept():
 
 
 @pytest.mark.filterwarnings("ignore:.*is deprecated")
+@pytest.mark.older_stack
+@pytest.mark.skipif(not hasattr(torch.jit, "script"), reason="this torch cannot script a module")
 def test_a_model_with_a_scripted_module_is_surveyed():
     model = nn.Sequential(nn.Linear(2, 2), torch.jit.script(nn.BatchNorm1d(2))).eval()
     survey = Survey(model, is_sequence=True)

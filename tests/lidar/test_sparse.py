@@ -92,6 +92,7 @@ def test_it_is_dense_conv3d_on_the_voxels_that_it_keeps(seed):
     assert len(result.indices) == expected.any(dim=1).sum()
 
 
+@pytest.mark.older_stack
 @pytest.mark.parametrize("seed", range(16))
 @torch.no_grad()
 def test_it_is_spconv(seed):
@@ -319,6 +320,7 @@ def test_the_plugin_form_can_have_five_inputs_and_is_never_bf16_nor_captured():
         assert {types[name] for node in products for name in [*node.input[:2], *node.output]} == {expected}
 
 
+@pytest.mark.older_stack
 def test_spconv_layers_with_the_algorithm_of_its_cuda_builds_run_on_the_cpu():
     spconv = pytest.importorskip("spconv.pytorch")
     args = {"in_channels": 5, "out_channels": 4, "kernel_size": 3, "bias": False}
@@ -330,6 +332,7 @@ def test_spconv_layers_with_the_algorithm_of_its_cuda_builds_run_on_the_cpu():
         assert layer(spconv.SparseConvTensor(features, indices, [99] * 3, 1)).features.shape == (len(features), 4)
 
 
+@pytest.mark.older_stack
 def test_a_users_spconv_network_deploys_and_matches_spconv(project):
     pytest.importorskip("spconv.pytorch")
     project.copy_example("spconv").run()

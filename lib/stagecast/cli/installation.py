@@ -2,7 +2,7 @@
 
 from importlib.util import find_spec
 
-HOW_TO_COMPLETE = "`pip install .` in stagecast's clone, with Python 3.11 or later."
+HOW_TO_COMPLETE = "`pip install .` in stagecast's clone, with Python 3.11 to 3.14."
 
 
 def missing_for_workflow() -> list[str]:

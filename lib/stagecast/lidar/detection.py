@@ -39,7 +39,8 @@ class Detection3D(Detection):
         self._is_official = official
 
     def distances(self, first: np.ndarray, second: np.ndarray) -> np.ndarray:
-        return np.linalg.norm(first[:, None, :2] - second[None, :, :2], axis=2)
+        gaps = first[:, None, :2] - second[None, :, :2]
+        return np.linalg.norm(gaps, axis=2)
 
     def shifts(self, first: np.ndarray, second: np.ndarray) -> dict[str, np.ndarray]:
         """`center` is in metres, `size` a share of the reference's, `heading` in radians, and `velocity` in m/s."""

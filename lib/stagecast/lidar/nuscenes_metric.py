@@ -87,7 +87,8 @@ class NuScenesMetric(DetectionMetric):
         is_barrier = classes == CLASSES.index("barrier")
         either_way = np.minimum(turn, np.pi - turn)
         errors[:, column] = np.where(is_barrier, either_way, turn)
-        attribute_differs = np.abs(boxes[:, 9] - truths[:, 9]).clip(max=1)  # NaN where a box has none
+        attribute_gap = boxes[:, 9] - truths[:, 9]  # NaN where a box has none
+        attribute_differs = np.abs(attribute_gap).clip(max=1)
         return np.column_stack([errors, attribute_differs])
 
     def _class_errors(self, label: int, rows: np.ndarray, truths: int) -> dict[str, float]:

@@ -91,7 +91,9 @@ def _precisions(classes: Mapping[int, tuple[np.ndarray, np.ndarray]], weights: n
     result = {}
     for label, (rows, frames) in classes.items():
         if total := weights[frames].sum():
-            counted = rows[weights[rows["frame"]] > 0]
+            row_frames = rows["frame"]
+            is_counted = weights[row_frames] > 0
+            counted = rows[is_counted]
             result[label] = _average_precision(counted["hit"], weights[counted["frame"]], total)
     return result
 

@@ -4,7 +4,7 @@ import random
 
 import pytest
 
-from benchmarks.conformance import RIGHT, STOPPED, WRONG, operators, survey
+from benchmarks.conformance import PARTLY_REFUSED, REFUSED, RIGHT, STOPPED, WRONG, operators, survey
 from stagecast.graph.export import interception
 
 TRANSLATED = ["atan2", "expm1", "log1p", "signbit", "nn.functional.adaptive_avg_pool2d", "nn.functional.elu", "hstack"]
@@ -25,6 +25,18 @@ def test_no_operator_is_wrong(database, dynamo, count):
 @pytest.mark.parametrize("dynamo", [True, False])
 def test_what_we_translate_is_right(database, dynamo):
     assert {name: survey(database[name], dynamo) for name in TRANSLATED} == dict.fromkeys(TRANSLATED, (RIGHT, ""))
+
+
+@pytest.mark.parametrize(
+    ("name", "outcomes"),
+    [
+        ("angle", {RIGHT}),
+        ("logit", {RIGHT, PARTLY_REFUSED}),
+        ("torch.ops.aten._scaled_dot_product_flash_attention_for_cpu", {REFUSED}),
+    ],
+)
+def test_operators_that_the_exporter_gets_wrong_in_rare_cases(database, name, outcomes):
+    assert survey(database[name], dynamo=True)[0] in outcomes
 
 
 @pytest.mark.parametrize("name", ["atan2", "log1p"])

@@ -42,6 +42,13 @@ def test_the_tracer_takes_no_value_into_python(function):
     assert_refused_at_its_line(function, dynamo=False, reason="values into Python")
 
 
+@both_exporters
+def test_bicubic_sampling_of_a_volume_is_refused(dynamo):
+    module = Function(lambda self, volume, grid: functional.grid_sample(volume, grid, "bicubic", align_corners=True))
+    with pytest.raises(ExportError, match="grid_sample of a volume with mode='bicubic'"):
+        exported(module, torch.rand(1, 1, 4, 4, 4), torch.rand(1, 2, 2, 2, 3), dynamo=dynamo)
+
+
 def test_the_tracer_may_read_sizes_and_weights():
     def forward(self, x):
         assert x.shape[1] == 4 and len(x) and torch.ones_like(x).all()

@@ -78,7 +78,12 @@ REFUSALS = (
         lambda call: call.get(5, "training") and call.get(1, "running_mean") is not None,
     ),
     Refusal(
-        ("native_batch_norm", "_native_batch_norm_legit", "_upsample_bilinear2d_aa"),
+        (
+            "native_batch_norm",
+            "_native_batch_norm_legit",
+            "_upsample_bilinear2d_aa",
+            "_scaled_dot_product_flash_attention_for_cpu",
+        ),
         "is a part of torch's insides that exports with other results. Call torch.nn.functional",
     ),
     Refusal(
@@ -101,6 +106,16 @@ REFUSALS = (
         ("linear_cross_entropy",),
         "with no batch axis exports to a graph that ONNX Runtime rejects. Add one",
         lambda call: call.input.ndim == 1,
+    ),
+    Refusal(
+        ("logit", "special.logit"),
+        "has an eps above 0.5, where the export clamps to the other bound. Use a smaller one",
+        lambda call: (call.get(1, "eps") or 0) > 0.5,
+    ),
+    Refusal(
+        ("grid_sample",),
+        "of a volume with mode='bicubic' exports to a graph that ONNX Runtime rejects. Use mode='bilinear'",
+        lambda call: call.input.ndim == 5 and call.get(2, "mode") == "bicubic",
     ),
     Refusal(("logcumsumexp", "special.log_ndtr"), "underflows to -inf as exported. Write it in a stable form"),
     Refusal(

@@ -18,6 +18,8 @@ from stagecast.graph.export import inverse, pooling, resizing
 SELU_ALPHA, SELU_SCALE = 1.6732632423543772, 1.0507009873554805
 # Below this magnitude, adding or subtracting 1 costs more than two bits.
 SMALL = 0.25
+# It is in torch 2.16, and not in 2.13.
+ANGLE_OF_MINUS_ZERO_IS_PI = bool(torch.tensor(-0.0).angle())
 
 
 def atan2(input: Tensor, other: Tensor) -> Tensor:
@@ -35,6 +37,14 @@ def atan2(input: Tensor, other: Tensor) -> Tensor:
 def signbit(input: Tensor) -> Tensor:
     """Only its reciprocal tells -0 from 0."""
     return (input < 0) | (input.reciprocal() < 0)
+
+
+def angle(input: Tensor) -> Any:
+    """The exporter gives 0 for -0, whatever torch itself gives."""
+    if not ANGLE_OF_MINUS_ZERO_IS_PI or not input.is_floating_point():
+        return NotImplemented
+    result = signbit(input).to(input.dtype) * math.pi
+    return torch.where(input.isnan(), input, result)
 
 
 def _floating(x: Tensor) -> Tensor:
@@ -174,6 +184,7 @@ TRANSLATIONS: dict[str, Callable[..., Any]] = {
     "selu": selu,
     "logsigmoid": logsigmoid,
     "signbit": signbit,
+    "angle": angle,
     "arange": arange,
     "scatter_reduce": scatter_reduce,
     "squeeze": squeeze,

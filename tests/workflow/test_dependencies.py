@@ -123,6 +123,12 @@ READINGS = {
         lambda v, _: Path("f").write_text(str(v)),
         "another program, which cannot be watched",
     ),
+    "another process": (
+        "import multiprocessing, pathlib\n"
+        "    with multiprocessing.get_context('spawn').Pool(1) as pool: return pool.apply(pathlib.Path('f').read_text)",
+        lambda v, _: Path("f").write_text(str(v)),
+        "another process, which cannot be watched",
+    ),
 }
 
 

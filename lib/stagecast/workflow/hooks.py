@@ -6,6 +6,7 @@ from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager
 from functools import cache, partial, wraps
 from importlib.machinery import ExtensionFileLoader, SourceFileLoader
+from multiprocessing.process import BaseProcess
 from types import CodeType, ModuleType
 from typing import Any
 from unittest import mock
@@ -54,6 +55,7 @@ def listening(listener: Listener) -> Iterator[None]:
 
         for name in ("stat", "lstat", "access", "readlink"):
             wrap(os, name, partial(_reporting, "path"))
+        wrap(BaseProcess, "start", _starting)
         wrap(type(os.environ), "__getitem__", _reading)
         wrap(SourceFileLoader, "get_code", _compiling)
         wrap(SourceFileLoader, "exec_module", _executing)
@@ -98,6 +100,16 @@ def _reporting(kind: str, function: Callable[..., Any]) -> Callable[..., Any]:
 
     reporting.is_reporting = True  # type: ignore[attr-defined]
     return reporting
+
+
+def _starting(start: Callable[[BaseProcess], None]) -> Callable[[BaseProcess], None]:
+    """Before Python 3.14, nothing is audited when multiprocessing spawns an interpreter."""
+
+    def starting(process: BaseProcess) -> None:
+        _report("unwatched", "another process")
+        start(process)
+
+    return starting
 
 
 def _reading(get_item: Callable[[Any, Any], Any]) -> Callable[[Any, Any], Any]:

@@ -116,3 +116,25 @@ def test_the_resnet_example_gives_the_models_class(project):
     temple = pretrained.photos(224, 224)[0]
     expected = project.load("pytorch", "resnet").model(**temple).logits
     assert project.load("onnx", "resnet")(temple)["logits"].argmax() == expected.argmax()
+
+
+LOADED_BY_WORKERS = """
+import torch
+
+def samples():
+    return [{"input": row} for row in torch.utils.data.DataLoader(torch.arange(36.0).view(12, 3), num_workers=1)]
+"""
+
+
+@pytest.mark.parametrize("has_server", [True, False])
+def test_frames_from_a_loader_with_workers_are_read_quietly(project, tmp_path, monkeypatch, has_server):
+    if not has_server:  # as on a cluster
+        too_long_for_a_socket = tmp_path / ("x" * 110)
+        too_long_for_a_socket.mkdir()
+        monkeypatch.setenv("TMPDIR", str(too_long_for_a_socket))
+    project.write("loading.py", LOADED_BY_WORKERS)
+    model = {"target": "torch.nn:Linear", "args": {"in_features": 3, "out_features": 2}}
+    project.configure(model=model, checkpoint={"seed": 0}, data={"target": "loading:samples"}, precisions=["fp32"])
+    output = project.stagecast("inspect", "net")
+    assert "[1, 3]" in output
+    assert "Warning" not in output

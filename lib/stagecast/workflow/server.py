@@ -46,8 +46,10 @@ def serve(listener: socket.socket) -> None:
     gc.disable()  # imports make no garbage, and a collection would touch every shared page
     for module in FIRST:
         importlib.import_module(module)
+    from stagecast.workflow.supervisor import quiet_resource_tracker
     from stagecast.workflow.watcher import installed_packages
 
+    quiet_resource_tracker()  # preparing the exporter makes a semaphore
     installed_packages()  # it is cached, so every job inherits the answer
     preparations: list[Preparation] = [partial(importlib.import_module, module) for module in LATER]
     # A fork cannot use CUDA once this process has started the driver. The server then ends, and jobs run without it.

@@ -9,6 +9,7 @@ import sys
 import tempfile
 import threading
 from contextlib import suppress
+from types import ModuleType
 
 from stagecast.workflow.imports import is_own_code
 from stagecast.workflow.job import Job, run_job
@@ -29,6 +30,8 @@ def supervise(request: Request, caller: socket.socket | None = None) -> bool:
                 faulthandler.enable(stack_trace, all_threads=False)
                 _take_share_of_cores()
                 _reuse_freed_memory(request)
+                _hide_main_module()
+                quiet_resource_tracker()
                 succeeded = run_job(request)
             finally:
                 sys.stdout.flush()
@@ -64,6 +67,17 @@ def _reuse_freed_memory(request: Request) -> None:
         mallopt = ctypes.CDLL(None).mallopt
         mallopt(_M_MMAP_THRESHOLD, _REUSED_BYTES)
         mallopt(_M_TRIM_THRESHOLD, 2 * _REUSED_BYTES)
+
+
+def _hide_main_module() -> None:
+    """Python 3.14's multiprocessing imports it in each new process, where a workflow script would rerun its job."""
+    sys.modules["__main__"] = ModuleType("__main__")
+
+
+def quiet_resource_tracker() -> None:
+    """For a process that ends without exit handlers. The tracker removes its semaphores, and need not warn of that."""
+    filters = [os.environ.get("PYTHONWARNINGS"), "ignore:resource_tracker:UserWarning"]
+    os.environ["PYTHONWARNINGS"] = ",".join(filter(None, filters))
 
 
 def _kill_on_hangup(caller: socket.socket, worker: int) -> None:

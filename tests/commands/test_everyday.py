@@ -41,7 +41,8 @@ def test_a_path_that_cannot_be_written_is_named_without_a_traceback(project):
 @on_both
 def test_doctor_says_what_runs_here(project):
     output = " ".join(project.stagecast("doctor", "--selftest").split())
-    assert f"build engines yes run engines {'yes' if HAS_GPU else 'no An NVIDIA GPU'}" in output
+    assert "build engines yes" in output
+    assert f"run engines {'yes' if HAS_GPU else 'no An NVIDIA GPU'}" in output
     assert f"fp16 convolution: built{' and run, within' if HAS_GPU else ', but not run'}" in output
     assert "linear: FAILED" not in output
 

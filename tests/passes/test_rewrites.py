@@ -259,6 +259,42 @@ def test_the_queries_of_a_long_attention_are_split(queries, head_size, axis, fir
     assert operators.count("Softmax") == 1 + fires
 
 
+@pytest.mark.parametrize("queries", [768, 1500])
+@pytest.mark.parametrize("kind", ["float", "bool", "constant"])
+@pytest.mark.parametrize("mask_shape", ["queries x keys", "keys", "batch"])
+def test_a_mask_is_split_with_the_queries(queries, kind, mask_shape):
+    def forward(self, query, key, value, mask):
+        logits = query @ key.transpose(2, 3) / 8
+        if kind == "bool":
+            return logits.masked_fill(mask > 1, -100.0).softmax(-1) @ value
+        return (logits + (constant if kind == "constant" else mask)).softmax(-1) @ value + mask.mean()
+
+    keys, values = torch.randn(2, 2, 3, 5, 64)
+    shape = {"queries x keys": (queries, 5), "keys": (5,), "batch": (2, 1, 1, 5)}[mask_shape]
+    mask, constant = torch.randn(2, *shape)
+    fired, operators = rewritten(Function(forward), torch.randn(2, 3, queries, 64), keys, values, mask)
+    assert operators.count("Softmax") == 1 + fired["split_queries"] == {768: 2, 1500: 3}[queries]
+
+
+@pytest.mark.parametrize(
+    ("layer", "shape", "parts"),
+    [
+        (nn.Linear(12544, 3), (2, 12544), 4),
+        (nn.Linear(6150, 3, bias=False), (2, 6150), 2),
+        (nn.Linear(8200, 3), (2, 3, 8200), 3),
+        (nn.Conv2d(1024, 3, 3, stride=2, padding=2, dilation=2), (1, 1024, 5, 4), 3),
+        (nn.Conv1d(1000, 3, 7, bias=False), (2, 1000, 9), 2),
+        (nn.Linear(6144, 3), (2, 6144), 1),
+        (nn.Conv2d(2048, 4, 3, groups=2), (1, 2048, 3, 3), 1),
+        (nn.Conv2d(8, 2, 32), (1, 8, 32, 32), 1),
+    ],
+)
+def test_a_long_sum_is_taken_in_parts(layer, shape, parts):
+    fired, operators = rewritten(layer, torch.randn(shape))
+    assert fired["split_long_sums"] == (parts > 1)
+    assert sum(map(operators.count, ("Conv", "Gemm", "MatMul"))) == parts
+
+
 def test_reading_a_weight_leaves_no_second_copy_in_the_graph():
     model = onnx.parser.parse_model(
         '<ir_version: 10, opset_import: ["" : 20]> g (float[2] x) => (float[2] y) <float[2] w = {1, 2}> {y = Add(x, w)}'

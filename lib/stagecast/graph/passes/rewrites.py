@@ -16,6 +16,7 @@ from stagecast.graph.passes.remove_idle_masks import remove_idle_masks
 from stagecast.graph.passes.remove_redundant import remove_redundant
 from stagecast.graph.passes.space_to_depth import space_to_depth
 from stagecast.graph.passes.split_broadcast_matmul import split_broadcast_matmul
+from stagecast.graph.passes.split_long_sums import split_long_sums
 from stagecast.graph.passes.split_queries import split_queries
 from stagecast.graph.passes.two_level_mean import two_level_mean
 from stagecast.graph.passes.two_level_topk import two_level_topk
@@ -44,7 +45,13 @@ SPEED: tuple[Rewrite, ...] = (
     remove_redundant,
 )
 # These are for fp16 and bf16 alone: they would move the places at which 8-bit layers are quantized.
-FOR_HALF_PRECISION: tuple[Rewrite, ...] = (multiply_before_gather, space_to_depth, split_queries, two_level_mean)
+FOR_HALF_PRECISION: tuple[Rewrite, ...] = (
+    multiply_before_gather,
+    space_to_depth,
+    split_long_sums,
+    split_queries,
+    two_level_mean,
+)
 
 
 def apply_rewrites(graph: gs.Graph, rewrites: Sequence[Rewrite]) -> Counter[str]:

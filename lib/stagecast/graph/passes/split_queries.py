@@ -1,7 +1,7 @@
-"""Attention of many queries, as two attentions of fewer queries on the same keys.
+"""Attention of many queries, as several attentions of fewer queries on the same keys.
 
-From 768 queries on, TensorRT-RTX 1.5 chooses a kernel that is over twice as slow for heads of 64 channels. No query
-reads another, so this is exact.
+From 768 queries on, TensorRT-RTX 1.5 chooses another kernel for heads of 64 channels. It is over twice as slow, and
+with a mask its results are wrong. No query reads another, so this is exact.
 """
 
 import onnx_graphsurgeon as gs
@@ -10,40 +10,91 @@ from stagecast.graph.passes.graph import add_node, is_private, nodes_of, produce
 
 FEWEST_QUERIES = 768
 PART_QUERIES = 704  # the most whole tiles below that
+MOST_UNMASKED_PARTS = 2  # more parts have not been shown to be faster
 HEAD_SIZE = 64
+QUERY_AXIS = -2
+ELEMENTWISE_OPS = ("Add", "Where", "Mul", "Div")  # masks, biases and scales
+MASKING_OPS = ("Add", "Where")
+MOST_STEPS = 4  # from the product to the Softmax
 
 
 def split_queries(graph: gs.Graph) -> int:
+    """Returns how many attentions the graph has gained."""
     return sum(_rewrite(graph, softmax) for softmax in nodes_of(graph, "Softmax"))
 
 
-def _rewrite(graph: gs.Graph, softmax: gs.Node) -> bool:
-    logits, shares = softmax.inputs[0], softmax.outputs[0]
-    scoring = producer(logits, "MatMul")
-    if scoring is None or not is_private(graph, logits) or not is_private(graph, shares):
-        return False
-    mixing = shares.outputs[0]
-    if mixing.op != "MatMul" or mixing.inputs[0] is not shares or softmax.attrs.get("axis", -1) not in (-1, 3):
-        return False
-    queries, keys = scoring.inputs
-    values = mixing.inputs[1]
-    if not all(len(each.shape or ()) == 4 for each in (queries, keys, values)):
-        return False
+def _rewrite(graph: gs.Graph, softmax: gs.Node) -> int:
+    chain = _attention_around(graph, softmax)
+    if not chain:
+        return 0
+    scoring, mixing = chain[0], chain[-1]
+    queries = scoring.inputs[0]
     *_, count, head_size = queries.shape
-    if head_size != HEAD_SIZE or not isinstance(count, int):
-        return False
-    if not FEWEST_QUERIES <= count <= 2 * PART_QUERIES:
-        return False
+    if head_size != HEAD_SIZE or not isinstance(count, int) or count < FEWEST_QUERIES:
+        return 0
+    starts = range(0, count, PART_QUERIES)
+    is_masked = any(node.op in MASKING_OPS for node in chain)
+    if len(starts) > MOST_UNMASKED_PARTS and not is_masked:
+        return 0
+    inner = {node.outputs[0].name for node in chain}
+    masks = [each for node in chain if node.op in ELEMENTWISE_OPS for each in node.inputs if each.name not in inner]
+    if any(_query_rows(mask) not in (1, count) for mask in masks):
+        return 0
+
+    def parts_of(node: gs.Node, slot: int, previous: list[gs.Tensor]) -> list[gs.Tensor]:
+        tensor = node.inputs[slot]
+        if tensor.name in inner:
+            return previous
+        is_by_query = _query_rows(tensor) == count if node.op in ELEMENTWISE_OPS else slot == 0
+        if not is_by_query:
+            return [tensor] * len(starts)
+        return [
+            add_node(graph, "Slice", f"{node.name}/queries", [tensor, [start], [start + PART_QUERIES], [QUERY_AXIS]])
+            for start in starts
+        ]
 
     result = mixing.outputs[0]
-    for node in (scoring, softmax, mixing):
+    parts: list[gs.Tensor] = []
+    for node in chain:
+        operands = [parts_of(node, slot, parts) for slot in range(len(node.inputs))]
+        parts = [
+            add_node(graph, node.op, f"{node.name}/part", each, **node.attrs) for each in zip(*operands, strict=True)
+        ]
+    for node in chain:
         remove_node(node)
-    sizes = [PART_QUERIES, count - PART_QUERIES]
-    parts = add_node(graph, "Split", f"{scoring.name}/queries", [queries, sizes], len(sizes), axis=2)
-    results = []
-    for part in parts:
-        part_logits = add_node(graph, "MatMul", f"{scoring.name}/part", [part, keys])
-        part_shares = add_node(graph, "Softmax", f"{softmax.name}/part", [part_logits], axis=-1)
-        results.append(add_node(graph, "MatMul", f"{mixing.name}/part", [part_shares, values]))
-    add_node(graph, "Concat", f"{mixing.name}/join", results, [result], axis=2)
-    return True
+    add_node(graph, "Concat", f"{mixing.name}/join", parts, [result], axis=QUERY_AXIS)
+    return len(parts) - 1
+
+
+def _attention_around(graph: gs.Graph, softmax: gs.Node) -> list[gs.Node]:
+    """The nodes from the product of queries and keys to the product with the values, if nothing else reads them."""
+    shares = softmax.outputs[0]
+    if softmax.attrs.get("axis", -1) not in (-1, 3) or not is_private(graph, shares):
+        return []
+    mixing = shares.outputs[0]
+    scoring = _logits_path(graph, softmax.inputs[0])
+    if mixing.op != "MatMul" or mixing.inputs[0] is not shares or not scoring:
+        return []
+    if any(len(each.shape or ()) != 4 for each in (*scoring[0].inputs, *mixing.inputs)):
+        return []
+    return [*scoring, softmax, mixing]
+
+
+def _logits_path(graph: gs.Graph, logits: gs.Tensor, steps_left: int = MOST_STEPS) -> list[gs.Node]:
+    """The MatMul that these logits come from, and the elementwise nodes after it."""
+    if not is_private(graph, logits):
+        return []
+    if product := producer(logits, "MatMul"):
+        return [product]
+    step = producer(logits, *ELEMENTWISE_OPS) if steps_left else None
+    for operand in step.inputs if step else ():
+        if path := _logits_path(graph, operand, steps_left - 1):
+            return [*path, step]
+    return []
+
+
+def _query_rows(mask: gs.Tensor) -> int | str | None:
+    """The mask's size along the queries, which is 1 where it is broadcast."""
+    if mask.shape is None:
+        return None
+    return mask.shape[QUERY_AXIS] if len(mask.shape) > 1 else 1

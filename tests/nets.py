@@ -318,3 +318,30 @@ class Renumbered(nn.Module):
 
     def forward(self, x):
         return {"labels": x[:, [2, 0, 1]].argmax(dim=1)}
+
+
+def image_pairs():
+    return [{"before": rows, "after": rows + 0.002 * torch.randn_like(rows)} for rows in torch.rand(4, 64, 8)]
+
+
+class Motion(nn.Module):
+    """Each graph alone is accurate in fp16. The glue between them amplifies the first one's rounding."""
+
+    def __init__(self):
+        super().__init__()
+        self.encoder = mlp()
+        self.head = mlp()
+
+    def forward(self, before, after):
+        return {"flow": self.head(self.change(self.encoder(torch.stack([before, after]))))}
+
+    def change(self, features):
+        return (features[1] - features[0]) * 2000
+
+    def build_stages(self):
+        return [
+            TorchStage("stack", lambda context: {"pair": torch.stack([context["before"], context["after"]])}),
+            GraphStage("encoder", self.encoder, ("pair",), ("features",)),
+            TorchStage("subtract", lambda context: {"change": self.change(context["features"])}),
+            GraphStage("head", self.head, ("change",), ("flow",)),
+        ]

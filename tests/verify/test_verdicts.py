@@ -118,6 +118,19 @@ def test_debug_names_the_first_node_and_its_advice_mends_it(project, backend):
     assert "no node leaves it" in next(debug("net", "fp16", backend))
 
 
+@on_both
+def test_debug_names_the_graph_that_a_failed_pipeline_needs_in_fp32(project):
+    report = project.use("Motion", "image_pairs").deploy()
+    assert {check.subject for check in report.checks if check.status == "failed"} == {"whole pipeline"}
+    *_, advice = debug("net", "fp16", "probe")
+    setting = yaml.safe_load(advice.partition("\n")[2])
+    assert setting == {"stages": {"encoder": {"precision": "fp32"}}}
+    if not HAS_GPU:  # TensorRT-RTX computes fp32 in TF32, which this model cannot bear either
+        project.edit(**setting)
+        assert_good(project.deploy())
+        assert not any(line.startswith("whole pipeline") for line in debug("net", "fp16", "probe"))
+
+
 def test_a_mean_gate_ignores_one_far_value_but_not_many():
     gates = Gates(Verification(tolerance={"on_average": 0.01}), "int8")
 

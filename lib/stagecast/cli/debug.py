@@ -12,6 +12,7 @@ import safetensors.torch
 import torch
 
 from stagecast.cli.debug_advice import advice_for_node, tried_advice
+from stagecast.cli.debug_pipeline import graphs_for_fp32
 from stagecast.cli.workflow import bring_up_to_date, current_plan
 from stagecast.errors import ConfigError, choices
 from stagecast.graph.files import save_model
@@ -36,7 +37,10 @@ from stagecast.workflow.step import ConfiguredModel
 
 
 def debug(model: str, precision: str, backend: str) -> Iterator[str]:
-    """For each graph: first its export against PyTorch, then the graph that ships against the export."""
+    """For each graph: first its export against PyTorch, then the graph that ships against the export.
+
+    Last comes the whole pipeline, if it failed.
+    """
     plan, configured = current_plan(model)
     config = configured.config
     if precision not in config.precisions:
@@ -57,6 +61,8 @@ def debug(model: str, precision: str, backend: str) -> Iterator[str]:
             yield fault
         else:
             yield from _debug_shipped(configured, stage, planned, variant.onnx(stage), backend)
+    if advice := graphs_for_fp32(configured, plan, precision):
+        yield advice
 
 
 def _debug_shipped(model: ConfiguredModel, stage: str, planned: GraphPlan, file: Path, backend: str) -> Iterator[str]:

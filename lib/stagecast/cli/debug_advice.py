@@ -1,6 +1,7 @@
 """The config that `stagecast debug` suggests, to keep the source of an error in a higher precision."""
 
 import json
+from collections.abc import Mapping
 from functools import cache
 
 import onnx
@@ -77,7 +78,14 @@ def advice_for_node(model: str, stage: str, departure: Departure, record: GraphR
 
 
 def _setting(model: str, stage: str, key: str, patterns: list[str]) -> str:
-    """The config file's name, and then the YAML to put in it."""
-    # YAML would read some names as numbers or booleans, such as `0`, a graph found in an nn.Sequential.
-    name = stage if yaml.safe_load(stage) == stage else json.dumps(stage)
-    return f"{config_file(model)}:\n\nstages:\n  {name}: {{{key}: {json.dumps(patterns)}}}\n"
+    return stage_settings(model, {stage: f"{key}: {json.dumps(patterns)}"})
+
+
+def stage_settings(model: str, settings: Mapping[str, str]) -> str:
+    """The config file's name, and then the YAML that gives each of these stages its setting."""
+    lines = [f"{config_file(model)}:", "", "stages:"]
+    for stage, setting in settings.items():
+        # YAML would read some names as numbers or booleans, such as `0`, a graph found in an nn.Sequential.
+        name = stage if yaml.safe_load(stage) == stage else json.dumps(stage)
+        lines.append(f"  {name}: {{{setting}}}")
+    return "\n".join(lines) + "\n"

@@ -2,7 +2,7 @@
 
 import gc
 import pickle
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Collection, Mapping, Sequence
 from functools import cache, partial
 from pathlib import Path
 from typing import Any
@@ -15,9 +15,9 @@ from stagecast.model.building import has_forward
 from stagecast.model.config import Endpoint, Factory, Scenario
 from stagecast.model.labels import LABELS
 from stagecast.model.samples import Sample, copied, model_inputs
-from stagecast.model.stages import Backend, graph_stages
+from stagecast.model.stages import Backend, GraphStage, graph_stages
 from stagecast.runtime.backends.pytorch import true_fp32
-from stagecast.runtime.backends.runner import usable_device
+from stagecast.runtime.backends.runner import Runner, usable_device
 from stagecast.runtime.found_pipelines import open_pipeline
 from stagecast.runtime.loading import PipelineCache
 from stagecast.runtime.pipeline import StagedPipeline
@@ -92,12 +92,21 @@ class PipelineVerifier:
         self._check_backend(Role.STAGES, pytorch, pytorch, frames[:BLAME_FRAMES])
         for scenario in scenarios:
             self._check_backend(Role.BACKEND, scenario.ref, scenario.test, frames)
-        runs_engines = any(each.test.backend is Backend.TENSORRT for each in scenarios)
-        if self._precision in ("fp16", "bf16") and not runs_engines:
+        if self._precision in ("fp16", "bf16") and not _run_engines(scenarios):
             # ONNX Runtime computes in fp32, so only the probe shows what rounding does to the predictions.
-            check = self._new_check(Role.PROBE, pytorch, "range probe", self._precision)
-            self._compare(check, pytorch, self._probe_pipeline, frames[:PROBE_FRAMES])
+            self._check_probe(in_pytorch=())
         return self._result
+
+    def check_mixed(self, in_pytorch: Collection[str]) -> Check:
+        """These graphs run as their modules. The others run on TensorRT if it can run here, else in the range probe."""
+        scenarios, _ = pipeline_scenarios(self._pipelines.manifest, None)
+        if not _run_engines(scenarios):
+            return self._check_probe(in_pytorch)
+        test = Endpoint(backend=Backend.TENSORRT, device="cuda")
+        check = self._new_check(Role.BACKEND, self._pytorch, test, self._precision)
+        open_test = partial(self._mixed_pipeline, self._on_tensorrt, test.device, in_pytorch)
+        self._compare(check, self._pytorch, open_test, list(self._frames.values()))
+        return check
 
     def check_import(self, saved_file: Path) -> Check:
         """The model against the predictions that its training framework saved."""
@@ -164,6 +173,12 @@ class PipelineVerifier:
         open_test.cache_clear()
         gc.collect()  # its memory is needed for the next backend
 
+    def _check_probe(self, in_pytorch: Collection[str]) -> Check:
+        check = self._new_check(Role.PROBE, self._pytorch, "range probe", self._precision)
+        open_test = partial(self._mixed_pipeline, self._probe, "cpu", in_pytorch)
+        self._compare(check, self._pytorch, open_test, list(self._frames.values())[:PROBE_FRAMES])
+        return check
+
     def _compare(
         self, check: Check, ref: Endpoint, open_test: Callable[[], StagedPipeline], frames: list[Frame]
     ) -> None:
@@ -185,16 +200,29 @@ class PipelineVerifier:
             if metric and metric.unusable:
                 self._result.not_run.append(metric.unusable)
 
-    def _probe_pipeline(self) -> StagedPipeline:
-        plain = self._pipelines.open(Backend.PYTORCH, torch.device("cpu"))
-        manifest = self._pipelines.manifest
-        probes = {
-            graph.name: ProbeRunner.of(self._pipelines.runner_factory, graph.name, manifest.graphs[graph.name])
-            for graph in graph_stages(plain.stages)
-            if Backend.ONNX not in graph.torch_fallback_backends
-        }
-        runners = {**plain.runners, **probes}
+    def _mixed_pipeline(
+        self, open_runner: Callable[[GraphStage], Runner | None], device: str, in_pytorch: Collection[str]
+    ) -> StagedPipeline:
+        """A graph for which `open_runner` gives None stays in PyTorch too."""
+        plain = self._pipelines.open(Backend.PYTORCH, usable_device(device))
+        runners = dict(plain.runners)
+        for graph in graph_stages(plain.stages):
+            if graph.name not in in_pytorch and (runner := open_runner(graph)):
+                runners[graph.name] = runner
         return open_pipeline(plain.model, plain.stages, runners, plain.device, plain.name, False, self._is_sequence)
+
+    def _probe(self, graph: GraphStage) -> Runner | None:
+        if Backend.ONNX in graph.torch_fallback_backends:
+            return None
+        return ProbeRunner.of(self._pipelines.runner_factory, graph.name, self._pipelines.manifest.graphs[graph.name])
+
+    def _on_tensorrt(self, graph: GraphStage) -> Runner:
+        deployed = self._pipelines.manifest.graphs[graph.name]
+        return self._pipelines.runner_factory.in_pipeline(graph, deployed, Backend.TENSORRT, usable_device("cuda"))
+
+
+def _run_engines(scenarios: Sequence[Scenario]) -> bool:
+    return any(each.test.backend is Backend.TENSORRT for each in scenarios)
 
 
 def _load_saved(file: Path) -> Any:

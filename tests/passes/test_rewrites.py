@@ -259,21 +259,29 @@ def test_the_queries_of_a_long_attention_are_split(queries, head_size, axis, fir
     assert operators.count("Softmax") == 1 + fires
 
 
-@pytest.mark.parametrize("queries", [768, 1500])
-@pytest.mark.parametrize("kind", ["float", "bool", "constant"])
+@pytest.mark.parametrize(
+    ("kind", "queries", "head_size", "parts"),
+    [
+        ("float", 768, 48, 2),
+        ("constant", 1500, 64, 3),
+        ("bool", 768, 64, 2),
+        ("bool", 768, 48, 1),
+        ("float", 768, 32, 1),
+    ],
+)
 @pytest.mark.parametrize("mask_shape", ["queries x keys", "keys", "batch"])
-def test_a_mask_is_split_with_the_queries(queries, kind, mask_shape):
+def test_a_mask_is_split_with_the_queries(kind, queries, head_size, parts, mask_shape):
     def forward(self, query, key, value, mask):
         logits = query @ key.transpose(2, 3) / 8
         if kind == "bool":
             return logits.masked_fill(mask > 1, -100.0).softmax(-1) @ value
         return (logits + (constant if kind == "constant" else mask)).softmax(-1) @ value + mask.mean()
 
-    keys, values = torch.randn(2, 2, 3, 5, 64)
+    keys, values = torch.randn(2, 2, 3, 5, head_size)
     shape = {"queries x keys": (queries, 5), "keys": (5,), "batch": (2, 1, 1, 5)}[mask_shape]
     mask, constant = torch.randn(2, *shape)
-    fired, operators = rewritten(Function(forward), torch.randn(2, 3, queries, 64), keys, values, mask)
-    assert operators.count("Softmax") == 1 + fired["split_queries"] == {768: 2, 1500: 3}[queries]
+    fired, operators = rewritten(Function(forward), torch.randn(2, 3, queries, head_size), keys, values, mask)
+    assert operators.count("Softmax") == 1 + fired["split_queries"] == parts
 
 
 @pytest.mark.parametrize(
@@ -293,6 +301,30 @@ def test_a_long_sum_is_taken_in_parts(layer, shape, parts):
     fired, operators = rewritten(layer, torch.randn(shape))
     assert fired["split_long_sums"] == (parts > 1)
     assert sum(map(operators.count, ("Conv", "Gemm", "MatMul"))) == parts
+
+
+@pytest.mark.parametrize("dynamo", [False, True])
+@pytest.mark.parametrize(
+    ("shape", "fires"), [((2, 4, 3, 5), 1), ((2, -1, 5, 3), 1), ((2, 2, 6, 5), 0), ((1, 4, 6, 5), 0)]
+)
+def test_tokens_become_a_map_with_their_channels_last(shape, fires, dynamo):
+    def forward(self, tokens):
+        transposed = tokens.relu().transpose(1, 2)
+        return transposed.reshape(shape), transposed.sum(2)
+
+    fired, _ = rewritten(Function(forward), torch.randn(2, 15, 4), dynamo=dynamo)
+    assert fired["reshape_before_transpose"] == fires
+
+
+def test_tokens_become_a_map_of_any_size():
+    def forward(self, image):
+        return self.layer(image.flatten(2).transpose(1, 2)).transpose(1, 2).reshape(-1, 4, *image.shape[2:])
+
+    module = Function(forward, layer=nn.Linear(3, 4))
+    axes = {"x0": {0: "batch", 2: "height", 3: "width"}}
+    graph = import_graph(exported(module, torch.randn(2, 3, 5, 6), dynamo=True, onnx_dynamic_axes=axes))
+    assert apply_rewrites(graph, SPEED)["reshape_before_transpose"] == 1
+    assert_computes(export_graph(graph), module, torch.randn(3, 3, 7, 4))
 
 
 def test_reading_a_weight_leaves_no_second_copy_in_the_graph():

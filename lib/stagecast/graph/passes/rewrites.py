@@ -14,6 +14,7 @@ from stagecast.graph.passes.multiply_before_gather import multiply_before_gather
 from stagecast.graph.passes.narrow_inputs import cast_bytes_first, narrow_inputs
 from stagecast.graph.passes.remove_idle_masks import remove_idle_masks
 from stagecast.graph.passes.remove_redundant import remove_redundant
+from stagecast.graph.passes.reshape_before_transpose import reshape_before_transpose
 from stagecast.graph.passes.space_to_depth import space_to_depth
 from stagecast.graph.passes.split_broadcast_matmul import split_broadcast_matmul
 from stagecast.graph.passes.split_long_sums import split_long_sums
@@ -36,6 +37,7 @@ FOLDING: tuple[Rewrite, ...] = (
 )
 # `onnx.rewrites: false` turns these off.
 SPEED: tuple[Rewrite, ...] = (
+    reshape_before_transpose,
     fold_constants,
     merge_convolutions,
     two_level_topk,

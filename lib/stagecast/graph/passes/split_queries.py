@@ -1,7 +1,8 @@
 """Attention of many queries, as several attentions of fewer queries on the same keys.
 
-From 768 queries on, TensorRT-RTX 1.5 chooses another kernel for heads of 64 channels. It is over twice as slow, and
-with a mask its results are wrong. No query reads another, so this is exact.
+From 768 queries on, TensorRT-RTX 1.5 chooses another kernel for heads of more than 32 channels. Its results are wrong
+if a mask is added to the logits, and for heads of 64 channels it is over twice as slow. No query reads another, so this
+is exact.
 """
 
 import onnx_graphsurgeon as gs
@@ -10,11 +11,11 @@ from stagecast.graph.passes.graph import add_node, is_private, nodes_of, produce
 
 FEWEST_QUERIES = 768
 PART_QUERIES = 704  # the most whole tiles below that
-MOST_UNMASKED_PARTS = 2  # more parts have not been shown to be faster
-HEAD_SIZE = 64
+LARGEST_SMALL_HEAD = 32
+SLOW_HEAD = 64
+MOST_QUERIES_FOR_SPEED = 2 * PART_QUERIES  # more parts have not been shown to be faster
 QUERY_AXIS = -2
 ELEMENTWISE_OPS = ("Add", "Where", "Mul", "Div")  # masks, biases and scales
-MASKING_OPS = ("Add", "Where")
 MOST_STEPS = 4  # from the product to the Softmax
 
 
@@ -28,14 +29,14 @@ def _rewrite(graph: gs.Graph, softmax: gs.Node) -> int:
     if not chain:
         return 0
     scoring, mixing = chain[0], chain[-1]
-    queries = scoring.inputs[0]
-    *_, count, head_size = queries.shape
-    if head_size != HEAD_SIZE or not isinstance(count, int) or count < FEWEST_QUERIES:
+    *_, count, head_size = scoring.inputs[0].shape
+    if not isinstance(count, int) or not isinstance(head_size, int) or count < FEWEST_QUERIES:
+        return 0
+    would_be_wrong = head_size > LARGEST_SMALL_HEAD and any(node.op == "Add" for node in chain)
+    would_be_slow = head_size == SLOW_HEAD and count <= MOST_QUERIES_FOR_SPEED
+    if not would_be_wrong and not would_be_slow:
         return 0
     starts = range(0, count, PART_QUERIES)
-    is_masked = any(node.op in MASKING_OPS for node in chain)
-    if len(starts) > MOST_UNMASKED_PARTS and not is_masked:
-        return 0
     inner = {node.outputs[0].name for node in chain}
     masks = [each for node in chain if node.op in ELEMENTWISE_OPS for each in node.inputs if each.name not in inner]
     if any(_query_rows(mask) not in (1, count) for mask in masks):

@@ -1,7 +1,7 @@
 import pytest
 import torch
 
-from stagecast.errors import InputError
+from stagecast.errors import ConfigError, InputError
 from stagecast.lidar.simulator import SimulatedScenes
 from stagecast.lidar.sparse import SparseConv3d
 from stagecast.models.bevfusion import BEVFusion
@@ -78,6 +78,13 @@ def test_a_deployed_demo_gives_the_models_boxes_on_any_frame(project, backend):
                 InputError, match=rf"sparse_encoder: this frame has [\d,]+ on axis 'sparse_encoder_voxels_{level}'"
             ):
                 pipeline({"points": torch.rand(count, 5) * torch.tensor([38, 38, 4, 1, 0])})
+
+
+def test_a_misspelt_peak_class_is_refused():
+    with pytest.raises(ConfigError, match=r"peak_classes has 'truk'.*Did you mean 'truck'"):
+        BEVFusion(
+            classes=["car", "truck"], peak_classes=["car", "truk"], point_range=[0, 0, 0, 8, 8, 8], voxel_size=[0.2] * 3
+        )
 
 
 def test_the_plugin_form_is_partial_without_the_plugin(project):

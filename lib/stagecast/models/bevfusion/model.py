@@ -120,6 +120,11 @@ class BEVFusion(nn.Module):
             raise ConfigError(f"BEVFusion has no decoder '{decoder}'. {choices(decoder, DECODERS)}")
         if border_peaks not in (True, False, "filtered"):
             raise ConfigError(f"border_peaks is '{border_peaks}'; it must be true, false or filtered.")
+        for name in peak_classes or ():
+            if name not in classes:
+                raise ConfigError(
+                    f"peak_classes has '{name}', which is not among the classes. {choices(name, classes)}"
+                )
         if octaves < 1:
             raise ConfigError(f"octaves is {octaves}. For no sines and cosines, write encode_means: false.")
         self.layout = layout

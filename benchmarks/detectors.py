@@ -27,6 +27,8 @@ from stagecast.verify.reports import Report
 Samples = Sequence[Mapping[str, Any]]
 # Seeded, FCOS scores below its usual threshold, and would leave the glue nothing to do.
 DETECTORS = {"fcos": {"score_thresh": 0.05}, "maskrcnn": {}}
+# What `stagecast debug` advises. All in fp16, TensorRT-RTX moves the seeded Mask R-CNN's boxes beyond their gates.
+CONFIG = {"maskrcnn": {"stages": {"backbone": {"precision": "fp32"}}}}
 
 
 def detector(name: str, side: int) -> tuple[torch.nn.Module, Samples]:
@@ -83,7 +85,8 @@ def main() -> None:
     options = parser.parse_args()
     if not torch.cuda.is_available():
         parser.exit(1, "This benchmark needs a GPU.\n")
-    times = compare(partial(detector, options.detector, options.side), options.work / options.detector)
+    build = partial(detector, options.detector, options.side)
+    times = compare(build, options.work / options.detector, **CONFIG.get(options.detector, {}))
     print(torch.cuda.get_device_name())
     rows = [[name, *each.values()] for name, each in times.items()]
     print(tabulate(rows, ["", *times["eager fp16"]], floatfmt=".3g"))

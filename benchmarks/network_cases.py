@@ -49,8 +49,10 @@ NETWORKS = {
     "vit_small": Network(partial(_timm, "vit_small_patch16_224", img_size=SIZE)),
     "dinov2_small": Network(partial(_transformers, "Dinov2", image_size=518, **SMALL), (252, 700), "pixel_values"),
     "segformer_b0": Network(partial(_transformers, "Segformer"), argument="pixel_values"),
+    "pvt_v2_b1": Network(partial(_timm, "pvt_v2_b1")),
+    "resnext50": Network(partial(_torchvision, "resnext50_32x4d")),
     "regnet_y_1_6gf": Network(partial(_torchvision, "regnet_y_1_6gf"), held_out=True),
-    "pvt_v2_b1": Network(partial(_timm, "pvt_v2_b1"), held_out=True),
+    "mobilenet_v3_large": Network(partial(_torchvision, "mobilenet_v3_large"), held_out=True),
     "deit_small": Network(
         partial(_transformers, "DeiT", image_size=SIZE, **SMALL), argument="pixel_values", held_out=True
     ),

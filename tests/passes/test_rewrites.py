@@ -327,6 +327,27 @@ def test_tokens_become_a_map_of_any_size():
     assert_computes(export_graph(graph), module, torch.randn(3, 3, 7, 4))
 
 
+@pytest.mark.parametrize(
+    ("channels", "out_channels", "width", "new_width"),
+    [
+        (64, 64, 4, 32),
+        (48, 48, 8, 16),
+        (32, 32, 16, 32),
+        (96, 96, 12, 48),
+        (40, 40, 8, 8),
+        (32, 32, 1, 1),
+        (32, 8, 4, 4),
+    ],
+)
+def test_narrow_groups_are_joined(channels, out_channels, width, new_width):
+    conv = nn.Conv2d(channels, out_channels, (3, 2), stride=2, padding=1, groups=channels // width)
+    x = torch.randn(2, channels, 5, 6)
+    graph = import_graph(exported(conv, x))
+    apply_rewrites(graph, FOR_HALF_PRECISION)
+    assert nodes_of(graph, "Conv")[0].inputs[1].shape[1] == new_width
+    assert_computes(export_graph(graph), conv, x)
+
+
 def test_reading_a_weight_leaves_no_second_copy_in_the_graph():
     model = onnx.parser.parse_model(
         '<ir_version: 10, opset_import: ["" : 20]> g (float[2] x) => (float[2] y) <float[2] w = {1, 2}> {y = Add(x, w)}'

@@ -22,6 +22,7 @@ from stagecast.graph.passes.split_queries import split_queries
 from stagecast.graph.passes.two_level_mean import two_level_mean
 from stagecast.graph.passes.two_level_topk import two_level_topk
 from stagecast.graph.passes.unroll_maximum import unroll_maximum
+from stagecast.graph.passes.widen_groups import widen_groups
 
 Rewrite = Callable[[gs.Graph], int]
 
@@ -53,6 +54,7 @@ FOR_HALF_PRECISION: tuple[Rewrite, ...] = (
     split_long_sums,
     split_queries,
     two_level_mean,
+    widen_groups,
 )
 
 

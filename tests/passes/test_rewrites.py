@@ -267,6 +267,7 @@ def test_the_queries_of_a_long_attention_are_split(queries, head_size, axis, fir
         ("bool", 768, 64, 2),
         ("bool", 768, 48, 1),
         ("float", 768, 32, 1),
+        ("float", 768, 128, 1),
     ],
 )
 @pytest.mark.parametrize("mask_shape", ["queries x keys", "keys", "batch"])
@@ -333,7 +334,7 @@ def test_tokens_become_a_map_of_any_size():
         (64, 64, 4, 32),
         (48, 48, 8, 16),
         (32, 32, 16, 32),
-        (96, 96, 12, 48),
+        (96, 96, 12, 12),
         (40, 40, 8, 8),
         (32, 32, 1, 1),
         (32, 8, 4, 4),

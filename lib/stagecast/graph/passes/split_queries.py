@@ -1,6 +1,6 @@
 """Attention of many queries, as several attentions of fewer queries on the same keys.
 
-From 768 queries on, TensorRT-RTX 1.5 chooses another kernel for heads of more than 32 channels. Its results are wrong
+From 768 queries on, TensorRT-RTX 1.5 may choose another kernel for heads of 33 to 64 channels. Its results are wrong
 if a mask is added to the logits, and for heads of 64 channels it is over twice as slow. No query reads another, so this
 is exact.
 """
@@ -11,7 +11,7 @@ from stagecast.graph.passes.graph import add_node, is_private, nodes_of, produce
 
 FEWEST_QUERIES = 768
 PART_QUERIES = 704  # the most whole tiles below that
-LARGEST_SMALL_HEAD = 32
+WRONG_HEADS = range(33, 65)  # wider ones get that kernel for the parts too
 SLOW_HEAD = 64
 MOST_QUERIES_FOR_SPEED = 2 * PART_QUERIES  # more parts have not been shown to be faster
 QUERY_AXIS = -2
@@ -30,9 +30,9 @@ def _rewrite(graph: gs.Graph, softmax: gs.Node) -> int:
         return 0
     scoring, mixing = chain[0], chain[-1]
     *_, count, head_size = scoring.inputs[0].shape
-    if not isinstance(count, int) or not isinstance(head_size, int) or count < FEWEST_QUERIES:
+    if not isinstance(count, int) or count < FEWEST_QUERIES:
         return 0
-    would_be_wrong = head_size > LARGEST_SMALL_HEAD and any(node.op == "Add" for node in chain)
+    would_be_wrong = head_size in WRONG_HEADS and any(node.op == "Add" for node in chain)
     would_be_slow = head_size == SLOW_HEAD and count <= MOST_QUERIES_FOR_SPEED
     if not would_be_wrong and not would_be_slow:
         return 0

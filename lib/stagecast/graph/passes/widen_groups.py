@@ -1,7 +1,7 @@
 """A convolution in narrow groups, as in ResNeXt, as one in fewer and wider groups whose weights are mostly zeros.
 
-TensorRT-RTX 1.5 uses tensor cores only from 16 channels in a group, and is two to seven times slower below that.
-Depthwise convolutions have a good kernel of their own. Exact up to rounding, for finite inputs.
+TensorRT-RTX 1.5 is fastest with 32 channels in a group. With 4 or 8 it uses no tensor cores, and takes up to seven
+times as long. Joining gains nothing at other widths. Exact up to rounding, for finite inputs.
 """
 
 import numpy as np
@@ -9,7 +9,8 @@ import onnx_graphsurgeon as gs
 
 from stagecast.graph.passes.graph import nodes_of
 
-WIDTHS = (32, 16, 48, 64)  # the fastest first
+NARROW_WIDTHS = (4, 8, 16)
+NEW_WIDTHS = (32, 16)  # the faster first
 
 
 def widen_groups(graph: gs.Graph) -> int:
@@ -22,9 +23,9 @@ def _rewrite(conv: gs.Node) -> bool:
     if groups == 1 or not isinstance(weight, gs.Constant):
         return False
     out_channels, width, *kernel = weight.shape
-    if width == 1 or out_channels != groups * width:
+    if width not in NARROW_WIDTHS or out_channels != groups * width:
         return False
-    new_width = next((each for each in WIDTHS if each % width == 0 and out_channels % each == 0), width)
+    new_width = next((each for each in NEW_WIDTHS if out_channels % each == 0), width)
     if new_width == width:
         return False
 

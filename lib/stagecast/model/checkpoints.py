@@ -2,8 +2,6 @@
 
 import pickle
 import re
-import zipfile
-from collections import OrderedDict
 from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Annotated, Any
@@ -14,6 +12,7 @@ from pydantic import Field, TypeAdapter, ValidationError
 
 from stagecast.atomic import replacing
 from stagecast.errors import CheckpointError, choices
+from stagecast.model.torch_files import read_torch_file
 
 Tensors = dict[str, torch.Tensor]
 TrainedRanges = dict[str, dict[str, float]]  # by stage and module, the magnitude at which QAT clipped its input
@@ -45,31 +44,13 @@ def _renamed(key: str, rename: Sequence[tuple[str, str | None]]) -> str | None:
     return key
 
 
-class _Inert:
-    """Stands for any class or function that a training framework pickled beside the weights."""
-
-    def __init__(self, *arguments: object) -> None:
-        pass
-
-    def __setstate__(self, state: object) -> None:
-        pass
-
-
-class _InertMapping:
-    def __new__(cls, *arguments: object) -> Any:
-        return OrderedDict()  # torch's unpickler sets items only on the plain kinds
-
-
 def _read_file(path: Path) -> object:
     if not path.is_file():
         raise CheckpointError(f"checkpoint {path} does not exist. Paths start at the project's folder.")
     try:
         if path.suffix == ".safetensors":
             return safetensors.torch.load_file(path)
-        unknown = torch.serialization.get_unsafe_globals_in_checkpoint(path) if zipfile.is_zipfile(path) else []
-        placeholders: list[Any] = [(_InertMapping if "dict" in name.lower() else _Inert, name) for name in unknown]
-        with torch.serialization.safe_globals(placeholders):
-            return torch.load(path, map_location="cpu", weights_only=True)
+        return read_torch_file(path, skip_objects=True)
     except pickle.UnpicklingError as error:
         raise CheckpointError(
             f"checkpoint {path} is damaged, or holds Python objects that could run code when loaded. "

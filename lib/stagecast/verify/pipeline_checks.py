@@ -16,6 +16,7 @@ from stagecast.model.config import Endpoint, Factory, Scenario
 from stagecast.model.labels import LABELS
 from stagecast.model.samples import Sample, copied, model_inputs
 from stagecast.model.stages import Backend, GraphStage, graph_stages
+from stagecast.model.torch_files import read_torch_file
 from stagecast.runtime.backends.pytorch import true_fp32
 from stagecast.runtime.backends.runner import Runner, usable_device
 from stagecast.runtime.found_pipelines import open_pipeline
@@ -227,7 +228,7 @@ def _run_engines(scenarios: Sequence[Scenario]) -> bool:
 
 def _load_saved(file: Path) -> Any:
     try:
-        return torch.load(file, map_location="cpu", weights_only=True)
+        return read_torch_file(file)
     except pickle.UnpicklingError as error:
         raise DataError(
             f"{file} is damaged, or holds other objects than tensors, lists and dicts. Save NumPy arrays as tensors."

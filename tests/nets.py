@@ -231,6 +231,12 @@ class Classifier(nn.Module):
         return {"=1+<img src=x onerror=alert(1)>": logits, "labels": logits.argmax(dim=1)}
 
 
+class OtherNames(Classifier):
+    def forward(self, x):
+        values = self.body(x)
+        return {"bboxes": values[:, :7], "scores": values[:, 7], "labels": values.argmax(dim=1)}
+
+
 def labelled_rows(count=40):
     """The labels are what the seeded Classifier gives."""
     model = Classifier()

@@ -12,7 +12,8 @@ from pycocotools.coco import COCO
 from pycocotools.cocoeval import COCOeval
 
 from stagecast import BoxSelection
-from stagecast.errors import DataError
+from stagecast.errors import ConfigError, DataError
+from stagecast.lidar.detection import Detection3D
 from stagecast.lidar.kitti import KittiFrames
 from stagecast.lidar.segmentation import PointSegmentation
 from stagecast.model.config import Source, Verification
@@ -80,6 +81,29 @@ def test_2d_boxes_are_matched_in_any_order_and_unit(unit):
     assert failed(Detection2D(), reference, reference | {"boxes": boxes + 6 * unit}) == {"boxes.center"}
     assert failed(Detection2D(), reference, {name: each[:1] for name, each in reference.items()}) == {"boxes.lost"}
     assert render("picture.svg", picture=Detection2D().draw(IMAGE, reference, reference)).count("Z") >= 4
+
+
+@pytest.mark.parametrize(
+    ("kind", "box"), [(Detection2D, [10.0, 10, 110, 60]), (Detection3D, [10.0, 10, 0, 4, 2, 1.5, 0])]
+)
+def test_a_detector_may_have_other_names_for_its_predictions(kind, box):
+    boxes = torch.tensor([box, box]) * torch.tensor([[1], [3]])
+    reference = {"bboxes": boxes, "scores": torch.tensor([0.9, 0.8]), "classes": torch.tensor([0, 1])}
+    task = kind(names={"boxes": "bboxes", "labels": "classes"})
+    assert failed(task, reference, {name: each.flip(0) for name, each in reference.items()}) == set()
+    assert failed(task, reference, {name: each[:1] for name, each in reference.items()}) == {"boxes.lost"}
+    labels = {"boxes": boxes, "classes": reference["classes"]}
+    metric = task.metric(reference, labels)
+    metric.add(reference, labels)
+    assert metric.values()["mAP"] == pytest.approx(1)
+    assert "It gives bboxes, scores, classes" in kind().match({}, reference, reference).faults["boxes"]
+    with pytest.raises(ConfigError, match="Did you mean 'boxes'"):
+        kind(names={"box": "bboxes"})
+
+
+def test_a_detector_that_fails_without_a_task_is_told_to_name_one(project):
+    report = project.use("OtherNames", "same_rows", verification={"tolerance": 1e-9}).deploy()
+    assert "For a detector, set `task`" in report.failures[-1]
 
 
 def test_the_labels_of_points_get_a_picture_of_their_own():

@@ -1,5 +1,7 @@
 """3D detection as a task. A box is x, y, z, length, width, height, yaw, and optionally vx, vy."""
 
+from collections.abc import Mapping
+
 import numpy as np
 
 from stagecast.lidar import pictures
@@ -18,6 +20,7 @@ class Detection3D(Detection):
         model: Its `classes` name the labels, and its `box_selection` says which differences are ties. It may have
             neither.
         official: Score with the filters of nuScenes' devkit, and add NDS.
+        names: The model's own names for any of `boxes`, `scores` and `labels`.
 
     Raises:
         ConfigError: When frames are scored with `official`, if the model has none of nuScenes' classes.
@@ -34,8 +37,8 @@ class Detection3D(Detection):
     # A network that cannot tell a heading gives a sine and a cosine near 0, and rounding turns those anywhere.
     quantiles = {"heading": 0.95}
 
-    def __init__(self, model: object = None, official: bool = False) -> None:
-        super().__init__(model)
+    def __init__(self, model: object = None, official: bool = False, names: Mapping[str, str] | None = None) -> None:
+        super().__init__(model, names)
         self._is_official = official
 
     def distances(self, first: np.ndarray, second: np.ndarray) -> np.ndarray:
@@ -56,7 +59,7 @@ class Detection3D(Detection):
 
     def box_metric(self) -> DetectionMetric:
         metric = NuScenesMetric if self._is_official else DetectionMetric
-        return metric(self.classes)
+        return metric(self.classes, self.decode)
 
     def draw_boxes(self, sample: Predictions, boxes: np.ndarray, test: np.ndarray | None) -> Picture:
         return pictures.draw_boxes(pictures.points_of(sample), boxes, test)

@@ -29,11 +29,13 @@ class DetectionMetric:
     errors: tuple[str, ...] = ERRORS
     scores_absent_classes = False  # whether a class with no label counts in the means, with an AP of 0
 
-    def __init__(self, class_names: Sequence[str] = ()) -> None:
+    def __init__(self, class_names: Sequence[str] = (), decode: Callable[[Any], Mapping[str, Any]] = dict) -> None:
+        self._decode = decode
         self._names = dict(enumerate(class_names))
         self.frames: list[dict[str, tuple[np.ndarray, np.ndarray]]] = []  # by range: predictions, labels' classes
 
     def add(self, predictions: Mapping[str, Any], labels: Mapping[str, Any]) -> None:
+        predictions = self._decode(predictions)
         scores = np.asarray(predictions["scores"])
         order = _best_first(scores)
         boxes = with_velocity(predictions["boxes"])[order]

@@ -1,6 +1,6 @@
 """nuScenes' official detection figures, mAP and NDS, with the filters of its devkit."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 import numpy as np
@@ -45,8 +45,9 @@ class NuScenesMetric(DetectionMetric):
     errors = (*ERRORS, "attribute")
     scores_absent_classes = True
 
-    def __init__(self, class_names: Sequence[str] = ()) -> None:
+    def __init__(self, class_names: Sequence[str] = (), decode: Callable[[Any], Mapping[str, Any]] = dict) -> None:
         super().__init__(CLASSES)
+        self._decode_boxes = decode
         self._model_classes = np.array([name.casefold() for name in class_names or CLASSES])
         if not np.isin(self._model_classes, CLASSES).any():
             raise ConfigError(f"task.args.official: none of the model's classes is among {', '.join(CLASSES)}.")
@@ -54,6 +55,7 @@ class NuScenesMetric(DetectionMetric):
     def add(self, predictions: Mapping[str, Any], labels: Mapping[str, Any]) -> None:
         if OFFICIAL not in labels:
             raise DataError("task.args.official needs the labels of `format: nuscenes`, and these frames have others.")
+        predictions = self._decode_boxes(predictions)
         count = len(predictions["scores"])
         if count > MOST_BOXES:
             raise DataError(f"a frame has {count} boxes, and the official metric takes {MOST_BOXES}. Keep fewer.")

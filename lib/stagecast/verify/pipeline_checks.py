@@ -23,7 +23,7 @@ from stagecast.runtime.found_pipelines import open_pipeline
 from stagecast.runtime.loading import PipelineCache
 from stagecast.runtime.pipeline import StagedPipeline
 from stagecast.verify.comparison import Comparison, Frame, Reference, recording_errors, rounded_references
-from stagecast.verify.limits import coarsest
+from stagecast.verify.limits import coarsest, holds_labels
 from stagecast.verify.measurements import PIPELINE, Check, Measurements, Role
 from stagecast.verify.metric import MeanMetric, PairedMetric
 from stagecast.verify.probe_runner import ProbeRunner
@@ -36,6 +36,7 @@ from stagecast.verify.task import Task
 # The stages run in PyTorch only to say whose fault a difference is, and a few frames show that.
 BLAME_FRAMES = 4
 PROBE_FRAMES = 4
+ROW_BY_ROW = "no task was recognized, so the rows were compared in their order. For a detector, set `task`"
 
 
 def frame_of(sample: Sample, name: str) -> Frame:
@@ -198,6 +199,8 @@ class PipelineVerifier:
                 check.notes.append(growth_note(check.test, comparison.errors))
             rounding = "fp32" if check.role is Role.STAGES else check.precision
             comparison.explain(list(dict.fromkeys(frames)), self._rounded(rounding))
+            if not check.has_task and _may_be_detections(check.outputs):
+                check.hint = ROW_BY_ROW
             if metric and metric.unusable:
                 self._result.not_run.append(metric.unusable)
 
@@ -220,6 +223,11 @@ class PipelineVerifier:
     def _on_tensorrt(self, graph: GraphStage) -> Runner:
         deployed = self._pipelines.manifest.graphs[graph.name]
         return self._pipelines.runner_factory.in_pipeline(graph, deployed, Backend.TENSORRT, usable_device("cuda"))
+
+
+def _may_be_detections(names: Collection[str]) -> bool:
+    """A detector gives labels, and at least their places and their scores."""
+    return len(names) >= 3 and any(map(holds_labels, names))
 
 
 def _run_engines(scenarios: Sequence[Scenario]) -> bool:

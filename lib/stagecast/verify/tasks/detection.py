@@ -7,7 +7,7 @@ from typing import Any
 
 import numpy as np
 
-from stagecast.errors import DataError
+from stagecast.errors import ConfigError, DataError, choices
 from stagecast.model.stages import BoxSelection
 from stagecast.runtime.arrays import is_array
 from stagecast.verify.limits import TIES
@@ -38,8 +38,12 @@ class Detection(Task, ABC):
     match_distance: float
     quantiles: Mapping[str, float] = {}  # by gate, the quantile of the shifts that it limits, if not the largest
 
-    def __init__(self, model: object = None) -> None:
+    def __init__(self, model: object = None, names: Mapping[str, str] | None = None) -> None:
         super().__init__(model)
+        self._names = dict(names or {})
+        for key in self._names:
+            if key not in BOX_KEYS:
+                raise ConfigError(f"task.args.names: unknown key '{key}'. {choices(key, BOX_KEYS)}")
         self.selection: BoxSelection = getattr(model, "box_selection", BoxSelection())
 
     @abstractmethod
@@ -57,7 +61,14 @@ class Detection(Task, ABC):
 
     def decode(self, predictions: Predictions) -> Predictions:
         """The entries `boxes`, `scores` and `labels`."""
-        return predictions
+        return self._renamed(predictions)
+
+    def _renamed(self, predictions: Predictions) -> Predictions:
+        renamed = dict(predictions)
+        for key, models_name in self._names.items():
+            if models_name in predictions:
+                renamed[key] = renamed.pop(models_name)
+        return renamed
 
     @classmethod
     def recognizes(cls, sample: Predictions, predictions: Predictions) -> bool:
@@ -71,6 +82,7 @@ class Detection(Task, ABC):
         return boxes.ndim == 2 and boxes.shape[1] in cls.widths and scores.shape == labels.shape == boxes.shape[:1]
 
     def match(self, sample: Predictions, reference: Predictions, test: Predictions) -> Matched:
+        reference, test = self._renamed(reference), self._renamed(test)
         reference_boxes, test_boxes = self.decode(reference), self.decode(test)
         if fault := self._fault(reference_boxes, test_boxes):
             return Matched({}, {}, faults={"boxes": fault})
@@ -148,7 +160,10 @@ class Detection(Task, ABC):
         for side, predictions in (("the reference", reference), ("the backend", test)):
             if not self._are_boxes(predictions):
                 columns = " or ".join(map(str, self.widths))
-                return f"{side} does not give boxes [N, {columns}], scores [N] and labels [N]"
+                return (
+                    f"{side} does not give boxes [N, {columns}], scores [N] and labels [N]. "
+                    f"It gives {', '.join(predictions)}, and task.args.names can say which is which"
+                )
         if not Boxes.of(reference).are_finite:
             return REFERENCE_IS_NAN
         if not Boxes.of(test).are_finite:

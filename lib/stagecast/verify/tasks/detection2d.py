@@ -50,6 +50,7 @@ class Detection2D(Detection):
     Args:
         model: Its `classes` name the labels, and its `box_selection` says which differences are ties. It may have
             neither.
+        names: The model's own names for any of `boxes`, `scores` and `labels`.
     """
 
     widths = (4,)
@@ -73,7 +74,7 @@ class Detection2D(Detection):
         """DETR's predictions as boxes: those of `queries` or, by default, those above the threshold."""
         key = _query_scores(predictions)
         if key is None:
-            return predictions
+            return super().decode(predictions)
         # A query whose two best classes change places is lost in one and gained in the other. That is a tie too.
         self.selection = replace(
             self.selection,

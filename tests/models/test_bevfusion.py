@@ -87,6 +87,7 @@ def test_a_misspelt_peak_class_is_refused():
         )
 
 
+@pytest.mark.slow
 def test_the_plugin_form_is_partial_without_the_plugin(project):
     project.use_shipped(DEMO, args={"sparse_form": "plugin"}, stages={}, precisions=["fp16"])
     report = project.deploy(DEMO)

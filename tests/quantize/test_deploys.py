@@ -81,7 +81,7 @@ def test_one_frame_is_too_few_to_quantize_but_enough_for_fp16(project):
 
 
 @on_both
-@pytest.mark.parametrize("name", ["centerpoint_demo", "bevfusion_demo"])
+@pytest.mark.parametrize("name", ["centerpoint_demo", pytest.param("bevfusion_demo", marks=pytest.mark.slow)])
 @torch.no_grad()
 def test_the_demos_hold_their_gates_with_most_of_their_arithmetic_quantized(project, name):
     data = {"target": "stagecast.lidar.simulator:SimulatedScenes", "args": {"frames": 8, "seed": 1}}

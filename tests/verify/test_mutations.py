@@ -5,7 +5,11 @@ import pytest
 from tests.pretrained import use_pretrained
 from tests.support import Project
 from tests.verify.general_faults import drop_a_bias, stage_judge
-from tests.verify.mutations import MUTATIONS, deploy_demos, report_with
+from tests.verify.mutations import DENSE, MUTATIONS, deploy_demos, report_with
+
+# Most faults are planted in one graph. CI's time allows a third of those.
+IN_DENSE_GRAPH = [name for name, each in MUTATIONS.items() if (each.model, each.stage) == ("centerpoint_demo", DENSE)]
+SLOW = set(IN_DENSE_GRAPH) - set(IN_DENSE_GRAPH[::3])
 
 
 @pytest.fixture(scope="module")
@@ -16,7 +20,9 @@ def demos(tmp_path_factory):
     return project
 
 
-@pytest.mark.parametrize("name", MUTATIONS)
+@pytest.mark.parametrize(
+    "name", [pytest.param(name, marks=[pytest.mark.slow] if name in SLOW else []) for name in MUTATIONS]
+)
 def test_the_shipped_config_catches_the_fault_and_names_its_stage(demos, monkeypatch, name):
     monkeypatch.chdir(demos.folder)
     report = report_with(demos, MUTATIONS[name])

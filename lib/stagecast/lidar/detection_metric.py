@@ -35,7 +35,9 @@ class DetectionMetric:
         self.frames: list[dict[str, tuple[np.ndarray, np.ndarray]]] = []  # by range: predictions, labels' classes
 
     def add(self, predictions: Mapping[str, Any], labels: Mapping[str, Any]) -> None:
-        predictions = self._decode(predictions)
+        self._add_decoded(self._decode(predictions), labels)
+
+    def _add_decoded(self, predictions: Mapping[str, Any], labels: Mapping[str, Any]) -> None:
         scores = np.asarray(predictions["scores"])
         order = _best_first(scores)
         boxes = with_velocity(predictions["boxes"])[order]

@@ -46,16 +46,14 @@ class NuScenesMetric(DetectionMetric):
     scores_absent_classes = True
 
     def __init__(self, class_names: Sequence[str] = (), decode: Callable[[Any], Mapping[str, Any]] = dict) -> None:
-        super().__init__(CLASSES)
-        self._decode_boxes = decode
+        super().__init__(CLASSES, decode)
         self._model_classes = np.array([name.casefold() for name in class_names or CLASSES])
         if not np.isin(self._model_classes, CLASSES).any():
             raise ConfigError(f"task.args.official: none of the model's classes is among {', '.join(CLASSES)}.")
 
-    def add(self, predictions: Mapping[str, Any], labels: Mapping[str, Any]) -> None:
+    def _add_decoded(self, predictions: Mapping[str, Any], labels: Mapping[str, Any]) -> None:
         if OFFICIAL not in labels:
             raise DataError("task.args.official needs the labels of `format: nuscenes`, and these frames have others.")
-        predictions = self._decode_boxes(predictions)
         count = len(predictions["scores"])
         if count > MOST_BOXES:
             raise DataError(f"a frame has {count} boxes, and the official metric takes {MOST_BOXES}. Keep fewer.")
@@ -73,7 +71,7 @@ class NuScenesMetric(DetectionMetric):
         }
         kept_truths = _is_scored(world["boxes"], world["names"], world)
         truths = _with_attributes(world["boxes"], world["attributes"].tolist())[kept_truths]
-        super().add(found, {"boxes": truths, "classes": _numbered(world["names"][kept_truths])})
+        super()._add_decoded(found, {"boxes": truths, "classes": _numbered(world["names"][kept_truths])})
 
     def values(self) -> dict[str, float]:
         values = super().values()

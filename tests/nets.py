@@ -326,7 +326,7 @@ class Renumbered(nn.Module):
         return {"labels": x[:, [2, 0, 1]].argmax(dim=1)}
 
 
-def image_pairs():
+def row_pairs():
     return [{"before": rows, "after": rows + 0.002 * torch.randn_like(rows)} for rows in torch.rand(4, 64, 8)]
 
 

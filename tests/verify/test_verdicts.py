@@ -120,7 +120,7 @@ def test_debug_names_the_first_node_and_its_advice_mends_it(project, backend):
 
 @on_both
 def test_debug_names_the_graph_that_a_failed_pipeline_needs_in_fp32(project):
-    report = project.use("Motion", "image_pairs").deploy()
+    report = project.use("Motion", "row_pairs").deploy()
     assert {check.subject for check in report.checks if check.status == "failed"} == {"whole pipeline"}
     *_, advice = debug("net", "fp16", "probe")
     setting = yaml.safe_load(advice.partition("\n")[2])

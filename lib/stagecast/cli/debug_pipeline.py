@@ -57,6 +57,7 @@ def graphs_for_fp32(model: ConfiguredModel, plan: Plan, precision: str) -> str |
 
 
 def _is_current(manifest: Manifest, model: str) -> bool:
+    """Not by `Currency`, for which a model that reads through native code is never current."""
     work = Work(model)
     if manifest.planned != file_hash(work.whole_model):
         return False

@@ -26,38 +26,22 @@ def split_queries(graph: gs.Graph) -> int:
 
 def _rewrite(graph: gs.Graph, softmax: gs.Node) -> int:
     chain = _attention_around(graph, softmax)
-    if not chain:
+    if not chain or not _needs_splitting(chain):
         return 0
     scoring, mixing = chain[0], chain[-1]
-    *_, count, head_size = scoring.inputs[0].shape
-    if not isinstance(count, int) or count < FEWEST_QUERIES:
-        return 0
-    would_be_wrong = head_size in WRONG_HEADS and any(node.op == "Add" for node in chain)
-    would_be_slow = head_size == SLOW_HEAD and count <= MOST_QUERIES_FOR_SPEED
-    if not would_be_wrong and not would_be_slow:
-        return 0
-    starts = range(0, count, PART_QUERIES)
+    count = scoring.inputs[0].shape[QUERY_AXIS]
     inner = {node.outputs[0].name for node in chain}
     masks = [each for node in chain if node.op in ELEMENTWISE_OPS for each in node.inputs if each.name not in inner]
     if any(_query_rows(mask) not in (1, count) for mask in masks):
         return 0
 
-    def parts_of(node: gs.Node, slot: int, previous: list[gs.Tensor]) -> list[gs.Tensor]:
-        tensor = node.inputs[slot]
-        if tensor.name in inner:
-            return previous
-        is_by_query = _query_rows(tensor) == count if node.op in ELEMENTWISE_OPS else slot == 0
-        if not is_by_query:
-            return [tensor] * len(starts)
-        return [
-            add_node(graph, "Slice", f"{node.name}/queries", [tensor, [start], [start + PART_QUERIES], [QUERY_AXIS]])
-            for start in starts
-        ]
-
     result = mixing.outputs[0]
     parts: list[gs.Tensor] = []
     for node in chain:
-        operands = [parts_of(node, slot, parts) for slot in range(len(node.inputs))]
+        operands = [
+            parts if tensor.name in inner else _parts_of_input(graph, node, slot, count)
+            for slot, tensor in enumerate(node.inputs)
+        ]
         parts = [
             add_node(graph, node.op, f"{node.name}/part", each, **node.attrs) for each in zip(*operands, strict=True)
         ]
@@ -65,6 +49,28 @@ def _rewrite(graph: gs.Graph, softmax: gs.Node) -> int:
         remove_node(node)
     add_node(graph, "Concat", f"{mixing.name}/join", parts, [result], axis=QUERY_AXIS)
     return len(parts) - 1
+
+
+def _needs_splitting(chain: list[gs.Node]) -> bool:
+    *_, count, head_size = chain[0].inputs[0].shape
+    if not isinstance(count, int) or count < FEWEST_QUERIES:
+        return False
+    would_be_wrong = head_size in WRONG_HEADS and any(node.op == "Add" for node in chain)
+    would_be_slow = head_size == SLOW_HEAD and count <= MOST_QUERIES_FOR_SPEED
+    return bool(would_be_wrong or would_be_slow)
+
+
+def _parts_of_input(graph: gs.Graph, node: gs.Node, slot: int, count: int) -> list[gs.Tensor]:
+    """The queries, and a mask with a row for each, are cut. Every part gets the whole of any other input."""
+    tensor = node.inputs[slot]
+    starts = range(0, count, PART_QUERIES)
+    is_by_query = _query_rows(tensor) == count if node.op in ELEMENTWISE_OPS else slot == 0
+    if not is_by_query:
+        return [tensor] * len(starts)
+    return [
+        add_node(graph, "Slice", f"{node.name}/queries", [tensor, [start], [start + PART_QUERIES], [QUERY_AXIS]])
+        for start in starts
+    ]
 
 
 def _attention_around(graph: gs.Graph, softmax: gs.Node) -> list[gs.Node]:

@@ -7,7 +7,7 @@ import torch
 from stagecast.lidar.grid import VoxelGrid
 from stagecast.lidar.levels import Scheme, Serialized
 from stagecast.lidar.serialization import serialize
-from stagecast.runtime.backends.cuda_graphs import GraphPool, recording
+from stagecast.runtime.backends.cuda_graphs import GraphPool, PaddedBuffer, recording
 
 HEADROOM = 1.6  # the capacities, as multiples of the frame that they are chosen by
 
@@ -40,7 +40,7 @@ class ReplayedSerializer:
         most_points = max(most_points, math.ceil(len(points) * HEADROOM))
         most_voxels = max(most_voxels, math.ceil(voxels * HEADROOM))
         self._graphs = None  # gives their memory back first
-        buffer = points.new_full((most_points, points.shape[1]), torch.nan)
+        buffer = points.new_empty(most_points, points.shape[1])
         self._graphs = _Graphs(buffer, most_voxels, self._grid, self._scheme)
 
 
@@ -48,7 +48,7 @@ class _Graphs:
     """One graph sorts the points. The other fills the tables, while the host reads the levels' sizes."""
 
     def __init__(self, buffer: torch.Tensor, most_voxels: int, grid: VoxelGrid, scheme: Scheme) -> None:
-        """`buffer` is for the points. Its rows past a frame's own hold NaN, which lies in no cell."""
+        """`buffer` is for the points."""
         from stagecast.lidar.serialization_kernels import fill_tables, sort_points
 
         def sort() -> None:
@@ -59,7 +59,7 @@ class _Graphs:
 
         self.capacities = len(buffer), most_voxels
         self._scheme = scheme
-        self._filled_rows = 0
+        self._points = PaddedBuffer(buffer, torch.nan)  # which lies in no cell
         # This compiles the kernels, which a recording must not wait for.
         fill_tables(sort_points(buffer, grid, scheme), scheme, most_voxels)
         pool = GraphPool(buffer.device)
@@ -74,15 +74,10 @@ class _Graphs:
         rows = len(points)
         if rows > most_points:
             return None
-        buffer = self._sorted.points
-        buffer[:rows] = points
-        if rows < self._filled_rows:
-            buffer[rows : self._filled_rows].fill_(torch.nan)
-        self._filled_rows = rows
-
+        self._points.fill(points)
         self._sorting.replay()
         last_numbers = self._sorted.last_numbers.to("cpu", non_blocking=True)
-        has_arrived = torch.cuda.current_stream(buffer.device).record_event()
+        has_arrived = torch.cuda.current_stream(points.device).record_event()
         self._filling.replay()
         has_arrived.synchronize()
         ends = [last + 1 for last in last_numbers.tolist()]

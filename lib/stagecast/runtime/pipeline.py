@@ -18,6 +18,7 @@ from stagecast.model.samples import Sample, model_inputs
 from stagecast.model.stages import GraphStage, Padded, Stage, StageContext, TorchStage, graph_stages
 from stagecast.model.state import Snapshot
 from stagecast.model.trees import tree_leaves
+from stagecast.runtime.backends.branches import join_branches
 from stagecast.runtime.backends.cuda_graphs import Recording, Replayer, buckets_between
 from stagecast.runtime.backends.pytorch import AcceleratedRunner
 from stagecast.runtime.backends.runner import Runner, Tensors
@@ -263,8 +264,10 @@ class StagedPipeline:
         self._capacities.check_sizes(stage, context)
         runner = self.runners[stage.name]
         inputs = {name: graph_input(context[name]) for name in stage.inputs}
-        if stage.trims_padding and self.device.type == "cuda" and not isinstance(runner, AcceleratedRunner):
-            inputs = self._capacities.without_padding(stage, inputs, context)
+        if self.device.type == "cuda" and not isinstance(runner, AcceleratedRunner):
+            join_branches(self.device)  # an accelerated module waits for each when it needs it
+            if stage.trims_padding:
+                inputs = self._capacities.without_padding(stage, inputs, context)
         return runner(inputs)
 
     def _assemble(self, context: StageContext) -> None:

@@ -8,9 +8,9 @@ import torch
 
 from stagecast.lidar.sparse import tables
 from stagecast.lidar.sparse.layout import Layout
-from stagecast.lidar.sparse.modules import Form, SparseConv3d, SparseTensor, level_after
+from stagecast.lidar.sparse.modules import INPUT_LEVEL, Form, SparseConv3d, SparseTensor, level_after
 from stagecast.lidar.sparse.tables import Geometry
-from stagecast.runtime.backends.cuda_graphs import start_beside
+from stagecast.runtime.backends.branches import Branch, start_beside
 
 
 class GivenTables(Form):
@@ -42,16 +42,22 @@ class TritonTables(GivenTables):
         from stagecast.lidar.sparse.tile_kernels import VOLUME, group_into_tiles
 
         super().__init__(layout, given)
+        device = given[layout.count(INPUT_LEVEL)].device
+        # `build_tables` leaves the later levels' tables on a branch, which this empty one follows.
+        self._later_tables = start_beside(lambda: None, device)
         self._tiles = {}
         for (level, geometry), name in layout.convolutions.items():
             if geometry.submanifold and geometry.volume == VOLUME.value:
-                count = given[layout.count(level)]
-                self._tiles[level, geometry] = start_beside(partial(group_into_tiles, given[name], count), count.device)
+                grouping = partial(group_into_tiles, given[name], given[layout.count(level)])
+                is_needed_now = level == INPUT_LEVEL
+                self._tiles[level, geometry] = Branch(grouping()) if is_needed_now else start_beside(grouping, device)
 
     def neighbours(self, x: SparseTensor, geometry: Geometry) -> tuple[torch.Tensor, Any]:
         indices, table = super().neighbours(x, geometry)
-        if wait_for_tiles := self._tiles.get((x.level, geometry)):
-            table = wait_for_tiles()
+        if tiles := self._tiles.get((x.level, geometry)):
+            table = tiles.wait()
+        elif level_after(x.level, geometry) != INPUT_LEVEL:
+            self._later_tables.wait()
         count = self._given[self._layout.count(level_after(x.level, geometry))]
         return indices, (table, count)
 
@@ -66,4 +72,5 @@ class TritonTables(GivenTables):
     def dense(self, x: SparseTensor) -> torch.Tensor:
         from stagecast.lidar.gather_kernel import gather_rows
 
+        self._later_tables.wait()
         return gather_rows(x.features, self._given[self._layout.dense[x.level]])

@@ -10,7 +10,6 @@ on, and the pipeline refuses the frame when the counts reach the host.
 from __future__ import annotations
 
 import math
-from functools import partial
 from typing import TYPE_CHECKING, NamedTuple
 
 import torch
@@ -18,9 +17,9 @@ import triton
 import triton.language as tl
 
 from stagecast.lidar.occupancy import Occupancy, occupy, rank_of
-from stagecast.lidar.sparse.modules import INPUT_LEVEL, level_after
+from stagecast.lidar.sparse.modules import INPUT_LEVEL, Level, level_after
 from stagecast.lidar.sparse.tables import Geometry, Shape
-from stagecast.runtime.backends.cuda_graphs import start_beside
+from stagecast.runtime.backends.branches import start_beside
 
 if TYPE_CHECKING:
     from stagecast.lidar.sparse.layout import Layout
@@ -131,19 +130,35 @@ def _fill_table(
 
 
 def build_tables(layout: Layout, indices: torch.Tensor, count: torch.Tensor | None) -> dict[str, torch.Tensor]:
-    levels = {INPUT_LEVEL: _input_voxels(indices, count, layout.input_shape)}
-    # The levels are a chain of small kernels, and nothing in it reads a table, so the tables are filled beside it.
-    filling = {}
-    for (level, geometry), name in layout.convolutions.items():
+    """In a recording, only the input level's count and submanifold tables are ready when this returns.
+
+    The others are a chain of small kernels, which is left on a branch so that it runs beside the first convolutions.
+    """
+    levels: dict[Level, _Voxels] = {}
+    early = [use for use in layout.convolutions if level_after(*use) == INPUT_LEVEL]
+
+    def table_of(level: Level, geometry: Geometry) -> torch.Tensor:
         target = level_after(level, geometry)
         shape = layout.shape(level)
         if target not in levels:
             levels[target] = _output_voxels(levels[level], shape, geometry, layout.limits[target])
-        filling[name] = start_beside(partial(_table, levels[level], shape, geometry, levels[target]), indices.device)
-    built = {name: wait_for_table() for name, wait_for_table in filling.items()}
-    for level, name in layout.dense.items():
-        built[name] = _table(levels[level], layout.shape(level), _POINTWISE, None).view(-1)
-    return built | {layout.count(level): voxels.total for level, voxels in levels.items()}
+        return _table(levels[level], shape, geometry, levels[target])
+
+    def input_tables() -> dict[str, torch.Tensor]:
+        levels[INPUT_LEVEL] = _input_voxels(indices, count, layout.input_shape)
+        return {layout.convolutions[use]: table_of(*use) for use in early}
+
+    def later_tables() -> dict[str, torch.Tensor]:
+        built = {name: table_of(*use) for use, name in layout.convolutions.items() if use not in early}
+        for level, name in layout.dense.items():
+            built[name] = _table(levels[level], layout.shape(level), _POINTWISE, None).view(-1)
+        return built
+
+    # The first part is a branch too. Its memory is freed on return, and the main stream would reuse its own at once.
+    first = start_beside(input_tables, indices.device)
+    later = start_beside(later_tables, indices.device)
+    counts = {layout.count(level): voxels.total for level, voxels in levels.items()}
+    return first.wait() | later.pending | counts
 
 
 def _input_voxels(indices: torch.Tensor, count: torch.Tensor | None, shape: Shape) -> _Voxels:

@@ -25,6 +25,13 @@ class Tiles(NamedTuple):
     offsets: torch.Tensor  # [tiles, 27], which columns those are
     lengths: torch.Tensor  # [tiles], and how many
 
+    @classmethod
+    def empty(cls, rows: int, device: torch.device) -> Tiles:
+        tiles = -(-rows // TILE_ROWS)
+        shapes = [(tiles, VOLUME.value, TILE_ROWS), (tiles, VOLUME.value), (tiles,)]
+        order = torch.empty(rows, dtype=torch.int64, device=device)
+        return cls(order, *(order.new_empty(shape, dtype=torch.int32) for shape in shapes))
+
 
 def _offsets_at(**sides: int) -> int:
     """A mask of the offsets that lie on these sides of the 3 x 3 x 3 cube."""
@@ -48,9 +55,12 @@ def _sort_keys(
     offset = tl.arange(0, PADDED_VOLUME)[None, :]
     source = tl.load(table + row[:, None] * VOLUME + offset, (row < rows)[:, None] & (offset < VOLUME), other=-1)
     present = tl.sum((source >= 0).to(tl.int32) << offset, 1)
-    key = tl.zeros((ROWS,), tl.int32)
-    for part in tl.static_range(len(PARTS)):
-        key = 2 * key + ((present & PARTS[part]) == 0).to(tl.int32)
+    # A row lies across a warp's threads, so each of them tests one part. In a loop, each would test them all.
+    part = tl.zeros((1, PADDED_VOLUME), tl.int32)
+    for number in tl.static_range(len(PARTS)):
+        part = tl.where(offset == len(PARTS) - 1 - number, PARTS[number], part)
+    is_empty = ((present[:, None] & part) == 0) & (offset < len(PARTS))
+    key = tl.sum(is_empty.to(tl.int32) << offset, 1)
     tl.store(keys + row, key, row < total)
 
 
@@ -75,19 +85,17 @@ def _pack(
         tl.store(lengths + tile, tl.sum(used))
 
 
-def group_into_tiles(table: torch.Tensor, count: torch.Tensor | None) -> Tiles:
-    """For a table of 27 columns. Its rows past `count` stay last, since they look empty and the sort is stable."""
+def group_into_tiles(table: torch.Tensor, count: torch.Tensor | None, out: Tiles | None = None) -> Tiles:
+    """For a table of 27 columns. Its rows past `count` stay last, since they look empty and the sort is stable.
+
+    `out` may have room for more rows than the table has.
+    """
     table = table.contiguous()
     total = table.shape[0]
-    tiles = triton.cdiv(total, TILE_ROWS)
+    tiles = out or Tiles.empty(total, table.device)
+    programs = (-(-total // TILE_ROWS),)
     keys = table.new_empty(total, dtype=torch.int16)
-    _sort_keys[(tiles,)](table, count, keys, total, PARTS, TILE_ROWS)
-    order = keys.argsort(stable=True)
-    packed = Tiles(
-        order,
-        sources=table.new_empty(tiles, VOLUME.value, TILE_ROWS),
-        offsets=table.new_empty(tiles, VOLUME.value),
-        lengths=table.new_empty(tiles),
-    )
-    _pack[(tiles,)](table, count, *packed, total, TILE_ROWS)
-    return packed
+    _sort_keys[programs](table, count, keys, total, PARTS, TILE_ROWS)
+    torch.sort(keys, stable=True, out=(torch.empty_like(keys), tiles.order[:total]))
+    _pack[programs](table, count, *tiles, total, TILE_ROWS)
+    return tiles

@@ -1,9 +1,11 @@
 """PTv3's layers in few launches, none of which writes out a gathered copy of its input."""
 
+from __future__ import annotations
+
 import copy
 from collections.abc import Callable
 from functools import partial
-from typing import Any, NamedTuple
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 import torch
 from torch import nn
@@ -12,9 +14,11 @@ from torch.nn import functional
 from stagecast.lidar.levels import Level
 from stagecast.lidar.sparse import SparseConv3d
 from stagecast.models.ptv3.network import Block, Blocks, Layers, Pooling, Stem
-from stagecast.models.ptv3.replayed import ReplayedLevel, rows_in_use
 from stagecast.runtime.backends.cuda_graphs import GraphPool
 from stagecast.runtime.backends.pytorch import autocast_dtype
+
+if TYPE_CHECKING:
+    from stagecast.models.ptv3.replayed import BlockTables, ReplayedLevel
 
 Affine = tuple[torch.Tensor, torch.Tensor]
 
@@ -34,6 +38,11 @@ class FusedLayers(Layers):
         self._converted: dict[tuple[nn.Module, torch.dtype], Any] = {}
         self._replayed: dict[Blocks, ReplayedLevel] = {}
         self._pool: GraphPool | None = None
+        self._levels_are_ready: torch.cuda.Event
+
+    def begin(self, device: torch.device) -> None:
+        if device.type == "cuda":
+            self._levels_are_ready = torch.cuda.current_stream(device).record_event()
 
     def stem(self, stem: Stem, x: torch.Tensor, level: Level) -> torch.Tensor:
         from stagecast.lidar.sparse.gemm_kernel import implicit_gemm, linear
@@ -45,24 +54,21 @@ class FusedLayers(Layers):
 
     def blocks(self, blocks: Blocks, x: torch.Tensor, level: Level, skip: torch.Tensor | None) -> torch.Tensor:
         """It may overwrite `x`, and its result is valid until these blocks run again."""
+        from stagecast.models.ptv3.replayed import BlockTables, ReplayedLevel, can_replay
+
         x = x.to(autocast_dtype(x.device)).contiguous()
         work = partial(self._in_place, blocks)
-        # A level of one window has a window size of its own in every frame, so no graph would be used twice.
-        is_one_window = level.windows.shape[1] == 1
-        if not x.is_cuda or is_one_window or torch.cuda.is_current_stream_capturing():
-            count = level.places.new_full((1,), rows_in_use(x, level))
-            work(x, level, count, skip)
+        if not can_replay(x, level):
+            work(x, BlockTables.of(level), skip)
             return x
         if blocks not in self._replayed or not self._replayed[blocks].fits(x, level):
             self._pool = self._pool or GraphPool(x.device)
             self._replayed[blocks] = ReplayedLevel(work, x, level, skip is not None, self._pool)
-        return self._replayed[blocks](x, level, skip)
+            self.begin(x.device)  # the side stream must wait for the new buffers too
+        return self._replayed[blocks](x, level, skip, self._levels_are_ready)
 
-    def _in_place(
-        self, blocks: Blocks, x: torch.Tensor, level: Level, count: torch.Tensor, skip: torch.Tensor | None
-    ) -> None:
+    def _in_place(self, blocks: Blocks, x: torch.Tensor, tables: BlockTables, skip: torch.Tensor | None) -> None:
         from stagecast.lidar.sparse.gemm_kernel import implicit_gemm
-        from stagecast.lidar.sparse.tile_kernels import group_into_tiles
         from stagecast.models.ptv3.kernels import window_attention
         from stagecast.models.ptv3.narrow_kernels import after_attention, before_attention, is_narrow
         from stagecast.models.ptv3.wide_layers import WideLayers, WideLayersOfAnySize
@@ -71,16 +77,15 @@ class FusedLayers(Layers):
             before, after = before_attention, after_attention
         else:
             # The rows of a replayed level are few sizes, but a level of one window has another in every frame.
-            wide = WideLayers() if level.windows.shape[1] > 1 else WideLayersOfAnySize()
+            wide = WideLayers() if tables.windows.shape[1] > 1 else WideLayersOfAnySize()
             before, after = wide.before_attention, wide.after_attention
-        tiles = group_into_tiles(level.neighbours, count)
         for block, curve in blocks.with_curves():
             weights: _BlockWeights = self._weights(block, x, _block_weights)
-            encoding = implicit_gemm(weights.conv, x if skip is None else skip, tiles, count)
+            encoding = implicit_gemm(weights.conv, x if skip is None else skip, tables.tiles, tables.count)
             skip = None  # only the first block reads it
             qkv = before(x, encoding, block.conv_norm, block.norm1, weights.qkv)
-            attended = window_attention(qkv, level.windows[curve], block.head_size, count)
-            places = level.places[curve].contiguous()
+            attended = window_attention(qkv, tables.windows[curve], block.head_size, tables.count)
+            places = tables.places[curve].contiguous()
             after(x, attended, places, weights.projection, block.norm2, weights.fc1, weights.fc2)
 
     def linear(self, layer: nn.Linear, x: torch.Tensor) -> torch.Tensor:

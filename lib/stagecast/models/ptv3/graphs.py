@@ -41,6 +41,7 @@ class _OnTables(nn.Module):
         given: dict[Table, Any] = dict(zip(self.tables, inputs[count:], strict=True))
         # A table that this graph does not read is None.
         levels = [Level._make(given.get((field, number)) for field in Level._fields) for number in range(self.depth)]
+        self.run.begin(inputs[0].device)
         if isinstance(self.network, Encoder):
             return self.network(inputs[0], levels, self.run)
         return classify(self.network(inputs[:count], levels, self.run))

@@ -99,6 +99,9 @@ class Pooling(nn.Module):
 class Layers:
     """How the layers run. This one calls them; a subclass may compute the same in fewer launches."""
 
+    def begin(self, device: torch.device) -> None:
+        """Called before a network's first layer, once its levels' tables are made."""
+
     def stem(self, stem: Stem, x: torch.Tensor, level: Level) -> torch.Tensor:
         return stem(x, level)
 

@@ -4,25 +4,57 @@ Every level has a size of its own in each frame. A graph of the whole network wo
 of sizes, but a level on its own needs only a few.
 """
 
+from __future__ import annotations
+
 import math
 from collections.abc import Callable
 from functools import partial
+from typing import NamedTuple
 
 import torch
 
 from stagecast.lidar.levels import Level
+from stagecast.lidar.sparse.tile_kernels import Tiles, group_into_tiles
+from stagecast.runtime.backends.branches import start_after
 from stagecast.runtime.backends.cuda_graphs import GraphPool
 
-# Takes features to overwrite, their tables, how many of the rows are real, and the first block's skip.
-Work = Callable[[torch.Tensor, Level, torch.Tensor, torch.Tensor | None], None]
 # The sizes that get a graph, as multiples of the first frame's. Most frames are close to that one.
 RECORDED_SIZES = (1.6, 1.25, 1.1, 1, 0.9, 0.75, 0.5, 0.25)
 
 
-def rows_in_use(x: torch.Tensor, level: Level) -> int:
-    """The row count for the kernels: the voxels, or enough to reach the last window if a frame has spare windows."""
+class BlockTables(NamedTuple):
+    """What a level's blocks read. `windows` and `places` are as in `Level`."""
+
+    tiles: Tiles
+    windows: torch.Tensor
+    places: torch.Tensor
+    count: torch.Tensor  # [1]; the kernels skip the rows and the windows that start past it
+
+    @classmethod
+    def of(cls, level: Level) -> BlockTables:
+        _, windows, size = level.windows.shape
+        count = level.places.new_full((1,), max(len(level.neighbours), windows * size))
+        return cls(group_into_tiles(level.neighbours, None), level.windows, level.places, count)
+
+    def first_windows(self, windows: int) -> BlockTables:
+        rows = windows * self.windows.shape[2]
+        tiles = self.tiles._replace(order=self.tiles.order[:rows])
+        return BlockTables(tiles, self.windows[:, :windows], self.places[:, :rows], self.count)
+
+
+# Takes features to overwrite, their tables, and the first block's skip.
+Work = Callable[[torch.Tensor, BlockTables, torch.Tensor | None], None]
+
+
+def can_replay(x: torch.Tensor, level: Level) -> bool:
+    """A level of one window has a window size of its own in every frame, so no graph would be used twice.
+
+    Only the checks at a profile's edges give a level more or fewer windows than its voxels fill.
+    """
     _, windows, size = level.windows.shape
-    return max(len(x), (windows - 1) * size + 1)
+    if not x.is_cuda or torch.cuda.is_current_stream_capturing():
+        return False
+    return windows > 1 and windows == math.ceil(len(x) / size)
 
 
 class ReplayedLevel:
@@ -32,51 +64,54 @@ class ReplayedLevel:
     """
 
     def __init__(self, work: Work, x: torch.Tensor, level: Level, has_skip: bool, pool: GraphPool) -> None:
-        curves, _, self._window = level.windows.shape
-        needed = _windows_needed(x, level)
+        curves, needed, self._window = level.windows.shape
         sizes = {math.ceil(needed * share) for share in RECORDED_SIZES}
         largest_first = sorted(sizes - {1}, reverse=True)  # a single window is never replayed
         rows = largest_first[0] * self._window
         self._x = x.new_zeros(rows, x.shape[1])
         self._skip = torch.zeros_like(self._x) if has_skip else None
-        self._count = level.places.new_zeros(1)
-        self._neighbours = level.neighbours.new_zeros(rows, level.neighbours.shape[1])
-        self._windows = level.windows.new_zeros(curves, largest_first[0], self._window)
-        self._places = level.places.new_zeros(curves, rows)
+        self._tables = BlockTables(
+            Tiles.empty(rows, x.device),
+            windows=level.windows.new_zeros(curves, largest_first[0], self._window),
+            places=level.places.new_zeros(curves, rows),
+            count=level.places.new_zeros(1),
+        )
 
-        runs = {windows: partial(work, *self._arguments(level, windows)) for windows in largest_first}
+        runs = {windows: partial(work, *self._arguments(windows)) for windows in largest_first}
         runs[needed]()  # it compiles the kernels, which a recording must not wait for
         # The smaller graphs then fit into the working memory of the largest.
         self._graphs = {windows: pool.record(run) for windows, run in runs.items()}
 
     def fits(self, x: torch.Tensor, level: Level) -> bool:
-        is_alike = x.dtype == self._x.dtype and level.windows.shape[2] == self._window
-        return is_alike and _windows_needed(x, level) <= max(self._graphs)
+        _, windows, size = level.windows.shape
+        return x.dtype == self._x.dtype and size == self._window and windows <= max(self._graphs)
 
-    def __call__(self, x: torch.Tensor, level: Level, skip: torch.Tensor | None) -> torch.Tensor:
-        """The result is valid until the next call."""
+    def __call__(
+        self, x: torch.Tensor, level: Level, skip: torch.Tensor | None, level_is_ready: torch.cuda.Event
+    ) -> torch.Tensor:
+        """The result is valid until the next call.
+
+        The host runs ahead of the GPU, so the tables are taken in while an earlier level still computes.
+        """
+        taking_in = start_after(level_is_ready, partial(self._take_in, level), x.device)
         rows = len(x)
         result = self._x[:rows].copy_(x)
         if self._skip is not None and skip is not None:
             self._skip[:rows] = skip
-        self._neighbours[:rows] = level.neighbours
-        self._windows[:, : level.windows.shape[1]] = level.windows
-        self._places[:, :rows] = level.places
-        self._count.fill_(rows_in_use(x, level))
-        needed = _windows_needed(x, level)
+        taking_in.wait()
+        needed = level.windows.shape[1]
         self._graphs[min(windows for windows in self._graphs if windows >= needed)].replay()
         return result
 
-    def _arguments(self, level: Level, windows: int) -> tuple[torch.Tensor, Level, torch.Tensor, torch.Tensor | None]:
+    def _take_in(self, level: Level) -> None:
+        rows = len(level.neighbours)
+        group_into_tiles(level.neighbours, None, out=self._tables.tiles)
+        self._tables.windows[:, : level.windows.shape[1]] = level.windows
+        self._tables.places[:, :rows] = level.places
+        self._tables.count.fill_(rows)
+
+    def _arguments(self, windows: int) -> tuple[torch.Tensor, BlockTables, torch.Tensor | None]:
         """The arguments of `Work`: the buffers, cut to this many windows."""
-        end = windows * self._window
-        tables = level._replace(
-            neighbours=self._neighbours[:end], windows=self._windows[:, :windows], places=self._places[:, :end]
-        )
-        skip = None if self._skip is None else self._skip[:end]
-        return self._x[:end], tables, self._count, skip
-
-
-def _windows_needed(x: torch.Tensor, level: Level) -> int:
-    _, windows, size = level.windows.shape
-    return max(windows, math.ceil(len(x) / size))
+        rows = windows * self._window
+        skip = None if self._skip is None else self._skip[:rows]
+        return self._x[:rows], self._tables.first_windows(windows), skip

@@ -8,11 +8,11 @@ from collections import defaultdict
 from collections.abc import Callable, Hashable, Iterator, Mapping
 from contextlib import contextmanager
 from contextvars import ContextVar
-from functools import cache
 from typing import Any, Generic, TypeVar
 
 import torch
 
+from stagecast.runtime.backends.branches import join_branches
 from stagecast.runtime.transfer import copy_in
 
 T = TypeVar("T")
@@ -61,55 +61,39 @@ class GraphPool:
             try:
                 work()
             finally:
+                join_branches(self.stream.device)  # CUDA refuses a graph with a branch that never joins
                 graph.capture_end()
         self._first = self._first or graph  # torch cannot use a pool again once its last graph is gone
         return graph
 
 
-def start_beside(work: Callable[[], T], device: torch.device) -> Callable[[], T]:
-    """Start `work` on a branch of the CUDA graph that is being recorded, so that its small kernels run beside others.
+class PaddedBuffer:
+    """A graph's input with room for more rows than a frame has. The rows past the frame's own hold `padding`."""
 
-    Returns a function that makes the current stream wait for the work, and gives its result. Call it before the
-    recording ends: CUDA refuses a graph with a branch that never joins. Outside a recording the host is the
-    bottleneck, so the work simply runs at once.
-    """
-    if device.type != "cuda" or not torch.cuda.is_current_stream_capturing():
-        result = work()
-        return lambda: result
-    main = torch.cuda.current_stream(device)
-    side = _stream_beside(main)
-    side.wait_stream(main)
-    with torch.cuda.stream(side):
-        result = work()
-    done = side.record_event()
+    def __init__(self, tensor: torch.Tensor, padding: float) -> None:
+        self.tensor = tensor.fill_(padding)
+        self._padding = padding
+        self._filled_rows = 0
 
-    def wait() -> T:
-        done.wait()
-        return result
-
-    return wait
-
-
-@cache
-def _stream_beside(main: torch.cuda.Stream) -> torch.cuda.Stream:
-    """One side stream for each main stream, since torch reuses memory only on the stream that first allocated it."""
-    return torch.cuda.Stream(main.device)
+    def fill(self, frame: torch.Tensor) -> None:
+        rows = frame.shape[0]
+        if rows < self._filled_rows:  # nothing of a longer frame may remain
+            self.tensor[rows : self._filled_rows].fill_(self._padding)
+        self._filled_rows = rows
+        copy_in(self.tensor[:rows], frame)
 
 
 class Recording(Generic[T]):
     """One CUDA graph with its own inputs. Each replay overwrites `result`."""
 
     def __init__(self, inputs: Mapping[str, torch.Tensor], padding: Mapping[str, float], device: torch.device) -> None:
-        self._padding = padding
         self._device = device
         self._resources: dict[object, Any] = {}
         self.inputs = {
-            name: torch.full(
-                padded_shape(tensor, name in padding), padding.get(name, 0), dtype=tensor.dtype, device=device
-            )
+            name: torch.empty(padded_shape(tensor, name in padding), dtype=tensor.dtype, device=device)
             for name, tensor in inputs.items()
         }
-        self._rows = dict.fromkeys(padding, 0)  # of each padded input, how many rows the last frame filled
+        self._padded = {name: PaddedBuffer(self.inputs[name], padding[name]) for name in inputs if name in padding}
         self.fill(inputs)
 
     def holds(self, inputs: Mapping[str, torch.Tensor]) -> bool:
@@ -122,14 +106,10 @@ class Recording(Generic[T]):
 
     def fill(self, inputs: Mapping[str, torch.Tensor]) -> None:
         for name, tensor in inputs.items():
-            buffer = self.inputs[name]
-            if name in self._padding:
-                rows = tensor.shape[0]
-                if rows < self._rows[name]:  # nothing of a longer frame may remain
-                    buffer[rows : self._rows[name]].fill_(self._padding[name])
-                buffer = buffer[:rows]
-                self._rows[name] = rows
-            copy_in(buffer, tensor)
+            if name in self._padded:
+                self._padded[name].fill(tensor)
+            else:
+                copy_in(self.inputs[name], tensor)
 
     def rehearse(self, function: Callable[[Tensors], Any]) -> Any:
         """Run without recording, so that whatever is compiled or allocated on first use is ready."""

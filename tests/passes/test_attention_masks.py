@@ -4,11 +4,7 @@ import pytest
 import torch
 from torch.nn import functional
 
-from stagecast.model.config import TensorRT
-from stagecast.runtime.backends.signature import Signature, resolve_profile
-from stagecast.runtime.backends.target import resolve_target
-from stagecast.runtime.backends.tensorrt_runner import TensorRTRunner
-from tests.export.engines import built, for_tensorrt_rtx
+from tests.export.engines import for_tensorrt_rtx, runner_of
 from tests.support import Function, assert_computes, operators
 
 
@@ -68,12 +64,8 @@ def test_the_engine_of_a_large_masked_attention_is_right(
     module, inputs = attention(form, 6, 904, head_size, has_constant_mask)
     axes = {"x0": {2: "tokens"}, "x1": {2: "tokens"}, "x2": {2: "tokens"}, "x3": {0: "tokens", 1: "tokens"}}
     model = for_tensorrt_rtx(module, inputs, tmp_path, precision, onnx_dynamic_axes=axes if is_dynamic else {})
-    (tmp_path / "engine").write_bytes(built(model, tmp_path, *inputs))
-    signature = Signature.of(model)
-    feeds = {name: tensor.cuda() for name, tensor in zip(signature.inputs, inputs, strict=True)}
-    declared = {name: border.shape for name, border in signature.inputs.items()}
-    profile = resolve_profile(declared, [{name: tensor.shape for name, tensor in feeds.items()}], {}, {})
-    runner = TensorRTRunner("net/attention", tmp_path / "engine", signature, profile, resolve_target(TensorRT()))
+    runner = runner_of(model, tmp_path, *inputs)
+    feeds = {name: tensor.cuda() for name, tensor in zip(runner.signature.inputs, inputs, strict=True)}
     expected = module(*inputs)
     for _ in range(3):  # a repeated shape gets kernels of its own
         error = (runner(feeds)["y0"].cpu() - expected).norm() / expected.norm()

@@ -142,3 +142,36 @@ def test_narrow_groups_are_joined(channels, out_channels, width, new_width):
     apply_rewrites(graph, FOR_HALF_PRECISION)
     assert nodes_of(graph, "Conv")[0].inputs[1].shape[1] == new_width
     assert_computes(export_graph(graph), conv, x)
+
+
+@pytest.mark.parametrize(
+    ("widths", "biases", "layers"),
+    [
+        ((9, 4, 4), (True, True), 1),
+        ((9, 4, 3), (False, True), 1),
+        ((4, 9, 5), (True, False), 1),
+        ((4, 5, 6, 3), (False, False, True), 1),
+        ((9, 2, 9), (True, True), 2),  # of low rank on purpose
+    ],
+)
+def test_linear_layers_in_a_row_are_merged_where_that_multiplies_no_more(widths, biases, layers):
+    module = nn.Sequential(*map(nn.Linear, widths, widths[1:], biases))
+    _, found = rewritten(module, torch.randn(5, widths[0]), dynamo=True)
+    assert found.count("Gemm") + found.count("MatMul") == layers
+
+
+def test_a_linear_layer_that_another_node_reads_is_not_merged():
+    def forward(self, x):
+        middle = self.first(x)
+        return self.second(middle) + middle
+
+    fired, _ = rewritten(Function(forward, first=nn.Linear(4, 4), second=nn.Linear(4, 4)), torch.randn(5, 4))
+    assert not fired
+
+
+@pytest.mark.parametrize("pattern", ["0", "1"])
+def test_either_of_two_merged_layers_keeps_both_in_fp32(pattern):
+    x = torch.randn(5, 4)
+    model = exported(nn.Sequential(nn.Linear(4, 4), nn.Linear(4, 4)), x, dynamo=True)
+    converted = convert_precision(model, "fp16", [feeds_of(x)], keep_fp32=[pattern], rewrite=True)
+    assert operators(converted.model) == ["Gemm"]

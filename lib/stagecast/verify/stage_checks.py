@@ -88,7 +88,7 @@ class StageVerifier:
         self._result.ran_in = executed_precisions(layers, {layer.name for layer in graph.layers})
         if written := graph.rewrites.get("fuse_export_attention"):
             kernels = sum("mha" in layer.name.lower() for layer in layers)
-            further_parts = graph.rewrites.get("split_queries", 0)
+            further_parts = sum(graph.rewrites.get(name, 0) for name in ("split_queries", "split_keys"))
             fused = min(max(kernels - further_parts, 0), written)
             outcome = "" if fused == written else "; the others run as separate products, which is slower"
             check.notes.append(f"{self._stage.name}: TensorRT fused {fused} of {written} attention layers{outcome}")

@@ -2,7 +2,7 @@
 
 import onnx_graphsurgeon as gs
 
-from stagecast.graph.passes.graph import is_private, producer
+from stagecast.graph.passes.graph import is_private, producer, values_of
 
 ELEMENTWISE_OPS = ("Add", "Sub", "Where", "Mul", "Div")  # masks, biases and scales
 PASSING_OPS = ("Reshape", "Cast")
@@ -40,3 +40,21 @@ def attention_around(graph: gs.Graph, softmax: gs.Node) -> list[gs.Node]:
     if any(len(each.shape or ()) != 4 for each in (*path[0].inputs, *mixing.inputs)):
         return []
     return [*path, softmax, mixing]
+
+
+def static_shapes(chain: list[gs.Node]) -> list[list[int]]:
+    """Of an attention's queries, transposed keys and values. Empty if a size is dynamic, or a head is broadcast."""
+    shapes = [list(each.shape) for each in (*chain[0].inputs, chain[-1].inputs[1])]
+    is_static = all(isinstance(size, int) for shape in shapes for size in shape)
+    is_broadcast = any(shape[:2] != shapes[0][:2] for shape in shapes)
+    return shapes if is_static and not is_broadcast else []
+
+
+def is_unmasked(chain: list[gs.Node]) -> bool:
+    """Whether only constant factors lie between an attention's first product and its Softmax."""
+    return all(map(_is_scale, chain[1:-2]))
+
+
+def _is_scale(node: gs.Node) -> bool:
+    factor = values_of(node.inputs[1])
+    return node.op in ("Mul", "Div") and factor is not None and factor.size == 1

@@ -8,8 +8,15 @@ import math
 
 import onnx_graphsurgeon as gs
 
-from stagecast.graph.passes.attention import MANY_QUERIES, PART_QUERIES, SLOW_HEAD, attention_around
-from stagecast.graph.passes.graph import add_node, nodes_of, values_of
+from stagecast.graph.passes.attention import (
+    MANY_QUERIES,
+    PART_QUERIES,
+    SLOW_HEAD,
+    attention_around,
+    is_unmasked,
+    static_shapes,
+)
+from stagecast.graph.passes.graph import add_node, nodes_of
 
 MOST_KEYS = PART_QUERIES // 2
 
@@ -51,21 +58,12 @@ def _rewrite(graph: gs.Graph, softmax: gs.Node) -> bool:
 
 def _part_count(chain: list[gs.Node]) -> int:
     """The fewest equal parts that are short enough. It is 0 where the rewrite does not apply."""
-    queries, keys = chain[0].inputs
-    shapes = [list(each.shape) for each in (queries, keys, chain[-1].inputs[1])]
-    if not all(isinstance(size, int) for shape in shapes for size in shape):
+    shapes = static_shapes(chain)
+    if not shapes or not is_unmasked(chain):
         return 0
-    is_broadcast = any(shape[:2] != shapes[0][:2] for shape in shapes)
-    if is_broadcast or not all(map(_is_scale, chain[1:-2])):
-        return 0
-    _, heads, count, head_size = queries.shape
+    (_, heads, count, head_size), (*_, key_count), _ = shapes
     is_slow = count >= MANY_QUERIES and (heads == 1 or head_size == SLOW_HEAD)
-    if not is_slow or keys.shape[-1] > MOST_KEYS:
+    if not is_slow or key_count > MOST_KEYS:
         return 0
     fewest = math.ceil(count / PART_QUERIES)
     return next((parts for parts in range(fewest, 2 * fewest) if count % parts == 0), 0)
-
-
-def _is_scale(node: gs.Node) -> bool:
-    factor = values_of(node.inputs[1])
-    return node.op in ("Mul", "Div") and factor is not None and factor.size == 1

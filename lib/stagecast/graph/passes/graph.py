@@ -152,6 +152,16 @@ def constant_weights(node: gs.Node) -> tuple[np.ndarray, np.ndarray | None] | No
     return weight, bias
 
 
+def linear_weights(node: gs.Node) -> tuple[np.ndarray, np.ndarray | None] | None:
+    """The weight [in, out] and the bias of a Gemm or MatMul, if it is a plain Linear layer."""
+    weights = constant_weights(node)
+    is_plain = not node.attrs.get("transA") and node.attrs.get("alpha", 1) == node.attrs.get("beta", 1) == 1
+    if weights is None or weights[0].ndim != 2 or not is_plain:
+        return None
+    weight, bias = weights
+    return (weight.T if node.attrs.get("transB") else weight), bias
+
+
 def add_node(
     graph: gs.Graph,
     op: str,

@@ -8,7 +8,7 @@ neighbours, which all name one row, then cost no reading. Exact up to rounding.
 import numpy as np
 import onnx_graphsurgeon as gs
 
-from stagecast.graph.passes.graph import add_node, constant_weights, is_private, nodes_of, producer, remove_node
+from stagecast.graph.passes.graph import add_node, is_private, linear_weights, nodes_of, producer, remove_node
 
 FEWEST_NEIGHBOURS, MOST_NEIGHBOURS = 8, 32
 
@@ -19,14 +19,11 @@ def multiply_before_gather(graph: gs.Graph) -> int:
 
 def _rewrite(graph: gs.Graph, product: gs.Node) -> bool:
     gather = _flattened_gather(graph, product.inputs[0])
-    weights = constant_weights(product)
-    is_plain = not product.attrs.get("transA") and product.attrs.get("alpha", 1) == product.attrs.get("beta", 1) == 1
-    if gather is None or weights is None or weights[0].ndim != 2 or not is_plain:
+    weights = linear_weights(product)
+    if gather is None or weights is None:
         return False
     rows, table = gather.inputs
     weight, bias = weights
-    if product.attrs.get("transB"):
-        weight = weight.T
     neighbours = table.shape[1]
     in_channels, out_channels = rows.shape[1], weight.shape[1]
     if len(weight) != neighbours * in_channels:

@@ -12,6 +12,7 @@ from stagecast.graph.passes.fold_queries import fold_queries
 from stagecast.graph.passes.graph import has_subgraph, refresh
 from stagecast.graph.passes.hoist_maximum import hoist_maximum
 from stagecast.graph.passes.merge_convolutions import merge_convolutions
+from stagecast.graph.passes.merge_linear_layers import merge_linear_layers
 from stagecast.graph.passes.multiply_before_gather import multiply_before_gather
 from stagecast.graph.passes.narrow_inputs import cast_bytes_first, narrow_inputs
 from stagecast.graph.passes.patches_as_rows import patches_as_rows
@@ -20,6 +21,7 @@ from stagecast.graph.passes.remove_redundant import remove_redundant
 from stagecast.graph.passes.reshape_before_transpose import reshape_before_transpose
 from stagecast.graph.passes.space_to_depth import space_to_depth
 from stagecast.graph.passes.split_broadcast_matmul import split_broadcast_matmul
+from stagecast.graph.passes.split_keys import split_keys
 from stagecast.graph.passes.split_long_sums import split_long_sums
 from stagecast.graph.passes.split_queries import split_queries
 from stagecast.graph.passes.two_level_mean import two_level_mean
@@ -53,6 +55,7 @@ SPEED: tuple[Rewrite, ...] = (
 )
 # These are for fp16 and bf16 alone: they would move the places at which 8-bit layers are quantized.
 FOR_HALF_PRECISION: tuple[Rewrite, ...] = (
+    merge_linear_layers,
     multiply_before_gather,
     space_to_depth,
     patches_as_rows,
@@ -66,7 +69,7 @@ FOR_HALF_PRECISION: tuple[Rewrite, ...] = (
 # Tensor cores always sum bf16 products in fp32, so there parts would only add roundings and time.
 FOR_BF16 = tuple(rewrite for rewrite in FOR_HALF_PRECISION if rewrite is not split_long_sums)
 # These come after the precision pass, so that they leave its islands of fp32 alone.
-AFTER_RETYPING: tuple[Rewrite, ...] = (erf_as_sigmoid,)
+AFTER_RETYPING: tuple[Rewrite, ...] = (erf_as_sigmoid, split_keys)
 
 
 def apply_rewrites(graph: gs.Graph, rewrites: Sequence[Rewrite]) -> Counter[str]:

@@ -1,0 +1,78 @@
+"""Attention of few queries on very many keys, in parts."""
+
+import pytest
+import torch
+from torch.nn import functional
+
+from stagecast.graph.precision.convert import convert_precision
+from stagecast.graph.precision.probe import RangeProbe
+from tests.export.engines import runner_of
+from tests.support import HAS_GPU, Function, exported, feeds_of, on_both
+
+KEYS = 16_400
+FORMS = {
+    "fused": functional.scaled_dot_product_attention,
+    "scaled logits": lambda query, key, value: (query @ key.transpose(-2, -1) / -4).softmax(-1) @ value,
+}
+
+
+def operands(heads=2, queries=5, keys=KEYS, head_size=16):
+    """They are exact in fp16, so that the reference sees the same numbers."""
+    return [torch.randn(1, heads, count, head_size).half().float() for count in (queries, keys, keys)]
+
+
+def converted(function, inputs, precision="fp16", keep_fp32=(), **fields):
+    model = exported(Function(lambda self, *inputs: function(*inputs)), *inputs, **fields)
+    return convert_precision(model, precision, [feeds_of(*inputs)], keep_fp32, rewrite=True)
+
+
+def with_logits(kind):
+    query, key, value = operands()
+    if kind == "equal":
+        query.zero_()
+    elif kind == "sharp":
+        query *= 8
+    elif kind == "one far above":
+        key[:, :, 7777] = 32 * query[:, :, 0]
+    elif kind in ("all high", "all low"):
+        query[..., 0] = 16
+        key[..., 0] = 8 if kind == "all high" else -8
+    return query, key, value * 64 + 256  # a part's sum would overflow
+
+
+@on_both
+@pytest.mark.parametrize("form", FORMS)
+@pytest.mark.parametrize("kind", ["usual", "equal", "sharp", "one far above", "all high", "all low"])
+def test_the_parts_give_the_whole_attention_whatever_the_logits(form, kind, tmp_path):
+    small = [each / 4 for each in operands()]  # large values that no layer made would be kept in fp32, as coordinates
+    result = converted(FORMS[form], small)
+    assert result.rewrites["split_keys"] == 1
+    inputs = with_logits(kind)
+    if HAS_GPU:
+        actual = runner_of(result.model, tmp_path, *inputs)({f"x{n}": x.cuda() for n, x in enumerate(inputs)})[
+            "y0"
+        ].cpu()
+    else:
+        actual = torch.from_numpy(RangeProbe(result.model, peaks=False).run(feeds_of(*inputs)).outputs["y0"])
+    expected = FORMS[form](*inputs)
+    assert (actual - expected).norm() / expected.norm() < 0.005
+
+
+@pytest.mark.parametrize(
+    ("sizes", "options"),
+    [
+        ({"keys": 16_000}, {}),
+        ({"keys": 16_411}, {}),  # a prime
+        ({"heads": 17, "queries": 2}, {}),
+        ({"head_size": 64}, {}),
+        ({}, {"precision": "bf16"}),
+        ({}, {"keep_fp32": ["*Softmax*"]}),
+        ({}, {"onnx_dynamic_axes": {"x1": {2: "keys"}, "x2": {2: "keys"}}}),
+    ],
+)
+def test_other_attentions_stay_whole(sizes, options):
+    assert "split_keys" not in converted(FORMS["fused"], operands(**sizes), **options).rewrites
+
+
+def test_a_masked_attention_stays_whole():
+    assert "split_keys" not in converted(FORMS["fused"], [*operands(), torch.randn(5, KEYS)]).rewrites

@@ -12,7 +12,7 @@ from benchmarks.engines import plain_engine, profile_of
 from stagecast.lidar.levels import Level, Serialized
 from stagecast.model.stages import graph_stages
 from stagecast.models.ptv3 import PTv3
-from stagecast.models.ptv3.graphs import OUTPUTS, classify
+from stagecast.models.ptv3.graphs import OUTPUTS
 from stagecast.models.ptv3.model import named_tables, per_point
 from stagecast.models.ptv3.network import PLAIN, Block, Layers
 from stagecast.runtime.backends.tensorrt_runner import TensorRTRunner
@@ -52,7 +52,8 @@ def torch_compile(model: PTv3, mode: str) -> list[Step]:
 
     def network(given: tuple[torch.Tensor, Serialized]) -> tuple[torch.Tensor, ...]:
         features, (levels, _, point_voxels) = given
-        return *classify(half.seg3d_head(half.encoder(features.half(), levels, run), levels, run).float()), point_voxels
+        logits = half.seg3d_head(half.encoder(features.half(), levels, run), levels, run)
+        return *PLAIN.classify(logits.float()), point_voxels
 
     return [
         ("serialize_points", model.serialize),

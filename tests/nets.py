@@ -72,7 +72,7 @@ class Overflowing(nn.Module):
         self.down.weight.data /= 3e5
 
     def forward(self, x):
-        return self.after(self.down(self.up(self.before(x)).relu()))
+        return self.after(self.down(self.up(self.before(x).tanh()).relu()).tanh())
 
 
 class HandWrittenNorm(nn.Module):

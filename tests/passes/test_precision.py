@@ -215,6 +215,23 @@ def test_gelu_by_a_sigmoid_is_as_accurate_in_fp16_as_by_erf(dynamo):
     assert errors[True].norm() < errors[False].norm()
 
 
+@pytest.mark.parametrize(
+    "curve",
+    [
+        lambda x: 1 + torch.erf(x),
+        lambda x: (1 + torch.erf(x * 2**-0.5)) / 2,
+        lambda x: 0.5 * (1 + torch.erf(2**0.5 / x)),
+        lambda x: 2 / (1 + torch.erf(x.abs() / 3)),
+        lambda x: (total := 1 + torch.erf(x / 2**0.5)) * 0.5 + total,
+    ],
+)
+def test_only_gelus_own_factors_are_taken_into_the_sigmoid(curve):
+    module = Function(lambda self, x: self.last(curve(self.first(x))), first=nn.Linear(4, 8), last=nn.Linear(8, 4))
+    converted = convert(module, x := torch.randn(50, 4), rewrite=True)
+    assert converted.rewrites["erf_as_sigmoid"] == 1
+    assert probe_error(converted, module, x) < 0.01
+
+
 def test_gelu_in_an_island_stays_exact():
     converted = convert(gelu_layer(), torch.randn(9, 1), keep_fp32=["*Erf*"], rewrite=True)
     assert "Erf" in operators(converted.model)

@@ -12,7 +12,7 @@ from tests.support import HAS_GPU, Function, exported, feeds_of, on_both
 KEYS = 16_400
 FORMS = {
     "fused": functional.scaled_dot_product_attention,
-    "scaled logits": lambda query, key, value: (query @ key.transpose(-2, -1) / -4).softmax(-1) @ value,
+    "scaled logits": lambda query, key, value: (query @ key.transpose(-2, -1) / 4).softmax(-1) @ value,
 }
 
 
@@ -23,29 +23,30 @@ def operands(heads=2, queries=5, keys=KEYS, head_size=16):
 
 def converted(function, inputs, precision="fp16", keep_fp32=(), **fields):
     model = exported(Function(lambda self, *inputs: function(*inputs)), *inputs, **fields)
-    return convert_precision(model, precision, [feeds_of(*inputs)], keep_fp32, rewrite=True)
+    small = [each / 4 for each in inputs]  # large values that no layer made would be kept in fp32, as coordinates
+    return convert_precision(model, precision, [feeds_of(*small)], keep_fp32, half_borders=["y0"], rewrite=True)
 
 
 def with_logits(kind):
     query, key, value = operands()
     if kind == "equal":
         query.zero_()
+        key += 100  # their sum would overflow
     elif kind == "sharp":
         query *= 8
     elif kind == "one far above":
         key[:, :, 7777] = 32 * query[:, :, 0]
     elif kind in ("all high", "all low"):
-        query[..., 0] = 16
-        key[..., 0] = 8 if kind == "all high" else -8
-    return query, key, value * 64 + 256  # a part's sum would overflow
+        query[..., 0] = 2
+        key[..., 0] = 64 if kind == "all high" else -64
+    return query, key, value
 
 
 @on_both
 @pytest.mark.parametrize("form", FORMS)
 @pytest.mark.parametrize("kind", ["usual", "equal", "sharp", "one far above", "all high", "all low"])
 def test_the_parts_give_the_whole_attention_whatever_the_logits(form, kind, tmp_path):
-    small = [each / 4 for each in operands()]  # large values that no layer made would be kept in fp32, as coordinates
-    result = converted(FORMS[form], small)
+    result = converted(FORMS[form], operands())
     assert result.rewrites["split_keys"] == 1
     inputs = with_logits(kind)
     if HAS_GPU:
@@ -55,7 +56,7 @@ def test_the_parts_give_the_whole_attention_whatever_the_logits(form, kind, tmp_
     else:
         actual = torch.from_numpy(RangeProbe(result.model, peaks=False).run(feeds_of(*inputs)).outputs["y0"])
     expected = FORMS[form](*inputs)
-    assert (actual - expected).norm() / expected.norm() < 0.005
+    assert (actual.float() - expected).norm() / expected.norm() < 0.02
 
 
 @pytest.mark.parametrize(

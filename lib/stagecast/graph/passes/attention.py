@@ -51,10 +51,10 @@ def static_shapes(chain: list[gs.Node]) -> list[list[int]]:
 
 
 def is_unmasked(chain: list[gs.Node]) -> bool:
-    """Whether only constant factors lie between an attention's first product and its Softmax."""
+    """Whether only constant, positive factors lie between an attention's first product and its Softmax."""
     return all(map(_is_scale, chain[1:-2]))
 
 
 def _is_scale(node: gs.Node) -> bool:
     factor = values_of(node.inputs[1])
-    return node.op in ("Mul", "Div") and factor is not None and factor.size == 1
+    return node.op in ("Mul", "Div") and factor is not None and factor.size == 1 and factor.item() > 0

@@ -111,10 +111,10 @@ def values_of(tensor: gs.Tensor) -> np.ndarray | None:
     return tensor.copy().values
 
 
-def is_one(tensor: gs.Tensor) -> bool:
-    """Whether it is the constant scalar 1, which changes no shape by broadcasting."""
+def is_scalar(tensor: gs.Tensor, value: float) -> bool:
+    """Whether it is this constant scalar, which changes no shape by broadcasting."""
     values = values_of(tensor)
-    return values is not None and values.ndim == 0 and values.item() == 1
+    return values is not None and values.ndim == 0 and values.item() == value
 
 
 def nodes_of(graph: gs.Graph, *ops: str) -> list[gs.Node]:

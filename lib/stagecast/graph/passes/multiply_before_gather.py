@@ -64,7 +64,7 @@ def _flattened_gather(graph: gs.Graph, tensor: gs.Tensor) -> gs.Node | None:
 
 
 def _has_as_many_rows(rows: gs.Tensor, table: gs.Tensor) -> bool:
-    """Not counting the row of zeros that a Pad adds for absent neighbours."""
+    """Not counting the rows of zeros that a Pad adds for absent neighbours."""
     padding = producer(rows, "Pad")
     shape = (padding.inputs[0] if padding else rows).shape
     return bool(shape) and shape[0] is not None and shape[0] == table.shape[0]

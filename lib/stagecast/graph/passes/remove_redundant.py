@@ -14,9 +14,9 @@ import onnx_graphsurgeon as gs
 from stagecast.graph.passes.graph import (
     element_type,
     has_shape_of,
-    is_one,
     is_output,
     is_private,
+    is_scalar,
     producer,
     remove_node,
     replace_reads,
@@ -56,7 +56,7 @@ def _changes_nothing(node: gs.Node) -> bool:
     if node.op == "Expand":
         return has_shape_of(node.inputs[0], node.outputs[0])
     if node.op in ("Mul", "Div"):
-        return is_one(node.inputs[1])
+        return is_scalar(node.inputs[1], 1)
     if node.op == "Transpose":
         return "perm" in node.attrs and list(node.attrs["perm"]) == sorted(node.attrs["perm"])
     return node.op == "Identity" or (node.op == "Cast" and node.attrs["to"] == element_type(node.inputs[0]))

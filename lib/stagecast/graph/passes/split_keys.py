@@ -113,9 +113,7 @@ def _attend_with_anchor(
     def channels(tensor: gs.Tensor, start: int, count: int = 1) -> gs.Tensor:
         return build("Slice", tensor, [start], [start + count], [CHANNEL_AXIS])
 
-    mean_keys = build.attention(queries, keys, keys)
-    terms = build("Mul", build.in_fp32(queries), build.in_fp32(mean_keys))
-    anchor_products = build.in_fp16(build("ReduceSum", terms, [CHANNEL_AXIS]))
+    anchor_products = _mean_products(build, queries, keys)
     queries = build("Concat", queries, anchor_products, axis=CHANNEL_AXIS)
     queries = build("Pad", queries, [0] * 7 + [EXTRA_CHANNELS - 1])
     attended = build.attention(queries, with_anchor(keys, marks_others=False), with_anchor(values, marks_others=True))
@@ -125,3 +123,12 @@ def _attend_with_anchor(
     results = build("Div", channels(attended, 0, head_size), others_share)
     log_odds = build("Log", build("Div", others_share, anchor_share))
     return results, build("Add", build.in_fp32(build.scaled(anchor_products)), log_odds)
+
+
+def _mean_products(build: _Builder, queries: gs.Tensor, keys: gs.Tensor) -> gs.Tensor:
+    """Each query's product with the mean of a part's keys, under the attention's weights."""
+    # TensorRT-RTX sums the weighed values in fp16 before it divides, and large keys must not overflow there.
+    small_keys = build("Mul", keys, np.float16(1 / MOST_PART_KEYS))
+    small_means = build.attention(queries, keys, small_keys)
+    terms = build("Mul", build.in_fp32(queries), build.in_fp32(small_means))
+    return build.in_fp16(build("Mul", build("ReduceSum", terms, [CHANNEL_AXIS]), np.float32(MOST_PART_KEYS)))

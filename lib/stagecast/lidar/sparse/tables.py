@@ -96,9 +96,9 @@ def look_up(features: torch.Tensor, table: torch.Tensor) -> torch.Tensor:
     """features[table], with zeros where the table names no row. It exports as one Gather."""
     rows = features.shape[0]
     # Padding rows of a table may hold anything, so the upper end is checked too.
-    shifted = torch.where((table >= 0) & (table < rows), table + 1, 0)
-    with_zero_row = torch.nn.functional.pad(features, (0, 0, 1, 0))
-    return torch.nn.functional.embedding(shifted, with_zero_row)
+    shifted = table.clamp(min=-1).clamp(max=rows) + 1
+    between_zero_rows = torch.nn.functional.pad(features, (0, 0, 1, 1))
+    return torch.nn.functional.embedding(shifted, between_zero_rows)
 
 
 @cache

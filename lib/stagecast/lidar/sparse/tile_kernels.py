@@ -86,16 +86,13 @@ def _pack(
 
 
 def group_into_tiles(table: torch.Tensor, count: torch.Tensor | None, out: Tiles | None = None) -> Tiles:
-    """For a table of 27 columns. Its rows past `count` stay last, since they look empty and the sort is stable.
-
-    `out` may have room for more rows than the table has.
-    """
+    """For a table of 27 columns. Its rows past `count` stay last, since they look empty and the sort is stable."""
     table = table.contiguous()
     total = table.shape[0]
     tiles = out or Tiles.empty(total, table.device)
     programs = (-(-total // TILE_ROWS),)
     keys = table.new_empty(total, dtype=torch.int16)
     _sort_keys[programs](table, count, keys, total, PARTS, TILE_ROWS)
-    torch.sort(keys, stable=True, out=(torch.empty_like(keys), tiles.order[:total]))
+    torch.sort(keys, stable=True, out=(torch.empty_like(keys), tiles.order))
     _pack[programs](table, count, *tiles, total, TILE_ROWS)
     return tiles

@@ -18,7 +18,7 @@ from stagecast.runtime.backends.cuda_graphs import GraphPool
 from stagecast.runtime.backends.pytorch import autocast_dtype
 
 if TYPE_CHECKING:
-    from stagecast.models.ptv3.replayed import BlockTables, ReplayedLevel
+    from stagecast.models.ptv3.replayed import BlockTables, Pools, ReplayedLevel
 
 Affine = tuple[torch.Tensor, torch.Tensor]
 
@@ -37,7 +37,7 @@ class FusedLayers(Layers):
     def __init__(self) -> None:
         self._converted: dict[tuple[nn.Module, torch.dtype], Any] = {}
         self._replayed: dict[Blocks, ReplayedLevel] = {}
-        self._pool: GraphPool | None = None
+        self._pools: Pools | None = None
         self._levels_are_ready: torch.cuda.Event
 
     def begin(self, device: torch.device) -> None:
@@ -45,16 +45,18 @@ class FusedLayers(Layers):
             self._levels_are_ready = torch.cuda.current_stream(device).record_event()
 
     def stem(self, stem: Stem, x: torch.Tensor, level: Level) -> torch.Tensor:
-        from stagecast.lidar.sparse.gemm_kernel import implicit_gemm, linear
+        from stagecast.lidar.sparse.gemm_kernel import implicit_gemm
+        from stagecast.models.ptv3.kernels import embed
 
         if not stem.is_sparse:
-            return functional.gelu(linear(x, *self._weights(stem, x, _linear_stem_weights)))
+            weights = self._weights(stem, x, lambda stem, _: _folded(stem, torch.float32))
+            return embed(x.contiguous(), *weights, autocast_dtype(x.device))
         conv = self._weights(stem, x, _stem_weights)
         return functional.gelu(implicit_gemm(conv, x, level.stem_neighbours, None))
 
     def blocks(self, blocks: Blocks, x: torch.Tensor, level: Level, skip: torch.Tensor | None) -> torch.Tensor:
         """It may overwrite `x`, and its result is valid until these blocks run again."""
-        from stagecast.models.ptv3.replayed import BlockTables, ReplayedLevel, can_replay
+        from stagecast.models.ptv3.replayed import BlockTables, Pools, ReplayedLevel, can_replay
 
         x = x.to(autocast_dtype(x.device)).contiguous()
         work = partial(self._in_place, blocks)
@@ -62,8 +64,9 @@ class FusedLayers(Layers):
             work(x, BlockTables.of(level), skip)
             return x
         if blocks not in self._replayed or not self._replayed[blocks].fits(x, level):
-            self._pool = self._pool or GraphPool(x.device)
-            self._replayed[blocks] = ReplayedLevel(work, x, level, skip is not None, self._pool)
+            self._pools = self._pools or Pools(GraphPool(x.device), GraphPool(x.device))
+            self._replayed[blocks] = ReplayedLevel(work, x, level, skip is not None, self._pools)
+            torch.cuda.empty_cache()  # of its rehearsal, which no frame needs
             self.begin(x.device)  # the side stream must wait for the new buffers too
         return self._replayed[blocks](x, level, skip, self._levels_are_ready)
 
@@ -116,6 +119,11 @@ class FusedLayers(Layers):
         skipped = torch.empty_like(fine) if keeps_skip else None
         return unpool(coarse, parents.contiguous(), fine, skipped), skipped
 
+    def classify(self, logits: torch.Tensor) -> tuple[torch.Tensor, torch.Tensor]:
+        from stagecast.models.ptv3.kernels import classify
+
+        return classify(logits)
+
     def _weights(self, layer: nn.Module, x: torch.Tensor, convert: Callable[[Any, torch.dtype], Any]) -> Any:
         key = layer, autocast_dtype(x.device)
         if key not in self._converted:
@@ -149,13 +157,6 @@ def _stem_weights(stem: Stem, dtype: torch.dtype) -> SparseConv3d:
     conv.weight = nn.Parameter((conv.weight * scale.view(-1, 1, 1, 1, 1)).to(dtype))
     conv.bias = nn.Parameter(shift)
     return conv
-
-
-def _linear_stem_weights(stem: Stem, dtype: torch.dtype) -> Affine:
-    from stagecast.lidar.sparse.gemm_kernel import aligned
-
-    weight, bias = _folded(stem, dtype)
-    return aligned(weight), bias
 
 
 def _folded(path: nn.Sequential, dtype: torch.dtype) -> Affine:

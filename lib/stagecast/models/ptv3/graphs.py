@@ -22,10 +22,6 @@ def table_name(field: str, number: int) -> str:
     return f"{field}_{number}"
 
 
-def classify(logits: torch.Tensor) -> tuple[torch.Tensor, torch.Tensor]:
-    return logits.argmax(dim=1), logits.softmax(dim=1)
-
-
 class _OnTables(nn.Module):
     """A network with flat inputs: its feature tensors, then one tensor for each of `tables`."""
 
@@ -44,12 +40,13 @@ class _OnTables(nn.Module):
         self.run.begin(inputs[0].device)
         if isinstance(self.network, Encoder):
             return self.network(inputs[0], levels, self.run)
-        return classify(self.network(inputs[:count], levels, self.run))
+        return self.run.classify(self.network(inputs[:count], levels, self.run))
 
 
 def declare_graphs(encoder: Encoder, head: SegmentationHead, window: int) -> list[GraphStage]:
     depth = len(encoder.blocks)
     skips = {f"point_feat_{number}": number for number in range(depth)}
+    fused = FusedLayers()  # one for both, so that their CUDA graphs share working memory
 
     def stage(
         name: str,
@@ -70,7 +67,7 @@ def declare_graphs(encoder: Encoder, head: SegmentationHead, window: int) -> lis
             onnx_dynamic_axes=axes | {table_name(*table): _axes(*table) for table in tables},
             capacities={f"window_size_{number}": Capacity(window) for number in attending},
             half_borders=tuple(skips),
-            accelerated=_OnTables(network, tables, depth, FusedLayers()),
+            accelerated=_OnTables(network, tables, depth, fused),
         )
 
     children = [("children", number) for number in range(1, depth)]

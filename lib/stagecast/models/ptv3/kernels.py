@@ -90,6 +90,49 @@ def add_and_normalize(
 
 
 @_row_kernel
+def _embed(
+    features: tl.tensor, weight: tl.tensor, bias: tl.tensor, result: tl.tensor, INPUTS: tl.constexpr, rows: tl.tensor,
+    CHANNELS: tl.constexpr, ROWS: tl.constexpr, COLUMNS: tl.constexpr,
+) -> None:  # fmt: skip
+    row, column, inside = _tile(rows, CHANNELS, ROWS, COLUMNS)
+    total = tl.zeros((ROWS, COLUMNS), tl.float32) + _load(bias, 0, column, column < CHANNELS, CHANNELS)
+    for feature in tl.static_range(INPUTS):
+        factor = _load(weight, column, feature, column < CHANNELS, INPUTS)
+        total += _load(features, row, feature, row < rows, INPUTS) * factor
+    tl.store(result + row * CHANNELS + column, gelu(total), inside)
+
+
+def embed(features: torch.Tensor, weight: torch.Tensor, bias: torch.Tensor, dtype: torch.dtype) -> torch.Tensor:
+    """`gelu(linear(features, weight, bias))` for a few features. They are coordinates, so it multiplies in fp32."""
+    result = features.new_empty(features.shape[0], weight.shape[0], dtype=dtype)
+    _by_rows(_embed, result.shape, features, weight, bias, result, features.shape[1])
+    return result
+
+
+@_row_kernel
+def _classify(
+    logits: tl.tensor, labels: tl.tensor, shares: tl.tensor, rows: tl.tensor, CHANNELS: tl.constexpr,
+    ROWS: tl.constexpr, COLUMNS: tl.constexpr,
+) -> None:  # fmt: skip
+    row, column, inside = _tile(rows, CHANNELS, ROWS, COLUMNS)
+    values = tl.where(column < CHANNELS, _load(logits, row, column, inside, CHANNELS), -float("inf"))
+    largest = tl.max(values, 1, keep_dims=True)
+    # The first of the largest, as in torch.
+    label = tl.min(tl.where(values < largest, CHANNELS - 1, column), 1, keep_dims=True)
+    tl.store(labels + row, label, row < rows)
+    weights = tl.exp(values - largest)
+    tl.store(shares + row * CHANNELS + column, weights / tl.sum(weights, 1, keep_dims=True), inside)
+
+
+def classify(logits: torch.Tensor) -> tuple[torch.Tensor, torch.Tensor]:
+    """Each row's argmax, and its softmax in fp32."""
+    labels = logits.new_empty(logits.shape[0], dtype=torch.int64)
+    shares = torch.empty_like(logits, dtype=torch.float32)
+    _by_rows(_classify, logits.shape, logits, labels, shares)
+    return labels, shares
+
+
+@_row_kernel
 def _pool(
     values: tl.tensor, table: tl.tensor, scale: tl.tensor, shift: tl.tensor, result: tl.tensor, last: tl.tensor,
     CHILDREN: tl.constexpr, rows: tl.tensor, CHANNELS: tl.constexpr, ROWS: tl.constexpr, COLUMNS: tl.constexpr,

@@ -15,8 +15,8 @@ from stagecast.lidar.levels import Scheme, Serialized
 from stagecast.lidar.replayed_serialization import ReplayedSerializer
 from stagecast.lidar.serialization import serialize
 from stagecast.model.stages import Stage
-from stagecast.models.ptv3.graphs import FEATURES, OUTPUTS, classify, declare_graphs, table_name
-from stagecast.models.ptv3.network import Encoder, SegmentationHead
+from stagecast.models.ptv3.graphs import FEATURES, OUTPUTS, declare_graphs, table_name
+from stagecast.models.ptv3.network import PLAIN, Encoder, SegmentationHead
 
 UNLABELLED = -1
 GRIDS: dict[str, Callable[..., VoxelGrid]] = {
@@ -116,7 +116,7 @@ class PTv3(nn.Module):
 
     def forward(self, points: torch.Tensor) -> dict[str, torch.Tensor]:
         logits, point_voxels = self.logits(points)
-        return self.assemble_predictions(per_point(*classify(logits), point_voxels))
+        return self.assemble_predictions(per_point(*PLAIN.classify(logits), point_voxels))
 
     def loss(self, samples: Sequence[Mapping[str, Any]]) -> torch.Tensor:
         """Cross entropy, and a soft IoU so that rare classes count."""

@@ -135,6 +135,10 @@ class Layers:
         skipped = skip(fine)
         return raised + skipped, (skipped if keeps_skip else None)
 
+    def classify(self, logits: torch.Tensor) -> tuple[torch.Tensor, torch.Tensor]:
+        """Each voxel's label, and its probabilities."""
+        return logits.argmax(dim=1), logits.softmax(dim=1)
+
 
 PLAIN = Layers()
 

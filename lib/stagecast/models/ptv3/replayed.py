@@ -46,6 +46,13 @@ class BlockTables(NamedTuple):
 Work = Callable[[torch.Tensor, BlockTables, torch.Tensor | None], None]
 
 
+class Pools(NamedTuple):
+    """Two, because one level's tiles are made while another's blocks run."""
+
+    blocks: GraphPool
+    tiles: GraphPool
+
+
 def can_replay(x: torch.Tensor, level: Level) -> bool:
     """A level of one window has a window size of its own in every frame, so no graph would be used twice.
 
@@ -63,13 +70,14 @@ class ReplayedLevel:
     All are recorded at once, so that no later frame waits for a recording unless it outgrows the buffers.
     """
 
-    def __init__(self, work: Work, x: torch.Tensor, level: Level, has_skip: bool, pool: GraphPool) -> None:
+    def __init__(self, work: Work, x: torch.Tensor, level: Level, has_skip: bool, pools: Pools) -> None:
         curves, needed, self._window = level.windows.shape
         sizes = {math.ceil(needed * share) for share in RECORDED_SIZES}
         largest_first = sorted(sizes - {1}, reverse=True)  # a single window is never replayed
         rows = largest_first[0] * self._window
         self._x = x.new_zeros(rows, x.shape[1])
         self._skip = torch.zeros_like(self._x) if has_skip else None
+        self._neighbours = level.neighbours.new_zeros(rows, level.neighbours.shape[1])
         self._tables = BlockTables(
             Tiles.empty(rows, x.device),
             windows=level.windows.new_zeros(curves, largest_first[0], self._window),
@@ -77,10 +85,14 @@ class ReplayedLevel:
             count=level.places.new_zeros(1),
         )
 
+        grouping = partial(group_into_tiles, self._neighbours, self._tables.count, out=self._tables.tiles)
         runs = {windows: partial(work, *self._arguments(windows)) for windows in largest_first}
-        runs[needed]()  # it compiles the kernels, which a recording must not wait for
+        # These compile the kernels, which a recording must not wait for.
+        grouping()
+        runs[needed]()
+        self._grouping = pools.tiles.record(grouping)
         # The smaller graphs then fit into the working memory of the largest.
-        self._graphs = {windows: pool.record(run) for windows, run in runs.items()}
+        self._graphs = {windows: pools.blocks.record(run) for windows, run in runs.items()}
 
     def fits(self, x: torch.Tensor, level: Level) -> bool:
         _, windows, size = level.windows.shape
@@ -105,10 +117,11 @@ class ReplayedLevel:
 
     def _take_in(self, level: Level) -> None:
         rows = len(level.neighbours)
-        group_into_tiles(level.neighbours, None, out=self._tables.tiles)
+        self._neighbours[:rows] = level.neighbours
+        self._tables.count.fill_(rows)
+        self._grouping.replay()
         self._tables.windows[:, : level.windows.shape[1]] = level.windows
         self._tables.places[:, :rows] = level.places
-        self._tables.count.fill_(rows)
 
     def _arguments(self, windows: int) -> tuple[torch.Tensor, BlockTables, torch.Tensor | None]:
         """The arguments of `Work`: the buffers, cut to this many windows."""

@@ -52,7 +52,7 @@ class GraphPool:
         self._handle = torch.cuda.graph_pool_handle()
         self._first: torch.cuda.CUDAGraph | None = None
 
-    def record(self, work: Callable[[], None]) -> torch.cuda.CUDAGraph:
+    def record(self, work: Callable[[], object]) -> torch.cuda.CUDAGraph:
         """Unlike torch.cuda.graph, this neither waits for the device nor empties torch's cache."""
         graph = torch.cuda.CUDAGraph()
         with _no_collection(), torch.cuda.stream(self.stream):

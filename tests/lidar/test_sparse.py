@@ -126,6 +126,26 @@ def test_device_tables_and_the_triton_gemm_give_the_eager_result_whatever_the_pa
 
 
 @on_both
+@pytest.mark.parametrize("channels_first", [True, False])
+@pytest.mark.parametrize(("stride", "depth"), [(2, 3), (3, 2)])
+@torch.no_grad()
+def test_a_dense_grid_may_be_viewed_as_a_map_as_in_spconv(channels_first, stride, depth):
+    def forward(self, features, indices):
+        grid = self.conv(SparseTensor(features, indices, SHAPE)).dense(channels_first)
+        assert depth in grid.shape
+        return grid.view(-1, *grid.shape[3:]) if channels_first else grid.view(*grid.shape[:3], -1)
+
+    network = Function(forward, conv=SparseConv3d(5, 20, 3, (1, 1, stride))).eval()
+    features, indices = voxels(60)
+    expected = network(features, indices)
+    _, graph = staged(network.to(DEVICE))
+    given = build_tables(graph.module.layout, indices.to(DEVICE), None)
+    for module in (graph.module, graph.accelerated):
+        actual = module(features.to(DEVICE), *(given[name] for name in graph.inputs[1:]))
+        torch.testing.assert_close(actual.cpu(), expected, atol=1e-4, rtol=1e-4)
+
+
+@on_both
 @pytest.mark.parametrize("count", [300, 131, 0])
 @torch.no_grad()
 def test_tiles_skip_absent_neighbours_and_change_no_row(count):

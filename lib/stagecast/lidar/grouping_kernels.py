@@ -15,6 +15,7 @@ import triton.language as tl
 from stagecast.lidar.grid import VoxelGrid
 
 POINT_BLOCK, CELL_BLOCK, RANK_BLOCK = 512, 2048, 32
+RANK_STEP = 64  # keys at a time. Most cells are small, and one warp needs no barrier to add up their ranks
 
 
 def grid_arguments(grid: VoxelGrid) -> tuple[tuple[float, ...], tuple[int, ...]]:
@@ -108,7 +109,7 @@ def _sort_by_cell(
 @triton.jit
 def _rank_within_cell(
     keys: tl.tensor, counts: tl.tensor, cell_starts: tl.tensor, totals: tl.tensor, members: tl.tensor,
-    SLOTS: tl.constexpr, BLOCK: tl.constexpr,
+    SLOTS: tl.constexpr, BLOCK: tl.constexpr, STEP: tl.constexpr,
 ) -> None:  # fmt: skip
     """A key's place in sorted order is the number of smaller keys, and only its cell's need be read."""
     first = tl.program_id(0) * BLOCK
@@ -123,10 +124,10 @@ def _rank_within_cell(
         rank = at - start
         last = tl.max(end)
         while at < last:
-            other = at + tl.arange(0, 8 * BLOCK)
+            other = at + tl.arange(0, STEP)
             other_keys = tl.load(keys + other, other < total, other=0x7FFFFFFFFFFFFFFF)
             rank += tl.sum((other_keys[None, :] < key[:, None]).to(tl.int32), 1)
-            at += 8 * BLOCK
+            at += STEP
             # A point that is known to be past the cap needs no exact rank, which keeps crowded cells linear.
             last = tl.max(tl.where(rank < SLOTS, end, 0))
         tl.store(members + start + rank, key.to(tl.int32), rank < SLOTS)
@@ -179,6 +180,6 @@ class CountingSort:
             point_cells, arrivals, cell_starts, keys, total, POINT_BLOCK, num_warps=8
         )
         _rank_within_cell[(triton.cdiv(total, RANK_BLOCK),)](
-            keys, counts, cell_starts, totals, members, slots, RANK_BLOCK, num_warps=4
+            keys, counts, cell_starts, totals, members, slots, RANK_BLOCK, RANK_STEP, num_warps=1
         )
         return Groups(members, starts, sizes, cells, cell_groups, totals[0])

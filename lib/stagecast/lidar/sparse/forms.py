@@ -73,4 +73,7 @@ class TritonTables(GivenTables):
         from stagecast.lidar.gather_kernel import gather_rows
 
         self._later_tables.wait()
-        return gather_rows(x.features, self._given[self._layout.dense[x.level]])
+        cells = self._given[self._layout.dense[x.level]]
+        # A bird's-eye map makes such a last axis part of its channels, which then needs no copy.
+        is_two_deep = x.spatial_shape[-1] == 2
+        return gather_rows(x.features, cells.view(-1, 2) if is_two_deep else cells)

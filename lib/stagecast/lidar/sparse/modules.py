@@ -59,7 +59,9 @@ class SparseTensor:
         x = with_form(self)
         assert x.form
         grid = x.form.dense(x).view(self.batch_size, *self.spatial_shape, self.features.shape[1])
-        return grid.permute(0, 4, 1, 2, 3) if channels_first else grid
+        if channels_first:
+            grid = grid.permute(0, 4, 1, 2, 3)
+        return grid.contiguous()  # as in spconv, on which callers rely when they `view` it
 
 
 class Form:
@@ -91,7 +93,7 @@ class Form:
         return epilogue(result, residual, relu)
 
     def dense(self, x: SparseTensor) -> torch.Tensor:
-        """[cells, channels]."""
+        """[cells, channels]. A subclass may give the cells more than one axis."""
         self.made_dense.append(x.level)
         return tables.look_up(x.features, tables.cell_table(x.indices, tuple(x.spatial_shape), x.batch_size))
 

@@ -95,5 +95,7 @@ class SparseEncoder(nn.Module):
 
     def forward(self, means: torch.Tensor, indices: torch.Tensor, batch_size: int = 1) -> torch.Tensor:
         x: Any = SparseTensor(self.encoded(means), indices, self.shape, batch_size)
-        grid = self.conv_out(self.encoder_layers(self.conv_input(x))).dense(channels_first=False)
+        x = self.conv_out(self.encoder_layers(self.conv_input(x)))
+        # `x.dense` would copy what the Triton form has already laid out as the map.
+        grid = x.form.dense(x).view(batch_size, *x.spatial_shape, x.features.shape[1])
         return grid.transpose(3, 4).flatten(3).permute(0, 3, 1, 2)  # channel c * depth + z, in channels-last memory

@@ -1,7 +1,8 @@
-"""Attention of few queries on very many keys, in parts."""
+"""Attention on very many keys: in parts where the queries are few, and with a sum that fits fp16."""
 
 import pytest
 import torch
+from torch import nn
 from torch.nn import functional
 
 from stagecast.graph.precision.convert import convert_precision
@@ -27,6 +28,13 @@ def converted(function, inputs, precision="fp16", keep_fp32=(), **fields):
     return convert_precision(model, precision, [feeds_of(*small)], keep_fp32, half_borders=["y0"], rewrite=True)
 
 
+def computed(model, inputs, folder):
+    if not HAS_GPU:
+        return torch.from_numpy(RangeProbe(model, peaks=False).run(feeds_of(*inputs)).outputs["y0"]).float()
+    feeds = {f"x{number}": tensor.cuda() for number, tensor in enumerate(inputs)}
+    return runner_of(model, folder, *inputs)(feeds)["y0"].float().cpu()
+
+
 def with_logits(kind):
     query, key, value = operands()
     if kind == "equal":
@@ -49,14 +57,9 @@ def test_the_parts_give_the_whole_attention_whatever_the_logits(form, kind, tmp_
     result = converted(FORMS[form], operands())
     assert result.rewrites["split_keys"] == 1
     inputs = with_logits(kind)
-    if HAS_GPU:
-        actual = runner_of(result.model, tmp_path, *inputs)({f"x{n}": x.cuda() for n, x in enumerate(inputs)})[
-            "y0"
-        ].cpu()
-    else:
-        actual = torch.from_numpy(RangeProbe(result.model, peaks=False).run(feeds_of(*inputs)).outputs["y0"])
+    actual = computed(result.model, inputs, tmp_path)
     expected = FORMS[form](*inputs)
-    assert (actual.float() - expected).norm() / expected.norm() < 0.02
+    assert (actual - expected).norm() / expected.norm() < 0.02
 
 
 @pytest.mark.parametrize(
@@ -77,3 +80,23 @@ def test_other_attentions_stay_whole(sizes, options):
 
 def test_a_masked_attention_stays_whole():
     assert "split_keys" not in converted(FORMS["fused"], [*operands(), torch.randn(5, KEYS)]).rewrites
+
+
+@on_both
+@pytest.mark.parametrize(
+    ("keys", "mean", "is_dynamic", "fires"),
+    [(1024, 8, False, 0), (1024, 128, False, 1), (1024, 128, True, 1), (16_000, 8, False, 1), (KEYS, 32, False, 1)],
+)
+def test_an_even_attention_does_not_overflow_although_calibration_saw_none(keys, mean, is_dynamic, fires, tmp_path):
+    def forward(self, query, key, value):
+        return functional.scaled_dot_product_attention(query, key, self.layer(value))
+
+    module = Function(forward, layer=nn.Linear(16, 16)).requires_grad_(False)
+    module.layer.bias += mean
+    query, key, value = operands(keys=keys)
+    axes = {"x1": {2: "keys"}, "x2": {2: "keys"}} if is_dynamic else {}
+    model = exported(module, query, key, value, onnx_dynamic_axes=axes)
+    result = convert_precision(model, "fp16", [feeds_of(query, key, value)], half_borders=["y0"], rewrite=True)
+    assert result.rewrites["shrink_attended_values"] == fires
+    inputs = [torch.zeros_like(query), key, value]
+    torch.testing.assert_close(computed(result.model, inputs, tmp_path), module(*inputs), atol=0, rtol=0.03)

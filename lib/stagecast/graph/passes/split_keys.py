@@ -20,6 +20,7 @@ import onnx_graphsurgeon as gs
 
 from stagecast.graph.passes.attention import attention_around, is_unmasked, static_shapes
 from stagecast.graph.passes.graph import add_node, element_type, nodes_of
+from stagecast.graph.passes.shrink_attended_values import shrunk
 
 FEWEST_KEYS = 16_384  # with fewer, the two attentions and their copies take as long as the one
 MOST_PART_KEYS = 4096  # so that the anchor's share is a normal fp16 number
@@ -78,6 +79,7 @@ class _Builder:
         self._scales = scales
         self.in_fp16 = partial(self, "Cast", to=onnx.TensorProto.FLOAT16)
         self.in_fp32 = partial(self, "Cast", to=onnx.TensorProto.FLOAT)
+        self.shrunk = partial(shrunk, graph, name)
         self.transposed = partial(self, "Transpose", perm=[0, 1, 3, 2])
 
     def __call__(self, op: str, *inputs: Any, **attributes: Any) -> gs.Tensor:
@@ -127,8 +129,6 @@ def _attend_with_anchor(
 
 def _mean_products(build: _Builder, queries: gs.Tensor, keys: gs.Tensor) -> gs.Tensor:
     """Each query's product with the mean of a part's keys, under the attention's weights."""
-    # TensorRT-RTX sums the weighed values in fp16 before it divides, and large keys must not overflow there.
-    small_keys = build("Mul", keys, np.float16(1 / MOST_PART_KEYS))
-    small_means = build.attention(queries, keys, small_keys)
+    small_means = build.attention(queries, keys, build.shrunk(keys, 1 / MOST_PART_KEYS))  # no keys then overflow
     terms = build("Mul", build.in_fp32(queries), build.in_fp32(small_means))
     return build.in_fp16(build("Mul", build("ReduceSum", terms, [CHANNEL_AXIS]), np.float32(MOST_PART_KEYS)))

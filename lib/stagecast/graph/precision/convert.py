@@ -1,6 +1,6 @@
 """The precision pass: it gives a graph's tensors the type fp16 or bf16, except in islands of nodes that need fp32."""
 
-from collections import defaultdict
+from collections import Counter, defaultdict
 from collections.abc import Collection, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
 
@@ -14,7 +14,8 @@ from stagecast.graph.passes.graph import export_graph, has_subgraph, import_grap
 from stagecast.graph.passes.names import name_every_node
 from stagecast.graph.passes.remove_redundant import remove_redundant
 from stagecast.graph.passes.rewrites import AFTER_RETYPING, FOR_BF16, FOR_HALF_PRECISION, apply_rewrites
-from stagecast.graph.precision.islands import Islands
+from stagecast.graph.passes.shrink_attended_values import largest_sums, shrink_attended_values
+from stagecast.graph.precision.islands import HEADROOM, Islands
 from stagecast.graph.precision.output_channels import OutputChannels
 from stagecast.graph.precision.probe import HALF_TYPES, RangeProbe
 from stagecast.graph.precision.retype import retype
@@ -73,7 +74,9 @@ def convert_precision(
     for_outputs = channels.protect(peaks)
     plugins = half_operators if precision == "fp16" else ()
     reasons = Islands(graph.toposort(), half, peaks).find(keep_fp32, plugins, for_outputs)
+    sums = largest_sums(graph, {name: peak * HEADROOM for name, peak in peaks.items()}) if rewrite else {}
     retype(graph, half, reasons, half_borders)
+    fired += Counter(shrink_attended_values=shrink_attended_values(graph, sums))
     fired += apply_rewrites(graph, AFTER_RETYPING if rewrite else ())
     remove_redundant(graph.toposort())
     islands = defaultdict(list)

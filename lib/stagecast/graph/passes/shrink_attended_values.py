@@ -1,0 +1,66 @@
+"""An attention's values divided by a power of two and its result multiplied by it, where their sum could overflow.
+
+TensorRT-RTX's fused attention sums the weighed values in fp16, and divides by the sum of the weights only afterwards.
+If a query attends to all keys alike, that sum is the number of keys times the result, which no tensor of the graph
+shows. Exact, except for values so small beside the largest that they become subnormal.
+"""
+
+import math
+from collections.abc import Mapping
+
+import numpy as np
+import onnx
+import onnx_graphsurgeon as gs
+
+from stagecast.graph.passes.attention import PASSING_OPS, logits_path
+from stagecast.graph.passes.graph import add_node, element_type, nodes_of, producer, replace_write
+
+LARGEST = float(np.finfo(np.float16).max)
+DYNAMIC_KEYS = 4096  # assumed where the graph does not fix their number
+SMALLEST_FACTOR = 2**-15  # whose inverse fp16 still holds
+
+
+def largest_sums(graph: gs.Graph, peaks: Mapping[str, float]) -> dict[str, float]:
+    """By the name of each attention's second product: the most that it sums, with values of these magnitudes."""
+    sums = {}
+    for product in nodes_of(graph, "MatMul"):
+        shares, values = product.inputs
+        if _are_attention_shares(shares):
+            keys = shares.shape[-1] if shares.shape else None
+            sums[product.name] = peaks.get(values.name, 0) * (keys if isinstance(keys, int) else DYNAMIC_KEYS)
+    return sums
+
+
+def shrink_attended_values(graph: gs.Graph, sums: Mapping[str, float]) -> int:
+    """`sums` is from `largest_sums`, before the graph's types and with them its tensors' names were changed."""
+    return sum(_rewrite(graph, product, sums.get(product.name, 0)) for product in nodes_of(graph, "MatMul"))
+
+
+def shrunk(graph: gs.Graph, name: str, values: gs.Tensor, factor: float) -> gs.Tensor:
+    """The values times `factor`. The Clip changes none of them, but TensorRT-RTX moves a bare Mul past the sum."""
+    scaled = add_node(graph, "Mul", f"{name}/shrink", [values, np.float16(factor)])
+    bound = np.float16(LARGEST * factor)
+    result = add_node(graph, "Clip", f"{name}/shrunk", [scaled, -bound, bound])
+    result.dtype, result.shape = values.dtype, values.shape
+    return result
+
+
+def _rewrite(graph: gs.Graph, product: gs.Node, largest_sum: float) -> bool:
+    values = product.inputs[1]
+    if element_type(values) != onnx.TensorProto.FLOAT16 or largest_sum <= LARGEST:
+        return False
+    factor = max(2.0 ** -math.ceil(math.log2(largest_sum / LARGEST)), SMALLEST_FACTOR)
+
+    result = product.outputs[0]
+    small_result = gs.Variable(f"{result.name}/shrunk", result.dtype, result.shape)
+    product.inputs[1] = shrunk(graph, product.name, values, factor)
+    replace_write(result, small_result)
+    add_node(graph, "Mul", f"{product.name}/restore", [small_result, np.float16(1 / factor)], [result])
+    return True
+
+
+def _are_attention_shares(tensor: gs.Tensor) -> bool:
+    if passing := producer(tensor, *PASSING_OPS):
+        return _are_attention_shares(passing.inputs[0])
+    softmax = producer(tensor, "Softmax")
+    return bool(softmax and logits_path(softmax.inputs[0]))

@@ -49,8 +49,8 @@ class FusedLayers(Layers):
         from stagecast.models.ptv3.kernels import embed
 
         if not stem.is_sparse:
-            weights = self._weights(stem, x, lambda stem, _: _folded(stem, torch.float32))
-            return embed(x.contiguous(), *weights, autocast_dtype(x.device))
+            weight, bias = self._weights(stem, x, lambda stem, _: _folded(stem, torch.float32))
+            return embed(x.contiguous(), weight, bias, autocast_dtype(x.device))
         conv = self._weights(stem, x, _stem_weights)
         return functional.gelu(implicit_gemm(conv, x, level.stem_neighbours, None))
 
@@ -84,10 +84,10 @@ class FusedLayers(Layers):
             before, after = wide.before_attention, wide.after_attention
         for block, curve in blocks.with_curves():
             weights: _BlockWeights = self._weights(block, x, _block_weights)
-            encoding = implicit_gemm(weights.conv, x if skip is None else skip, tables.tiles, tables.count)
+            encoding = implicit_gemm(weights.conv, x if skip is None else skip, tables.tiles, tables.row_count)
             skip = None  # only the first block reads it
             qkv = before(x, encoding, block.conv_norm, block.norm1, weights.qkv)
-            attended = window_attention(qkv, tables.windows[curve], block.head_size, tables.count)
+            attended = window_attention(qkv, tables.windows[curve], block.head_size, tables.row_count)
             places = tables.places[curve].contiguous()
             after(x, attended, places, weights.projection, block.norm2, weights.fc1, weights.fc2)
 

@@ -28,18 +28,18 @@ class BlockTables(NamedTuple):
     tiles: Tiles
     windows: torch.Tensor
     places: torch.Tensor
-    count: torch.Tensor  # [1]; the kernels skip the rows and the windows that start past it
+    row_count: torch.Tensor  # [1]; the kernels skip the rows and the windows that start past it
 
     @classmethod
     def of(cls, level: Level) -> BlockTables:
         _, windows, size = level.windows.shape
-        count = level.places.new_full((1,), max(len(level.neighbours), windows * size))
-        return cls(group_into_tiles(level.neighbours, None), level.windows, level.places, count)
+        row_count = level.places.new_full((1,), max(len(level.neighbours), windows * size))
+        return cls(group_into_tiles(level.neighbours, None), level.windows, level.places, row_count)
 
     def first_windows(self, windows: int) -> BlockTables:
         rows = windows * self.windows.shape[2]
         tiles = self.tiles._replace(order=self.tiles.order[:rows])
-        return BlockTables(tiles, self.windows[:, :windows], self.places[:, :rows], self.count)
+        return BlockTables(tiles, self.windows[:, :windows], self.places[:, :rows], self.row_count)
 
 
 # Takes features to overwrite, their tables, and the first block's skip.
@@ -82,10 +82,10 @@ class ReplayedLevel:
             Tiles.empty(rows, x.device),
             windows=level.windows.new_zeros(curves, largest_first[0], self._window),
             places=level.places.new_zeros(curves, rows),
-            count=level.places.new_zeros(1),
+            row_count=level.places.new_zeros(1),
         )
 
-        grouping = partial(group_into_tiles, self._neighbours, self._tables.count, out=self._tables.tiles)
+        grouping = partial(group_into_tiles, self._neighbours, self._tables.row_count, out=self._tables.tiles)
         runs = {windows: partial(work, *self._arguments(windows)) for windows in largest_first}
         # These compile the kernels, which a recording must not wait for.
         grouping()
@@ -118,7 +118,7 @@ class ReplayedLevel:
     def _take_in(self, level: Level) -> None:
         rows = len(level.neighbours)
         self._neighbours[:rows] = level.neighbours
-        self._tables.count.fill_(rows)
+        self._tables.row_count.fill_(rows)
         self._grouping.replay()
         self._tables.windows[:, : level.windows.shape[1]] = level.windows
         self._tables.places[:, :rows] = level.places

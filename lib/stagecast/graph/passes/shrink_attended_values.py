@@ -37,10 +37,9 @@ def shrink_attended_values(graph: gs.Graph, sums: Mapping[str, float]) -> int:
 
 
 def shrunk(graph: gs.Graph, name: str, values: gs.Tensor, factor: float) -> gs.Tensor:
-    """The values times `factor`. The Clip changes none of them, but TensorRT-RTX moves a bare Mul past the sum."""
+    """The values times `factor`. The Max changes none of them, but TensorRT-RTX moves a bare Mul past the sum."""
     scaled = add_node(graph, "Mul", f"{name}/shrink", [values, np.float16(factor)])
-    bound = np.float16(LARGEST * factor)
-    result = add_node(graph, "Clip", f"{name}/shrunk", [scaled, -bound, bound])
+    result = add_node(graph, "Max", f"{name}/shrunk", [scaled, np.float16(-np.inf)])
     result.dtype, result.shape = values.dtype, values.shape
     return result
 

@@ -32,7 +32,7 @@ def largest_sums(graph: gs.Graph, peaks: Mapping[str, float]) -> dict[str, float
 
 
 def shrink_attended_values(graph: gs.Graph, sums: Mapping[str, float]) -> int:
-    """`sums` is from `largest_sums`, before the graph's types and with them its tensors' names were changed."""
+    """`sums` is from `largest_sums` on the fp32 graph, since retyping renames some tensors."""
     return sum(_rewrite(graph, product, sums.get(product.name, 0)) for product in nodes_of(graph, "MatMul"))
 
 

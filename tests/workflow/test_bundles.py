@@ -92,7 +92,7 @@ def test_bevfusions_single_graph_decoded_as_the_node_does_gives_the_models_boxes
     import onnx
     from onnx.reference import ReferenceEvaluator
 
-    from tests.lidar.test_sparse import GetIndicePairsImplicitGemm, ImplicitGemm
+    from tests.lidar.test_sparse_plugin import GetIndicePairsImplicitGemm, ImplicitGemm
 
     name = "bevfusion_demo"
     project.write("config/config.yaml", "bundle_partial: true")

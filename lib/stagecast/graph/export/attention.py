@@ -12,7 +12,8 @@ from torch import nn
 from torch.nn import functional
 from torch.overrides import TorchFunctionMode
 
-from stagecast.graph.passes.attention import PASSING_OPS, logits_path
+from stagecast.graph.passes.attention import attention_shares
+from stagecast.graph.passes.graph import nodes_of
 
 
 class FusableAttention(nn.Module):
@@ -128,10 +129,8 @@ def fuse_export_attention(root: nn.Module) -> None:
 
 def count_attention(graph: gs.Graph) -> int:
     """How many attention layers TensorRT could fuse: a product, any scales and masks, a Softmax and a product."""
-    softmaxes = (node for node in graph.nodes if node.op == "Softmax" and logits_path(node.inputs[0]))
-    return sum(_is_multiplied(node.outputs[0]) for node in softmaxes)
+    return sum(any(map(_is_multiplied, attention_shares(softmax))) for softmax in nodes_of(graph, "Softmax"))
 
 
-def _is_multiplied(probabilities: gs.Tensor) -> bool:
-    passed_on = (reader.outputs[0] for reader in probabilities.outputs if reader.op in PASSING_OPS)
-    return any(reader.op == "MatMul" for reader in probabilities.outputs) or any(map(_is_multiplied, passed_on))
+def _is_multiplied(shares: gs.Tensor) -> bool:
+    return any(reader.op == "MatMul" for reader in shares.outputs)

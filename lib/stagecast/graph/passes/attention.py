@@ -1,8 +1,10 @@
 """Finding an attention's nodes: a product of queries and keys, any scales and masks, a Softmax, and a product."""
 
+import math
+
 import onnx_graphsurgeon as gs
 
-from stagecast.graph.passes.graph import is_private, producer, values_of
+from stagecast.graph.passes.graph import is_private, nodes_of, producer, values_of
 
 ELEMENTWISE_OPS = ("Add", "Sub", "Where", "Mul", "Div")  # masks, biases and scales
 PASSING_OPS = ("Reshape", "Cast")
@@ -42,17 +44,32 @@ def attention_around(graph: gs.Graph, softmax: gs.Node) -> list[gs.Node]:
     return [*path, softmax, mixing]
 
 
-def static_shapes(chain: list[gs.Node]) -> list[list[int]]:
-    """Of an attention's queries, transposed keys and values. Empty if a size is dynamic, or a head is broadcast."""
+def plain_attentions(graph: gs.Graph) -> list[list[gs.Node]]:
+    """The nodes of each attention that has fixed sizes, no head that is broadcast, and no mask."""
+    chains = (attention_around(graph, softmax) for softmax in nodes_of(graph, "Softmax"))
+    return [chain for chain in chains if chain and _has_fixed_heads(chain) and all(map(_is_scale, chain[1:-2]))]
+
+
+def equal_parts(count: int, longest: int, excess: int) -> int:
+    """The fewest equal parts of at most `longest`; or 0, if that takes `excess` times as many as unequal parts do."""
+    fewest = math.ceil(count / longest)
+    return next((parts for parts in range(fewest, excess * fewest) if count % parts == 0), 0)
+
+
+def attention_shares(softmax: gs.Node) -> list[gs.Tensor]:
+    """The result of an attention's Softmax, and its reshaped and cast forms. Empty for any other Softmax."""
+    return _passed_on(softmax.outputs[0]) if logits_path(softmax.inputs[0]) else []
+
+
+def _passed_on(tensor: gs.Tensor) -> list[gs.Tensor]:
+    results = [reader.outputs[0] for reader in tensor.outputs if reader.op in PASSING_OPS]
+    return [tensor, *(each for result in results for each in _passed_on(result))]
+
+
+def _has_fixed_heads(chain: list[gs.Node]) -> bool:
     shapes = [list(each.shape) for each in (*chain[0].inputs, chain[-1].inputs[1])]
     is_static = all(isinstance(size, int) for shape in shapes for size in shape)
-    is_broadcast = any(shape[:2] != shapes[0][:2] for shape in shapes)
-    return shapes if is_static and not is_broadcast else []
-
-
-def is_unmasked(chain: list[gs.Node]) -> bool:
-    """Whether only constant, positive factors lie between an attention's first product and its Softmax."""
-    return all(map(_is_scale, chain[1:-2]))
+    return is_static and all(shape[:2] == shapes[0][:2] for shape in shapes)
 
 
 def _is_scale(node: gs.Node) -> bool:

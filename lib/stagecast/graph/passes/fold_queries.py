@@ -4,33 +4,23 @@ TensorRT-RTX 1.5 does not fuse an attention that has one head, and is slow on ma
 cost little, since the keys are few. No query reads another, so this is exact.
 """
 
-import math
-
 import onnx_graphsurgeon as gs
 
-from stagecast.graph.passes.attention import (
-    MANY_QUERIES,
-    PART_QUERIES,
-    SLOW_HEAD,
-    attention_around,
-    is_unmasked,
-    static_shapes,
-)
-from stagecast.graph.passes.graph import add_node, nodes_of
+from stagecast.graph.passes.attention import MANY_QUERIES, PART_QUERIES, SLOW_HEAD, equal_parts, plain_attentions
+from stagecast.graph.passes.graph import add_node
 
 MOST_KEYS = PART_QUERIES // 2
 
 
 def fold_queries(graph: gs.Graph) -> int:
-    return sum(_rewrite(graph, softmax) for softmax in nodes_of(graph, "Softmax"))
+    return sum(_rewrite(graph, chain) for chain in plain_attentions(graph))
 
 
-def _rewrite(graph: gs.Graph, softmax: gs.Node) -> bool:
-    chain = attention_around(graph, softmax)
-    parts = _part_count(chain) if chain else 0
+def _rewrite(graph: gs.Graph, chain: list[gs.Node]) -> bool:
+    parts = _part_count(chain)
     if not parts:
         return False
-    scoring, mixing = chain[0], chain[-1]
+    scoring, *_, softmax, mixing = chain
     queries, transposed_keys = scoring.inputs
     values = mixing.inputs[1]
     result = mixing.outputs[0]
@@ -57,13 +47,10 @@ def _rewrite(graph: gs.Graph, softmax: gs.Node) -> bool:
 
 
 def _part_count(chain: list[gs.Node]) -> int:
-    """The fewest equal parts that are short enough. It is 0 where the rewrite does not apply."""
-    shapes = static_shapes(chain)
-    if not shapes or not is_unmasked(chain):
-        return 0
-    (_, heads, count, head_size), (*_, key_count), _ = shapes
+    """It is 0 where the rewrite does not apply."""
+    queries, transposed_keys = chain[0].inputs
+    _, heads, count, head_size = queries.shape
     is_slow = count >= MANY_QUERIES and (heads == 1 or head_size == SLOW_HEAD)
-    if not is_slow or key_count > MOST_KEYS:
+    if not is_slow or transposed_keys.shape[-1] > MOST_KEYS:
         return 0
-    fewest = math.ceil(count / PART_QUERIES)
-    return next((parts for parts in range(fewest, 2 * fewest) if count % parts == 0), 0)
+    return equal_parts(count, PART_QUERIES, excess=2)

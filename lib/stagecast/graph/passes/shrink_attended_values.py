@@ -12,8 +12,8 @@ import numpy as np
 import onnx
 import onnx_graphsurgeon as gs
 
-from stagecast.graph.passes.attention import PASSING_OPS, logits_path
-from stagecast.graph.passes.graph import add_node, element_type, nodes_of, producer, replace_write
+from stagecast.graph.passes.attention import attention_shares
+from stagecast.graph.passes.graph import add_node, element_type, nodes_of, replace_write
 
 LARGEST = float(np.finfo(np.float16).max)
 DYNAMIC_KEYS = 4096  # assumed where the graph does not fix their number
@@ -23,9 +23,10 @@ SMALLEST_FACTOR = 2**-15  # whose inverse fp16 still holds
 def largest_sums(graph: gs.Graph, peaks: Mapping[str, float]) -> dict[str, float]:
     """By the name of each attention's second product: the most that it sums, with values of these magnitudes."""
     sums = {}
+    all_shares = {each.name for softmax in nodes_of(graph, "Softmax") for each in attention_shares(softmax)}
     for product in nodes_of(graph, "MatMul"):
         shares, values = product.inputs
-        if _are_attention_shares(shares):
+        if shares.name in all_shares:
             keys = shares.shape[-1] if shares.shape else None
             sums[product.name] = peaks.get(values.name, 0) * (keys if isinstance(keys, int) else DYNAMIC_KEYS)
     return sums
@@ -56,10 +57,3 @@ def _rewrite(graph: gs.Graph, product: gs.Node, largest_sum: float) -> bool:
     replace_write(result, small_result)
     add_node(graph, "Mul", f"{product.name}/restore", [small_result, np.float16(1 / factor)], [result])
     return True
-
-
-def _are_attention_shares(tensor: gs.Tensor) -> bool:
-    if passing := producer(tensor, *PASSING_OPS):
-        return _are_attention_shares(passing.inputs[0])
-    softmax = producer(tensor, "Softmax")
-    return bool(softmax and logits_path(softmax.inputs[0]))

@@ -18,11 +18,11 @@ import numpy as np
 import onnx
 import onnx_graphsurgeon as gs
 
-from stagecast.graph.passes.attention import attention_around, is_unmasked, static_shapes
-from stagecast.graph.passes.graph import add_node, element_type, nodes_of
+from stagecast.graph.passes.attention import equal_parts, plain_attentions
+from stagecast.graph.passes.graph import add_node, element_type
 from stagecast.graph.passes.shrink_attended_values import shrunk
 
-FEWEST_KEYS = 16_384  # with fewer, the two attentions and their copies take as long as the one
+FEWEST_KEYS = 16_384  # an estimate of where two attentions start to beat one; only 32,400 keys have been timed
 MOST_PART_KEYS = 4096  # so that the anchor's share is a normal fp16 number
 QUERY_TILE, MOST_TILES = 128, 16  # tiles over all heads, each of which is one block of the fused kernel
 LARGEST_HEAD = 32
@@ -31,21 +31,21 @@ PART_AXIS, KEY_AXIS, CHANNEL_AXIS = 1, 2, 3
 
 
 def split_keys(graph: gs.Graph) -> int:
-    return sum(_rewrite(graph, softmax) for softmax in nodes_of(graph, "Softmax"))
+    return sum(_rewrite(graph, chain) for chain in plain_attentions(graph))
 
 
-def _rewrite(graph: gs.Graph, softmax: gs.Node) -> bool:
-    chain = attention_around(graph, softmax)
-    parts = _part_count(chain) if chain else 0
+def _rewrite(graph: gs.Graph, chain: list[gs.Node]) -> bool:
+    parts = _part_count(chain)
     if not parts:
         return False
-    queries, transposed_keys = chain[0].inputs
-    values = chain[-1].inputs[1]
-    result = chain[-1].outputs[0]
+    scoring, *scales, softmax, mixing = chain
+    queries, transposed_keys = scoring.inputs
+    values = mixing.inputs[1]
+    result = mixing.outputs[0]
     batch, heads, count, head_size = queries.shape
     part_shape = [batch * heads, parts, values.shape[KEY_AXIS] // parts, head_size]
 
-    build = _Builder(graph, softmax.name, scales=chain[1:-2])
+    build = _Builder(graph, softmax.name, scales)
     queries = build("Expand", build("Reshape", queries, [batch * heads, 1, count, head_size]), [1, parts, 1, 1])
     keys = build("Reshape", build.transposed(transposed_keys), part_shape)
     values = build("Reshape", values, part_shape)
@@ -57,17 +57,15 @@ def _rewrite(graph: gs.Graph, softmax: gs.Node) -> bool:
 
 
 def _part_count(chain: list[gs.Node]) -> int:
-    """The fewest equal parts that are short enough. It is 0 where the rewrite does not apply."""
-    shapes = static_shapes(chain)
-    is_fp16 = all(element_type(node.outputs[0]) == onnx.TensorProto.FLOAT16 for node in chain)
-    if not shapes or not is_fp16 or not is_unmasked(chain):
+    """It is 0 where the rewrite does not apply."""
+    if any(element_type(node.outputs[0]) != onnx.TensorProto.FLOAT16 for node in chain):
         return 0
-    (batch, heads, count, head_size), _, (_, _, key_count, value_size) = shapes
+    batch, heads, count, head_size = chain[0].inputs[0].shape
+    _, _, key_count, value_size = chain[-1].inputs[1].shape
     has_few_queries = batch * heads * math.ceil(count / QUERY_TILE) <= MOST_TILES
     if not has_few_queries or key_count < FEWEST_KEYS or not head_size == value_size <= LARGEST_HEAD:
         return 0
-    fewest = math.ceil(key_count / MOST_PART_KEYS)
-    return next((parts for parts in range(fewest, 4 * fewest) if key_count % parts == 0), 0)
+    return equal_parts(key_count, MOST_PART_KEYS, excess=4)
 
 
 class _Builder:

@@ -27,7 +27,7 @@ class Tiles(NamedTuple):
 
     @classmethod
     def empty(cls, rows: int, device: torch.device) -> Tiles:
-        tiles = -(-rows // TILE_ROWS)
+        tiles = triton.cdiv(rows, TILE_ROWS)
         shapes = [(tiles, VOLUME.value, TILE_ROWS), (tiles, VOLUME.value), (tiles,)]
         order = torch.empty(rows, dtype=torch.int64, device=device)
         return cls(order, *(order.new_empty(shape, dtype=torch.int32) for shape in shapes))
@@ -90,7 +90,7 @@ def group_into_tiles(table: torch.Tensor, count: torch.Tensor | None, out: Tiles
     table = table.contiguous()
     total = table.shape[0]
     tiles = out or Tiles.empty(total, table.device)
-    programs = (-(-total // TILE_ROWS),)
+    programs = (triton.cdiv(total, TILE_ROWS),)
     keys = table.new_empty(total, dtype=torch.int16)
     _sort_keys[programs](table, count, keys, total, PARTS, TILE_ROWS)
     torch.sort(keys, stable=True, out=(torch.empty_like(keys), tiles.order))

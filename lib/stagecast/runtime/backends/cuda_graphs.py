@@ -71,16 +71,16 @@ class PaddedBuffer:
     """A graph's input with room for more rows than a frame has. The rows past the frame's own hold `padding`."""
 
     def __init__(self, tensor: torch.Tensor, padding: float) -> None:
-        self.tensor = tensor.fill_(padding)
+        self._tensor = tensor.fill_(padding)
         self._padding = padding
         self._filled_rows = 0
 
     def fill(self, frame: torch.Tensor) -> None:
         rows = frame.shape[0]
         if rows < self._filled_rows:  # nothing of a longer frame may remain
-            self.tensor[rows : self._filled_rows].fill_(self._padding)
+            self._tensor[rows : self._filled_rows].fill_(self._padding)
         self._filled_rows = rows
-        copy_in(self.tensor[:rows], frame)
+        copy_in(self._tensor[:rows], frame)
 
 
 class Recording(Generic[T]):

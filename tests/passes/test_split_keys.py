@@ -82,6 +82,17 @@ def test_a_masked_attention_stays_whole():
     assert "split_keys" not in converted(FORMS["fused"], [*operands(), torch.randn(5, KEYS)]).rewrites
 
 
+def assert_even_attention_holds(forward, keys, mean, fires, folder, **fields):
+    module = Function(forward, layer=nn.Linear(16, 16)).requires_grad_(False)
+    module.layer.bias += mean
+    query, key, value = operands(keys=keys)
+    model = exported(module, query, key, value, **fields)
+    result = convert_precision(model, "fp16", [feeds_of(query, key, value)], half_borders=["y0"], rewrite=True)
+    assert result.rewrites["shrink_attended_values"] == fires
+    inputs = [torch.zeros_like(query), key, value]
+    torch.testing.assert_close(computed(result.model, inputs, folder), module(*inputs), atol=0, rtol=0.03)
+
+
 @on_both
 @pytest.mark.parametrize(
     ("keys", "mean", "is_dynamic", "fires"),
@@ -91,12 +102,17 @@ def test_an_even_attention_does_not_overflow_although_calibration_saw_none(keys,
     def forward(self, query, key, value):
         return functional.scaled_dot_product_attention(query, key, self.layer(value))
 
-    module = Function(forward, layer=nn.Linear(16, 16)).requires_grad_(False)
-    module.layer.bias += mean
-    query, key, value = operands(keys=keys)
     axes = {"x1": {2: "keys"}, "x2": {2: "keys"}} if is_dynamic else {}
-    model = exported(module, query, key, value, onnx_dynamic_axes=axes)
-    result = convert_precision(model, "fp16", [feeds_of(query, key, value)], half_borders=["y0"], rewrite=True)
-    assert result.rewrites["shrink_attended_values"] == fires
-    inputs = [torch.zeros_like(query), key, value]
-    torch.testing.assert_close(computed(result.model, inputs, tmp_path), module(*inputs), atol=0, rtol=0.03)
+    assert_even_attention_holds(forward, keys, mean, fires, tmp_path, onnx_dynamic_axes=axes)
+
+
+@on_both
+@pytest.mark.parametrize("values_first", [False, True])
+def test_an_even_attention_by_einsum_does_not_overflow_either(values_first, tmp_path):
+    def forward(self, query, key, value):
+        shares = torch.einsum("bhid,bhjd->bhij", query / 4, key).softmax(-1)
+        if values_first:
+            return torch.einsum("bhjd,bhij->bhid", self.layer(value), shares)
+        return torch.einsum("bhij,bhjd->bhid", shares, self.layer(value))
+
+    assert_even_attention_holds(forward, 1024, 128, 1, tmp_path)

@@ -23,18 +23,18 @@ SMALLEST_FACTOR = 2**-15  # whose inverse fp16 still holds
 def largest_sums(graph: gs.Graph, peaks: Mapping[str, float]) -> dict[str, float]:
     """By the name of each attention's second product: the most that it sums, with values of these magnitudes."""
     sums = {}
-    all_shares = {each.name for softmax in nodes_of(graph, "Softmax") for each in attention_shares(softmax)}
-    for product in nodes_of(graph, "MatMul"):
-        shares, values = product.inputs
-        if shares.name in all_shares:
-            keys = shares.shape[-1] if shares.shape else None
-            sums[product.name] = peaks.get(values.name, 0) * (keys if isinstance(keys, int) else DYNAMIC_KEYS)
+    for product, slot in _products_with_values(graph):
+        shares, values = product.inputs[1 - slot], product.inputs[slot]
+        keys = shares.shape[-1] if shares.shape else None
+        sums[product.name] = peaks.get(values.name, 0) * (keys if isinstance(keys, int) else DYNAMIC_KEYS)
     return sums
 
 
 def shrink_attended_values(graph: gs.Graph, sums: Mapping[str, float]) -> int:
     """`sums` is from `largest_sums` on the fp32 graph, since retyping renames some tensors."""
-    return sum(_rewrite(graph, product, sums.get(product.name, 0)) for product in nodes_of(graph, "MatMul"))
+    return sum(
+        _rewrite(graph, product, slot, sums.get(product.name, 0)) for product, slot in _products_with_values(graph)
+    )
 
 
 def shrunk(graph: gs.Graph, name: str, values: gs.Tensor, factor: float) -> gs.Tensor:
@@ -45,15 +45,22 @@ def shrunk(graph: gs.Graph, name: str, values: gs.Tensor, factor: float) -> gs.T
     return result
 
 
-def _rewrite(graph: gs.Graph, product: gs.Node, largest_sum: float) -> bool:
-    values = product.inputs[1]
+def _products_with_values(graph: gs.Graph) -> list[tuple[gs.Node, int]]:
+    """Each attention's second product, and which of its two inputs the values are."""
+    all_shares = {each.name for softmax in nodes_of(graph, "Softmax") for each in attention_shares(softmax)}
+    products = [node for node in nodes_of(graph, "MatMul", "Einsum") if len(node.inputs) == 2]
+    return [(node, slot) for node in products for slot in (0, 1) if node.inputs[1 - slot].name in all_shares]
+
+
+def _rewrite(graph: gs.Graph, product: gs.Node, slot: int, largest_sum: float) -> bool:
+    values = product.inputs[slot]
     if element_type(values) != onnx.TensorProto.FLOAT16 or largest_sum <= LARGEST:
         return False
     factor = max(2.0 ** -math.ceil(math.log2(largest_sum / LARGEST)), SMALLEST_FACTOR)
 
     result = product.outputs[0]
     small_result = gs.Variable(f"{result.name}/shrunk", result.dtype, result.shape)
-    product.inputs[1] = shrunk(graph, product.name, values, factor)
+    product.inputs[slot] = shrunk(graph, product.name, values, factor)
     replace_write(result, small_result)
     add_node(graph, "Mul", f"{product.name}/restore", [small_result, np.float16(1 / factor)], [result])
     return True
